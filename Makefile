@@ -1,0 +1,47 @@
+# Each target does its own set-up, in $(VENV). All that it needs is Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+# To use one build of torch: make test TORCH='torch==2.13.0'
+TORCH ?=
+BIN := $(VENV)/bin
+PY := $(BIN)/python
+
+.PHONY: demo test test-gpu test-slurm lint benchmarks benchmark-gpu cluster
+
+demo: $(VENV)/.studies
+	$(PY) -m studies.digits
+
+cluster: $(VENV)/.studies
+	$(PY) -m studies.cluster
+
+test: $(VENV)/.dev
+	$(PY) -m pytest -n 2 --dist loadfile
+
+test-gpu: $(VENV)/.dev
+	$(PY) -m pytest -m gpu tests/gpu
+
+test-slurm: $(VENV)/.dev
+	$(PY) -m tests.lab.slurm
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.dev
+	for name in accuracy speed hits scaling split waste overhead lookup queries; do \
+		$(PY) -m benchmarks.$$name || exit 1; \
+	done
+
+benchmark-gpu: $(VENV)/.dev
+	$(PY) -m benchmarks.gpu
+
+$(PY):
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra that is installed.
+$(VENV)/.studies $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(PY)
+	$(PY) -m pip install --quiet --disable-pip-version-check $(if $(TORCH),'$(TORCH)') --editable '.[$*]'
+	touch $@

@@ -1,0 +1,62 @@
+"""Find each Optuna trial's largest safe batch before it trains, and remember it.
+
+Names load on first use, so that a query of the store imports neither torch nor Optuna.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hpo_batch.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from hpo_batch.errors import DeviceBusy as DeviceBusy
+    from hpo_batch.errors import DoesNotFit as DoesNotFit
+    from hpo_batch.errors import Error as Error
+    from hpo_batch.errors import WorkloadError as WorkloadError
+    from hpo_batch.probe.estimate import Estimate as Estimate
+    from hpo_batch.probe.estimate import estimate as estimate
+    from hpo_batch.probe.plan import Plan as Plan
+    from hpo_batch.probe.prober import Prober as Prober
+    from hpo_batch.records import Limit as Limit
+    from hpo_batch.store.store import Store as Store
+    from hpo_batch.study.check import check as check
+    from hpo_batch.study.check import suggest_batch as suggest_batch
+    from hpo_batch.study.guard import guard as guard
+    from hpo_batch.study.pruner import MemoryPruner as MemoryPruner
+    from hpo_batch.study.sampler import MemorySampler as MemorySampler
+    from hpo_batch.study.summary import summary as summary
+    from hpo_batch.workload.workload import Workload as Workload
+
+_HOMES = {
+    "DeviceBusy": "errors",
+    "DoesNotFit": "errors",
+    "Error": "errors",
+    "Estimate": "probe.estimate",
+    "Limit": "records",
+    "MemoryPruner": "study.pruner",
+    "MemorySampler": "study.sampler",
+    "Plan": "probe.plan",
+    "Prober": "probe.prober",
+    "Store": "store.store",
+    "Workload": "workload.workload",
+    "WorkloadError": "errors",
+    "check": "study.check",
+    "estimate": "probe.estimate",
+    "guard": "study.guard",
+    "suggest_batch": "study.check",
+    "summary": "study.summary",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

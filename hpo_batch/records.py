@@ -1,0 +1,130 @@
+"""The plain values that pass between the layers."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from hpo_batch.units import format_bytes
+
+Bound = Literal["memory", "ceiling", "kernel"]
+Mode = Literal["train", "split", "eval"]
+Outcome = Literal["fits", "oom", "kernel", "late_oom"]
+DeviceKind = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Breakdown(Mapping[str, int]):
+    """Where the bytes of a peak go. Read it by attribute or as a mapping."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    other: int = 0
+
+    def __getitem__(self, part: str) -> int:
+        return int(vars(self)[part])
+
+    def __iter__(self) -> Iterator[str]:
+        return (part.name for part in fields(self))
+
+    def __len__(self) -> int:
+        return len(fields(self))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.values()))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{part} {format_bytes(size)}" for part, size in self.items() if size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limit:
+    """What a probe found.
+
+    Attributes:
+        max_batch: The largest safe size found; 0 when nothing fits.
+        bound: What stops a larger size: ``"memory"``, ``"ceiling"`` (``up_to`` fits) or ``"kernel"``.
+        eval_batch: The same as ``max_batch`` for ``evaluate``, or ``None`` without one.
+        peak_bytes: The peak at ``max_batch``; when nothing fits, what one sample would need.
+        budget_bytes: The budget less the margin.
+        breakdown: ``peak_bytes`` by use.
+        signature: The digest of the traced step, in hex.
+        attempts: The sizes that this call really ran; empty on a cache hit.
+        message: The error that larger sizes meet, when ``bound`` is ``"kernel"``.
+    """
+
+    max_batch: int
+    bound: Bound
+    eval_batch: int | None
+    peak_bytes: int
+    budget_bytes: int
+    breakdown: Breakdown
+    signature: str
+    attempts: tuple[int, ...]
+    message: str = ""
+
+    def __str__(self) -> str:
+        memory = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.budget_bytes)} ({self.breakdown})"
+        if not self.max_batch:
+            return f"No batch fits: the smallest needs {memory}."
+        lead = "At least" if self.bound == "ceiling" else "At most"
+        text = f"{lead} {self.max_batch} in a batch, using {memory}."
+        if self.eval_batch is not None:
+            text += f" Evaluation fits {self.eval_batch}."
+        return f"{text} Larger sizes fail with: {self.message}" if self.message else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """All that changes a step's memory besides the step itself. With the signature, it is the store's key."""
+
+    kind: DeviceKind
+    device: str  # the card's model, or "cpu"
+    capacity_bytes: int  # 0 for the CPU, whose measurements do not depend on it
+    settings: Mapping[str, str]  # library versions, torch's flags, allocator settings, threads
+
+    @property
+    def key(self) -> str:
+        parts = [self.kind, self.device, self.capacity_bytes, sorted(self.settings.items())]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """One fact from real steps at one size."""
+
+    mode: Mode
+    variant: str  # tells one `evaluate`, or one whole batch of a split, from another; "" for "train"
+    batch_size: int  # for a split, the size of a chunk
+    digest: str  # of the trace at this size
+    exact: bool  # if not, the row is only a hint
+    outcome: Outcome
+    allowed_bytes: int  # the limit that it ran under
+    peak_bytes: int  # what the budget bounds; for a failure, as much as was seen
+    tensor_bytes: int  # the peak of live tensors over all steps; 0 if the steps were cut short
+    seconds: float = 0.0
+    message: str = ""  # a kernel's error, or why a split is not the same training
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """A workload in words, for people who query the store. No part of any key."""
+
+    name: str | None
+    model_class: str
+    parameter_count: int
+    optimizer: str
+    autocast: str | None
+    sample_shapes: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The trial that asked. The store adds the host, the user, our version and the time."""
+
+    study: str | None = None
+    trial: int | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)

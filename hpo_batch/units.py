@@ -1,0 +1,80 @@
+"""Byte counts as people type and read them."""
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+
+from hpo_batch.errors import UsageError
+
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+
+_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|b?|[kmgt](?:i?b?))", re.IGNORECASE)
+_EXAMPLES = 'Write it as "12GiB", "500 MB", "80%" or a number of bytes.'
+# A bare number below this was meant in GiB or MiB.
+_FEWEST_BARE_BYTES = 64 * KIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A number of bytes, or a share of a device's capacity."""
+
+    amount: float
+    is_share: bool = False
+
+    def bytes_of(self, capacity_bytes: int) -> int:
+        return int(self.amount * capacity_bytes if self.is_share else self.amount)
+
+
+def parse_budget(budget: object, source: str = "budget") -> Budget:
+    """Read a size. ``GB`` is decimal; ``GiB`` and a bare ``g`` are binary, as in Slurm and Docker.
+
+    >>> parse_budget("1.5gib").bytes_of(0), parse_budget("80%").bytes_of(1000)
+    (1610612736, 800)
+    """
+    given = f"{source}={budget!r}"
+    if isinstance(budget, str) and (match := _SIZE.fullmatch(budget.strip())):
+        number, unit = float(match[1]), match[2].lower()
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        number, unit = float(budget), ""
+    else:
+        raise UsageError(f"{given} is not a size. {_EXAMPLES}")
+    if not 0 < number < math.inf:
+        raise UsageError(f"{given} must be positive and finite, not negative or zero. {_EXAMPLES}")
+    if unit == "%":
+        if number > 100:
+            raise UsageError(f'{given} is more than the whole device. The most is "100%".')
+        return Budget(number / 100, is_share=True)
+    if not unit and number < _FEWEST_BARE_BYTES:
+        meant = f"{number:.0%}" if number < 1 else f"{number:g}{'GiB' if number < KIB else 'MiB'}"
+        raise UsageError(f'{given} has no unit, so it means {number:g} bytes. Did you mean "{meant}"?')
+    if unit in ("", "b"):
+        return Budget(number)
+    base = 1000 if unit[1:] == "b" else 1024
+    return Budget(number * base ** ("kmgt".index(unit[0]) + 1))
+
+
+def unit_for(size_bytes: float) -> tuple[str, int]:
+    """The largest binary unit of which there is at least one, and its size."""
+    for name, unit_bytes in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if abs(size_bytes) >= unit_bytes:
+            return name, unit_bytes
+    return "B", 1
+
+
+def format_bytes(size_bytes: float) -> str:
+    """
+    >>> format_bytes(1536 * MIB), format_bytes(12)
+    ('1.5 GiB', '12 B')
+    """
+    name, unit_bytes = unit_for(size_bytes)
+    return f"{size_bytes / unit_bytes:.{0 if unit_bytes == 1 else 1}f} {name}"
+
+
+def positive_int(value: object, name: str) -> int:
+    """A batch size or a count, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
+    return int(value)

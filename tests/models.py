@@ -1,0 +1,43 @@
+"""Small workloads for the tests of the probe."""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hpo_batch as hb
+
+MIB = 2**20
+ADAM = partial(torch.optim.Adam, lr=1e-3)
+
+
+def mlp(*widths):
+    layers = [part for pair in pairwise(widths or (16, 256, 4)) for part in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def labelled(size, width=16):
+    return torch.randn(size, width), torch.randint(4, (size,))
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def workload(model=None, data=labelled, **options):
+    if "step" not in options:
+        options.setdefault("loss", classify)
+    return hb.Workload(mlp() if model is None else model, data, **{"optimizer": ADAM, **options})
+
+
+def failing_above(size, fail):
+    """A workload whose real steps call `fail` above a size. Traces pass, as they do for a real kernel."""
+
+    def loss(model, batch):
+        if len(batch[0]) > size and type(batch[0]) is torch.Tensor:
+            fail()
+        return classify(model, batch)
+
+    return workload(loss=loss)
