@@ -1,0 +1,1 @@
+"""Models of memory use, in pure Python."""
