@@ -1,0 +1,1 @@
+"""A CUDA card that is not there, played by fake CPU tensors."""

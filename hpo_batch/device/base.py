@@ -1,0 +1,112 @@
+"""What the probe needs of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hpo_batch.device.flags import read_flags
+from hpo_batch.records import Environment
+
+
+@dataclass
+class Reading:
+    """Filled in by :meth:`Device.measure`, also when the steps fail."""
+
+    peak_bytes: int = 0  # what the budget bounds
+    tensor_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class KernelMemory:
+    """What an operation takes beyond the results that fake tensors show."""
+
+    scratch_bytes: int = 0  # freed when it returns
+    is_optional: bool = False  # with no room for the scratch, a slower kernel runs without it
+    result_bytes: tuple[tuple[int, int], ...] = ()  # (index among the results, its storage's true size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Real steps to be measured."""
+
+    steps: Iterable[Callable[[], None]]
+    before: Sequence[torch.Tensor]  # these exist already, and count against the budget
+    on_host: Sequence[torch.Tensor]  # these do not count: each step copies its batch from them
+    allowed_bytes: int
+    compiled: bool
+
+
+class TraceTarget:
+    """A device as the tracer sees it. It need not be present."""
+
+    name: str  # as torch names it
+    caching: bool  # whether a caching allocator stands between the tensors and the budget
+
+    def tracing(self) -> AbstractContextManager[object]:
+        """Entered around a whole trace, from before the model is built."""
+        return nullcontext()
+
+    def kernel_memory(self, op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+        return None
+
+    def workspaces(self) -> tuple[int, ...]:
+        """Allocations that libraries make once and keep."""
+        return ()
+
+
+class Device(TraceTarget, ABC):
+    """A device that is present. It pickles, so the caller and the worker use the same one."""
+
+    worker_bytes: int  # what a worker holds here outside the budget, even one that only traces
+
+    @abstractmethod
+    def identity(self) -> str:
+        """The same for every process on this host that uses this device."""
+
+    @abstractmethod
+    def environment(self) -> Environment: ...
+
+    @abstractmethod
+    def capacity_bytes(self) -> int: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """What nobody holds now."""
+
+    @abstractmethod
+    def default_budget(self, room_bytes: int) -> int: ...
+
+    def usable_budget(self, budget_bytes: int, room_bytes: int) -> int:
+        """A budget that the user chose, lowered to what the device can ever give."""
+        return budget_bytes
+
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """The live tensors of this process."""
+
+    @abstractmethod
+    def is_crowded(self, room_bytes: int) -> bool:
+        """Whether others hold a real share of the device."""
+
+    @abstractmethod
+    def resident(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Those of the caller's tensors that are in a worker's way, and could wait on the host."""
+
+    @abstractmethod
+    def release_cache(self) -> None: ...
+
+    @abstractmethod
+    def enforce(self, allowed_bytes: int, *, own_process: bool) -> AbstractContextManager[object]:
+        """Entered before the model is built. Raises `DeviceBusy` for an OOM that others caused."""
+
+    @abstractmethod
+    def measure(self, run: Run, reading: Reading) -> None:
+        """Run the steps, inside :meth:`enforce`."""
+
+
+def common_settings() -> dict[str, str]:
+    return {"torch": str(torch.__version__)} | {name: str(value) for name, value in read_flags().items()}

@@ -1,0 +1,88 @@
+"""Memory that CPU kernels take and fake tensors do not show, as the profiler reports it.
+
+A wrong rule costs an attempt, never safety.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hpo_batch.device.base import KernelMemory
+
+aten = torch.ops.aten
+Rule = Callable[[Sequence[Any], Sequence[Any]], KernelMemory | None]
+
+
+def kernel_memory(op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+    rule = _RULES.get(op)
+    return rule(args, results) if rule else None
+
+
+def _is_reordered(image: torch.Tensor) -> bool:
+    """oneDNN copies a contiguous image to a blocked layout and back. It takes channels-last as it is."""
+    return image.is_contiguous() and bool(torch.backends.mkldnn.enabled) and image.dtype is not torch.float64
+
+
+def _blocked_bytes(image: torch.Tensor) -> int:
+    """The blocked layout pads the channels to the width of a vector, unless they are a picture's few."""
+    channels, width = image.shape[1], 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    return image.nbytes if channels <= 4 else image.nbytes // channels * -(-channels // width) * width
+
+
+def _convolution(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+    image, weight, is_transposed, output = args[0], args[1], args[6], results[0]
+    beside_bytes = max(_blocked_bytes(image) + weight.nbytes - output.nbytes, output.nbytes * is_transposed)
+    return KernelMemory(_blocked_bytes(output) + beside_bytes) if _is_reordered(image) else None
+
+
+def _convolution_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+    gradient, image, weight, stride = args[0], args[1], args[2], args[4]
+    scratch_bytes, image_bytes = _blocked_bytes(gradient) + weight.nbytes, _blocked_bytes(image)
+    if results[0] is not None:
+        scratch_bytes = max(scratch_bytes + image_bytes, 2 * image_bytes if max(stride) > 1 else 0)
+    return KernelMemory(scratch_bytes) if _is_reordered(image) else None
+
+
+def _batch_norm_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
+    return KernelMemory(args[1].nbytes)
+
+
+def _loss(scratch_copies: int, *, keeps_buffer: bool) -> Rule:
+    """A reduced loss is computed element by element first. Some keep that buffer under their scalar."""
+
+    def rule(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+        if results[0].ndim:
+            return None
+        return KernelMemory(
+            scratch_copies * args[0].nbytes, result_bytes=((0, args[0].nbytes),) if keeps_buffer else ()
+        )
+
+    return rule
+
+
+def _lstm(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
+    """The workspace holds every step's gates and states, and lives until backward."""
+    output, is_training = results[0], args[-1]
+    states_bytes = max(args[0].nbytes, output.nbytes)
+    workspace = ((3, 6 * states_bytes + 19 * output.nbytes // 2),) if is_training else ()
+    return KernelMemory(9 * output.nbytes // 2, result_bytes=workspace)
+
+
+def _lstm_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
+    return KernelMemory(9 * args[7].nbytes // 2)
+
+
+_RULES: dict[Any, Rule] = {
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.mse_loss.default: _loss(1, keeps_buffer=True),
+    aten.smooth_l1_loss.default: _loss(1, keeps_buffer=True),
+    aten.binary_cross_entropy.default: _loss(0, keeps_buffer=True),
+    aten.soft_margin_loss.default: _loss(0, keeps_buffer=True),
+    aten.huber_loss.default: _loss(1, keeps_buffer=False),
+    aten.binary_cross_entropy_with_logits.default: _loss(2, keeps_buffer=False),
+    aten.mkldnn_rnn_layer.default: _lstm,
+    aten.mkldnn_rnn_layer_backward.default: _lstm_backward,
+}

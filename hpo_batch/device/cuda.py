@@ -1,0 +1,228 @@
+"""A CUDA card. Its budget bounds what the caching allocator reserves."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from hpo_batch.device.base import Device, Reading, Run, common_settings
+from hpo_batch.device.cuda_kernels import cublas_workspaces, has_fixed_segments, like_real_tensors
+from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.host import host_memory
+from hpo_batch.device.nvml import read_card
+from hpo_batch.device.private import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
+from hpo_batch.device.storages import storage_bytes
+from hpo_batch.errors import DeviceBusy, UsageError
+from hpo_batch.memory.catalogue import CONTEXT_BYTES
+from hpo_batch.records import Environment
+from hpo_batch.units import GIB, MIB, format_bytes, parse_budget
+
+_BUDGET_STEP = 64 * MIB
+# NVML's total includes the driver's reserve. One this much larger is of a MIG slice's whole card.
+_SAME_MEMORY = 1.25
+_REQUEST = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
+# A segment can be this much larger than the request that the message shows, which is rounded too.
+_SEGMENT_SLACK = 32 * MIB
+
+
+class Cuda(Device):
+    worker_bytes = CONTEXT_BYTES  # the margin covers a larger context
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        self.caching = has_fixed_segments()
+        self._allocator_settings = allocator_settings()
+        self._others_bytes = 0
+
+    def identity(self) -> str:
+        return self._uuid.replace("/", "-")
+
+    def environment(self) -> Environment:
+        settings = common_settings() | {
+            "cuda": str(torch.version.cuda),
+            "cudnn_version": str(torch.backends.cudnn.version()),
+            "allocator": self._allocator_settings,
+            "cublas_workspace": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""),
+        }
+        # Neither changes what a card needs, and both differ between nodes that should share rows.
+        del settings["threads"], settings["default_device"]
+        name, capacity_bytes = self._properties().name, self.capacity_bytes()
+        return Environment(kind="cuda", device=name, capacity_bytes=capacity_bytes, settings=settings)
+
+    def capacity_bytes(self) -> int:
+        return int(self._properties().total_memory)
+
+    def free_bytes(self) -> int:
+        capacity_bytes = self.capacity_bytes()
+        if self._is_integrated():
+            return min(host_memory()[1], capacity_bytes)
+        card = read_card(self._uuid)
+        if card and card.free_bytes is not None and (card.total_bytes or 0) < capacity_bytes * _SAME_MEMORY:
+            return min(card.free_bytes, capacity_bytes)
+        try:
+            return int(torch.cuda.mem_get_info(self.index)[0])  # the last resort, since it makes a context
+        except RuntimeError as error:
+            if classify(error) in (Failure.OUT_OF_MEMORY, Failure.BUSY):
+                return 0
+            raise
+
+    def default_budget(self, room_bytes: int) -> int:
+        # To fill memory that the host shares would exhaust the host.
+        return self._within_reach(room_bytes // 2 if self._is_integrated() else room_bytes)
+
+    def usable_budget(self, budget_bytes: int, room_bytes: int) -> int:
+        if budget_bytes > self.capacity_bytes():
+            raise UsageError(
+                f"The budget of {format_bytes(budget_bytes)} is more than the {self._properties().name} has "
+                f"({format_bytes(self.capacity_bytes())}). Lower it, or use hb.estimate() for a larger card."
+            )
+        # The driver and the contexts take some of an idle card. What a neighbour takes is waited for.
+        most_bytes = (
+            self.capacity_bytes() - 2 * self.worker_bytes if self.is_crowded(room_bytes) else room_bytes
+        )
+        return min(budget_bytes, self._within_reach(most_bytes))
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.index)
+
+    def is_crowded(self, room_bytes: int) -> bool:
+        capacity_bytes = self.capacity_bytes()
+        if self._is_integrated():
+            return room_bytes < capacity_bytes // 8
+        # The room counts the caller's model as free, and so does what this process has reserved.
+        ours = min(room_bytes, self.free_bytes()) + torch.cuda.memory_reserved(self.index)
+        return capacity_bytes - ours - 2 * self.worker_bytes > max(GIB, capacity_bytes // 10)
+
+    def resident(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensor for tensor in tensors if str(tensor.device) == self.name]
+
+    def release_cache(self) -> None:
+        if torch.cuda.memory_reserved(self.index):
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        kind = torch.device(self.name).type
+        # Backward on one thread frees its tensors in the same order every time.
+        with self._in_use(), torch.autograd.set_multithreading_enabled(False), like_real_tensors(kind):
+            yield
+
+    def workspaces(self) -> tuple[int, ...]:
+        return cublas_workspaces(self._properties().major)
+
+    @contextmanager
+    def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:
+        with self._in_use(), ExitStack() as stack:
+            self.release_cache()
+            self._others_bytes = torch.cuda.memory_reserved(self.index)
+            if own_process:
+                adopt_allocator_settings(self._allocator_settings)
+            else:
+                stack.callback(torch.cuda.set_per_process_memory_fraction, self._fraction(), self.index)
+                if not self._others_bytes:  # else a CUDA graph of the user's may point into a workspace
+                    stack.callback(clear_cublas_workspaces)
+            cap_bytes = self._others_bytes + allowed_bytes
+            # Torch rounds the product down.
+            fraction = min((cap_bytes + 0.5) / self.capacity_bytes(), 1.0)
+            torch.cuda.set_per_process_memory_fraction(fraction, self.index)
+            try:
+                yield
+            except Exception as error:
+                self._raise_if_not_ours(error, cap_bytes)
+                raise
+
+    def measure(self, run: Run, reading: Reading) -> None:
+        ours = storage_bytes(self.resident(run.before))
+        others_tensor_bytes = self._tensor_bytes("current") - ours if self._others_bytes else 0
+        for index, step in enumerate(run.steps):
+            if index < 2:
+                # The first step tries out cuDNN's plans in whatever room there is, so its tensors mislead.
+                torch.cuda.reset_peak_memory_stats(self.index)
+            try:
+                step()
+                torch.cuda.synchronize(self.index)  # errors are asynchronous
+            finally:
+                # In the caller's process, tensors can also fill gaps in segments that were there before.
+                tensor_bytes = self._tensor_bytes("peak") - others_tensor_bytes
+                reserved_bytes = torch.cuda.max_memory_reserved(self.index) - self._others_bytes
+                reading.peak_bytes = max(reading.peak_bytes, reserved_bytes, tensor_bytes)
+        if not reading.peak_bytes:
+            raise UsageError(f"The step allocated nothing on {self.name}. Does it move its model elsewhere?")
+        reading.tensor_bytes = max(tensor_bytes, 1)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Make the context, which fake tensors need too. Failing to says nothing about the model."""
+        if self.index >= torch.cuda.device_count() or self._read_uuid() != self._uuid:
+            raise UsageError(
+                f"{self.name} is another card in a new process. CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER "
+                "was changed after CUDA had started: set it before torch is imported."
+            )
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(torch.cuda.device(self.index))
+                torch.cuda.synchronize(self.index)
+            except RuntimeError as error:
+                if classify(error) not in (Failure.OUT_OF_MEMORY, Failure.BUSY):
+                    raise
+                card = read_card(self._uuid)
+                cure = ' It admits one process at a time: pass isolation="inline".' * bool(
+                    card and card.exclusive
+                )
+                raise DeviceBusy(f"{self.name} is busy: no worker can start on it.{cure}") from error
+            yield
+
+    def _raise_if_not_ours(self, error: Exception, cap_bytes: int) -> None:
+        """Only a refusal by our own cap, or with all of our budget at hand, is a fact about the model."""
+        kind = classify(error)
+        if kind is Failure.HOST_MEMORY:
+            raise DeviceBusy("The host, not the card, ran out of memory.") from error
+        if kind is Failure.BUSY:
+            raise DeviceBusy(f"{self.name} is in use.") from error
+        if kind not in (Failure.OUT_OF_MEMORY, Failure.AMBIGUOUS):
+            return
+        reserved_bytes = torch.cuda.memory_reserved(self.index)
+        is_short = self.free_bytes() + reserved_bytes < cap_bytes
+        if request := _REQUEST.search(str(error)):
+            wanted_bytes = parse_budget(request[1]).bytes_of(0)
+            most_bytes = torch.cuda.max_memory_reserved(self.index) + wanted_bytes + _SEGMENT_SLACK
+            # A neighbour may have left since.
+            is_short = (is_short and reserved_bytes + wanted_bytes <= cap_bytes) or most_bytes < cap_bytes
+        if is_short:
+            held = format_bytes(reserved_bytes)
+            raise DeviceBusy(f"{self.name} is busy: it was full when the probe held only {held}.") from error
+
+    def _within_reach(self, room_bytes: int) -> int:
+        """A cap that the user has set on this process binds the training, and no worker would meet it."""
+        most_bytes = max(min(room_bytes, int(self._fraction() * self.capacity_bytes())), 0)
+        return most_bytes // _BUDGET_STEP * _BUDGET_STEP
+
+    def _tensor_bytes(self, when: str) -> int:
+        """As requested, which is what a trace shows. Only the native allocator counts that."""
+        stats = torch.cuda.memory_stats(self.index)
+        return int(stats.get(f"requested_bytes.all.{when}") or stats.get(f"allocated_bytes.all.{when}", 0))
+
+    @cached_property
+    def _uuid(self) -> str:
+        """Read by the caller, and carried to the worker."""
+        return self._read_uuid()
+
+    def _read_uuid(self) -> str:
+        # For a MIG slice, some drivers give the whole card's.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[self.index :][:1]
+        is_slice = visible and visible[0].startswith("MIG-")
+        return visible[0] if is_slice else str(self._properties().uuid)
+
+    def _fraction(self) -> float:
+        return min(float(torch.cuda.get_per_process_memory_fraction(self.index)), 1.0)
+
+    def _is_integrated(self) -> bool:
+        return bool(getattr(self._properties(), "is_integrated", False))
+
+    def _properties(self) -> Any:
+        return torch.cuda.get_device_properties(self.index)

@@ -1,0 +1,90 @@
+"""What CUDA's libraries allocate and fake tensors do not show. It is reasoned, and unmeasured on a card."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpo_batch.device.private import (
+    FakeTensor,
+    allocator_settings,
+    foreach_on_fakes,
+    kernels_replaced,
+    run_composite,
+)
+from hpo_batch.units import KIB, MIB
+
+# For each hidden unit and time step: the gates, and the values that cuDNN keeps for backward.
+_RECURRENT = {"lstm": (4, 6), "gru": (3, 6), "rnn_tanh": (1, 2), "rnn_relu": (1, 2)}
+
+
+def cublas_workspaces(capability_major: int) -> tuple[int, int]:
+    """Forward and backward run on two threads, and cuBLAS keeps a workspace for each."""
+    size = 32 * MIB if capability_major in (9, 10, 12) else 8320 * KIB
+    if pairs := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        size = sum(int(kib) * KIB * int(count) for kib, count in pairs)
+    return size, size
+
+
+def has_fixed_segments() -> bool:
+    """Whether the allocator is the one we model. The others give back free pages, so need about the sum."""
+    settings = allocator_settings().replace(" ", "")
+    return "expandable_segments:True" not in settings and "backend:cudaMallocAsync" not in settings
+
+
+@contextmanager
+def like_real_tensors(device_type: str) -> Iterator[None]:
+    """Mend the choices that torch makes otherwise for a fake tensor than for one on a card."""
+    kernels: dict[str, Any] = {
+        f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
+    }
+    with foreach_on_fakes(device_type), kernels_replaced(f"Autograd{device_type.upper()}", kernels):
+        yield
+
+
+def _recurrent(kind: str, form: str, *args: Any) -> Any:
+    """cuDNN's recurrent kernels have no fake backward, and their fake forward leaves the reserve out."""
+    if not (isinstance(args[0], FakeTensor) and torch.backends.cudnn.enabled):
+        return run_composite(getattr(getattr(torch.ops.aten, kind), form), *args)
+    if form == "input":
+        steps, hidden, weights, _, layers, dropout, is_training, is_two_way, is_batch_first = args
+    else:
+        steps, _, hidden, weights, _, layers, dropout, is_training, is_two_way = args
+        is_batch_first = False
+    states = list(hidden) if kind == "lstm" else [hidden]
+    inputs = [steps.transpose(0, 1) if is_batch_first else steps, *states, *weights]
+    if torch.is_autocast_enabled(steps.device.type):
+        inputs = [tensor.to(torch.get_autocast_dtype(steps.device.type)) for tensor in inputs]
+    gates, kept = _RECURRENT[kind]
+    units = steps.shape[:-1].numel() * states[-1].shape[-1] * (1 + is_two_way)
+    masks = layers - 1 if dropout and is_training else 0
+    reserve = units * (kept * layers + masks) if is_training else 0
+    sizes = (len(states), 1 + is_two_way, reserve, units * gates, units * gates * layers)
+    output, *last = _CudnnRecurrent.apply(sizes, *inputs)
+    return output.transpose(0, 1) if is_batch_first else output, *last
+
+
+class _CudnnRecurrent(torch.autograd.Function):
+    """Allocates as cuDNN's forward and backward do, and computes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, sizes: Sequence[int], steps: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        state_count, directions, reserve, scratch, ctx.backward_scratch = sizes
+        dense = steps.contiguous()
+        output = dense.new_empty(*steps.shape[:-1], others[0].shape[-1] * directions)
+        last = [state.new_empty(state.shape) for state in others[:state_count]]
+        workspace = dense.new_empty(scratch)
+        ctx.save_for_backward(output, workspace.new_empty(reserve), steps, *others)
+        return output, *last
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        _output, _reserve, *inputs = ctx.saved_tensors
+        dense = of_output.contiguous()
+        workspace = dense.new_empty(ctx.backward_scratch)
+        return None, *(workspace.new_empty(tensor.shape) for tensor in inputs)

@@ -1,0 +1,102 @@
+"""Tell the kinds of failure apart by their type and text."""
+
+import enum
+from collections.abc import Iterator
+
+import torch
+
+
+class Failure(enum.Enum):
+    OUT_OF_MEMORY = enum.auto()  # the allocator, or a library on the device, was refused memory
+    HOST_MEMORY = enum.auto()
+    AMBIGUOUS = enum.auto()  # memory or a bug: it is a limit only if a smaller batch passes
+    BUSY = enum.auto()  # another process has the card to itself
+    STICKY = enum.auto()  # the CUDA context is lost, and only a new process gets another
+    FORKED = enum.auto()  # CUDA was started before the fork
+    OTHER = enum.auto()
+
+
+class OverBudget(BaseException):
+    """A step took more than its budget on a device that would not have refused it.
+
+    It is no ``Exception``, so that a step's own handlers let it through.
+    """
+
+
+_FRAGMENTS = {
+    Failure.HOST_MEMORY: (
+        "DefaultCPUAllocator: can't allocate memory",
+        "DefaultCPUAllocator: not enough memory",
+        "HOST_ALLOCATION_FAILED",
+        "std::bad_alloc",
+        "Cannot allocate memory",
+    ),
+    Failure.OUT_OF_MEMORY: (
+        "CUDA out of memory",
+        "would exceed allowed memory",
+        "Allocation on device",
+        "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
+        "_ALLOC_FAILED",
+        "DEVICE_ALLOCATION_FAILED",
+        "Not enough memory for workspace",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
+    ),
+    Failure.AMBIGUOUS: (
+        "was unable to find an engine",
+        "Unable to find a valid cuDNN algorithm",
+        "CUBLAS_STATUS_NOT_INITIALIZED",
+        "_EXECUTION_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR",
+        "could not create a primitive",
+        "could not execute a primitive",
+    ),
+    Failure.BUSY: ("busy or unavailable",),
+    Failure.STICKY: (
+        "illegal memory access",
+        "device-side assert",
+        "launch timed out",
+        "illegal instruction",
+        "misaligned address",
+        "unspecified launch failure",
+    ),
+    Failure.FORKED: ("re-initialize CUDA in forked subprocess", "error: initialization error"),
+}
+_CUDA_CODES = {2: Failure.OUT_OF_MEMORY, 46: Failure.BUSY} | dict.fromkeys(
+    (226, 700, 702, 710, *range(714, 720), 721, 810, 911), Failure.STICKY
+)
+
+
+def classify(error: BaseException) -> Failure:
+    """The kind of the first error in the cause chain that we know: compilers and frameworks wrap them."""
+    kinds = (_kind(link) for link in _chain(error))
+    return next((kind for kind in kinds if kind is not Failure.OTHER), Failure.OTHER)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return classify(error) in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
+
+
+def _kind(error: BaseException) -> Failure:
+    if isinstance(error, torch.OutOfMemoryError | OverBudget):
+        return Failure.OUT_OF_MEMORY
+    if isinstance(error, MemoryError):
+        return Failure.HOST_MEMORY
+    if not isinstance(error, RuntimeError | OSError):
+        return Failure.OTHER
+    if isinstance(error, torch.AcceleratorError) and (code := getattr(error, "error_code", 0)) in _CUDA_CODES:
+        return _CUDA_CODES[code]
+    text = str(error)
+    return next((kind for kind, parts in _FRAGMENTS.items() if any(p in text for p in parts)), Failure.OTHER)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or getattr(error, "inner_exception", None) or _context(error)
+
+
+def _context(error: BaseException) -> BaseException | None:
+    return None if error.__suppress_context__ else error.__context__

@@ -1,0 +1,42 @@
+"""A card's free memory from the driver, with no CUDA context and no `nvidia-smi`."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class CardState:
+    total_bytes: int | None  # None where the card has no memory of its own, or we may not ask
+    free_bytes: int | None
+    exclusive: bool  # it admits one process at a time
+
+
+def read_card(uuid: str) -> CardState | None:
+    """Look a card or a MIG slice up by UUID, since NVML's indices are not CUDA's. Torch gives no prefix.
+
+    Returns ``None`` where there is no NVML, or it does not know the card.
+    """
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        for prefix in ("",) if uuid.startswith(("GPU-", "MIG-")) else ("GPU-", "MIG-"):
+            with suppress(pynvml.NVMLError):
+                return _state(pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid))
+        return None
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def _state(handle: object) -> CardState:
+    total_bytes, free_bytes, exclusive = None, None, False
+    with suppress(pynvml.NVMLError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total_bytes, free_bytes = int(memory.total), int(memory.free)
+    with suppress(pynvml.NVMLError):
+        exclusive = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return CardState(total_bytes, free_bytes, exclusive)
