@@ -1,0 +1,1 @@
+"""The user's step, its heaviest batches, and how a batch is split."""

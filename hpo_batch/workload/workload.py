@@ -1,0 +1,171 @@
+"""The description of one training step."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from hpo_batch.errors import InvalidWorkload
+
+_DISTRIBUTED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Workload:
+    """A model, its data and its update. Making one runs nothing.
+
+    Args:
+        model: A module on any device, or a function that builds one. Put several in a ``ModuleDict``.
+        data: A ``DataLoader``, a ``Dataset``, or a function from a batch size to the heaviest such batch.
+        loss: ``(model, batch) -> scalar``. The batch arrives on the device.
+        optimizer: A function from parameters to an optimizer or, beside a model instance, an optimizer.
+            For several: a list, or a function from the model to a list.
+        step: In place of ``loss``: ``(model, batch, optimizer) -> None``, a whole custom update.
+        evaluate: ``(model, batch) -> anything``. It runs in eval mode without gradients.
+        autocast: The dtype to which ``loss``, ``step`` and ``evaluate`` are autocast.
+        weight: ``batch ->`` its share of the loss's mean (tokens, say). The default is its sample count.
+        split: ``(batch, size) ->`` chunks of at most that many samples, for batches that cannot be sliced
+            on their first axis. It needs ``weight``.
+        name: A label for queries. It is no part of the signature.
+
+    >>> work = Workload(
+    ...     lambda: nn.Linear(8, 1),
+    ...     lambda size: torch.randn(size, 8),
+    ...     loss=lambda model, batch: model(batch).square().mean(),
+    ...     optimizer=torch.optim.Adam,
+    ... )
+    """
+
+    model: nn.Module | Callable[[], nn.Module]
+    data: Any
+    _: KW_ONLY
+    loss: Callable[[Any, Any], torch.Tensor] | None = None
+    optimizer: Optimizer | Sequence[Any] | Callable[[Any], Any] | None = None
+    step: Callable[[Any, Any, Any], object] | None = None
+    evaluate: Callable[[Any, Any], object] | None = None
+    autocast: torch.dtype | None = None
+    weight: Callable[[Any], Any] | None = None
+    split: Callable[[Any, int], Iterable[Any]] | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module):
+            refuse_distributed(self.model)
+        else:
+            _require_function("model", self.model, "", "an nn.Module or ")
+        self._check_data()
+        self._check_functions()
+        self._check_optimizer()
+        if self.autocast not in (None, torch.float16, torch.bfloat16):
+            raise InvalidWorkload(
+                f"autocast must be torch.bfloat16, torch.float16 or None, not {self.autocast!r}."
+            )
+        if not isinstance(self.name, str | None):
+            raise InvalidWorkload(f"name must be a string, not {self.name!r}.")
+
+    def __repr__(self) -> str:
+        model = getattr(self.model, "__name__", type(self.model).__name__)
+        return f"Workload({model}, name={self.name!r})"
+
+    def _check_data(self) -> None:
+        if isinstance(self.data, DataLoader):
+            if self.data.batch_sampler is None:
+                raise InvalidWorkload(
+                    "data is a DataLoader with batch_size=None, so we cannot choose its batch size. "
+                    "Pass a function batch_size -> batch."
+                )
+        elif _is_inputs_and_targets(self.data):
+            raise InvalidWorkload(
+                "data is a tuple of whole arrays. Wrap them: TensorDataset(inputs, targets)."
+            )
+        elif not is_dataset(self.data):
+            _require_function("data", self.data, "batch_size", "a DataLoader, a Dataset or ")
+
+    def _check_functions(self) -> None:
+        if (self.loss is None) == (self.step is None):
+            raise InvalidWorkload(
+                "Give exactly one of loss=(model, batch) -> scalar and step=(model, batch, optimizer)."
+            )
+        if type(self.loss).__module__ == "torch.nn.modules.loss":
+            raise InvalidWorkload(
+                f"loss must be a function (model, batch), and {type(self.loss).__name__} takes (input, "
+                "target). Write loss=lambda model, batch: criterion(model(batch[0]), batch[1])."
+            )
+        for name, arguments in (
+            ("loss", "model, batch"),
+            ("step", "model, batch, optimizer"),
+            ("evaluate", "model, batch"),
+            ("weight", "batch"),
+            ("split", "batch, size"),
+        ):
+            if getattr(self, name) is not None:
+                _require_function(name, getattr(self, name), arguments)
+        if self.split and not self.weight:
+            raise InvalidWorkload("split= needs weight=, which tells each chunk's share of the loss's mean.")
+
+    def _check_optimizer(self) -> None:
+        given = self.optimizer if isinstance(self.optimizer, list | tuple) else [self.optimizer]
+        if self.optimizer is None or not given:
+            raise InvalidWorkload(
+                "optimizer is required, since its state can outweigh the model. "
+                "Pass the one you train with: optimizer=lambda parameters: torch.optim.AdamW(parameters)."
+            )
+        for optimizer in given:
+            if not isinstance(optimizer, Optimizer):
+                _require_function("optimizer", optimizer, "parameters", "an optimizer or ")
+            elif not isinstance(self.model, nn.Module):
+                raise InvalidWorkload(
+                    "optimizer is an instance and model is a function, so it holds another model's "
+                    "parameters. Pass a function parameters -> optimizer, or the model itself."
+                )
+            elif not set(map(id, self.model.parameters())) & set(map(id, parameters_of(optimizer))):
+                raise InvalidWorkload(
+                    "optimizer holds none of the model's parameters. Is it another model's?"
+                )
+
+
+def is_dataset(data: object) -> bool:
+    if isinstance(data, torch.Tensor | Mapping | str | bytes | type):
+        return False
+    return isinstance(data, IterableDataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+def _is_inputs_and_targets(data: object) -> bool:
+    if not isinstance(data, tuple) or not 1 < len(data) <= 4:
+        return False
+    return len({tuple(getattr(part, "shape", ())[:1]) or index for index, part in enumerate(data)}) == 1
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def refuse_distributed(model: nn.Module) -> None:
+    for module in model.modules():
+        wrappers = _DISTRIBUTED.intersection(kind.__name__ for kind in type(module).__mro__)
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            wrappers = {"DataParallel"}
+        if wrappers:
+            raise InvalidWorkload(
+                f"The model is wrapped in {wrappers.pop()}. DDP, FSDP and other steps over several devices "
+                "are not supported. Probe the plain module, and leave a margin for the wrapper's buffers."
+            )
+
+
+def _require_function(name: str, function: Any, arguments: str, alternative: str = "") -> None:
+    wanted = f"{name} must be {alternative}a function of ({arguments})"
+    if not callable(function):
+        raise InvalidWorkload(f"{wanted}, not {type(function).__name__}.")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*arguments.split(",") if arguments else ())
+    except TypeError as error:
+        raise InvalidWorkload(f"{wanted}, and this one takes {signature}: {error}.") from None
