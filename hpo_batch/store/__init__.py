@@ -1,0 +1,1 @@
+"""The SQL store that nodes share. It imports no torch."""

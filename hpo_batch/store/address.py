@@ -1,0 +1,160 @@
+"""Where a store is, read from a URL or a path as people type it, and how to name it without its password."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote
+
+import platformdirs
+from sqlalchemy import URL
+
+from hpo_batch.errors import UsageError
+
+_EXAMPLES = 'Give a file\'s path, "postgresql://user:password@host/database" or "mysql://user:password@host/database".'
+# SQLAlchemy's MySQL dialect serves MariaDB too.
+_BACKENDS = {"postgres": "postgresql", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
+_DRIVERS = {"postgresql": ("psycopg", "psycopg2"), "mysql": ("pymysql", "mysqldb")}
+_SCHEME = re.compile(r"([a-z][a-z0-9]*)(?:\+(\w+))?://(.*)", re.IGNORECASE | re.DOTALL)
+_MISTYPED_URL = re.compile(
+    r"^(postgres(ql)?|mysql|mariadb|sqlite)(\+\w+)?(:|//)|://|^[^/\\]*:[^/\\]*@|(^|[\s?&;])password\s*=",
+    re.IGNORECASE,
+)
+_SERVER = re.compile(r"(?:\[([\w:.%]+)\]|([\w.%-]*))(?::(\d{1,5}))?(?:/([^?]*))?")
+_QUERY_START = re.compile(r"\?(?=\w+=)")
+_SECRET_OPTION = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    """A store's place. Its ``str`` and ``repr`` never hold a password."""
+
+    url: URL
+
+    @classmethod
+    def parse(cls, location: object) -> "Address":
+        """Read a URL or a path; for ``None``, ``$HPO_BATCH_STORE`` or else the default file. No I/O."""
+        source = "store"
+        if location is None:
+            source = "$HPO_BATCH_STORE"
+            location = os.environ.get("HPO_BATCH_STORE", "").strip() or cache_folder() / "store.db"
+        if isinstance(location, URL):
+            location = location.render_as_string(hide_password=False)
+        text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+        if not isinstance(text, str):
+            raise UsageError(f"{source} must be a URL, a path or a Store, not a {type(location).__name__}.")
+        try:
+            return cls(_read(text))
+        except _Malformed as error:
+            reason = str(error)
+        # The text itself is never quoted: we cannot tell which part of a malformed URL is the password.
+        raise UsageError(f"{source} is not a valid URL or path: {reason}. {_EXAMPLES}")
+
+    @property
+    def backend(self) -> str:
+        """``"sqlite"``, ``"postgresql"`` or ``"mysql"``."""
+        return self.url.get_backend_name()
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.url.database or "") if self.backend == "sqlite" else None
+
+    def mask(self, text: str) -> str:
+        """``text`` without this address's passwords."""
+        secrets = [str(value) for key, value in self.url.query.items() if _SECRET_OPTION.search(key)]
+        for secret in filter(None, [self.url.password, *secrets]):
+            for form in (secret, quote(secret, safe="")):
+                # A very short password is also a piece of ordinary words.
+                pattern = re.escape(form) if len(form) > 3 else rf"(?<![\w.]){re.escape(form)}(?![\w.])"
+                text = re.sub(pattern, "***", text)
+        return text
+
+    def __str__(self) -> str:
+        if self.path:
+            return str(self.path)
+        place = {key: value for key, value in self.url.query.items() if key in ("host", "unix_socket")}
+        return self.url.set(drivername=self.backend, query=place).render_as_string(hide_password=True)
+
+    def __repr__(self) -> str:
+        return f"Address({str(self)!r})"
+
+
+def cache_folder() -> Path:
+    """The user's cache folder, or a temporary one for a user who has no home."""
+    try:
+        folder = platformdirs.user_cache_path("hpo-batch", appauthor=False)
+    except (KeyError, OSError, RuntimeError):
+        return temporary_folder()
+    return folder if folder.is_absolute() else temporary_folder()
+
+
+def temporary_folder() -> Path:
+    """This user's folder among the temporary files."""
+    user = os.getuid() if hasattr(os, "getuid") else "user"
+    try:
+        return Path(tempfile.gettempdir(), f"hpo-batch-{user}")
+    except OSError:  # none is writable
+        return Path(os.sep, "tmp", f"hpo-batch-{user}")
+
+
+class _Malformed(Exception):
+    pass
+
+
+def _read(text: str) -> URL:
+    if "\0" in text:
+        raise _Malformed("it holds a NUL character")
+    match = _SCHEME.fullmatch(text.strip())
+    if not match:
+        if _MISTYPED_URL.search(text.strip()):
+            raise _Malformed('it looks like a URL, but does not start with a scheme and "://"')
+        return _file(text, {})
+    scheme, driver = match[1].lower(), (match[2] or "").lower()
+    place, *query = _QUERY_START.split(match[3], maxsplit=1)
+    # Unlike in a web form, a plus sign is no space.
+    options = dict(parse_qsl("".join(query).replace("+", "%2B")))
+    if scheme == "sqlite":
+        if place and not place.startswith("/"):
+            raise _Malformed('an SQLite URL is "sqlite:///relative.db" or "sqlite:////absolute.db"')
+        name = unquote(place[1:])
+        return _file(name.removeprefix("file:") if options.pop("uri", None) else name, options)
+    if scheme not in _BACKENDS:
+        raise _Malformed(f'its scheme "{scheme}" is none of sqlite, postgresql, mysql and mariadb')
+    backend = _BACKENDS[scheme]
+    if driver and driver not in _DRIVERS[backend]:
+        raise _Malformed(f'its driver "{driver}" is neither {" nor ".join(_DRIVERS[backend])}')
+    return _server(f"{backend}+{driver or _DRIVERS[backend][0]}", place, options)
+
+
+def _file(name: str, options: dict[str, str]) -> URL:
+    if name.strip() in ("", ":memory:"):
+        raise _Malformed("it names no file, and a store in memory would be shared with nobody")
+    path = os.path.abspath(os.path.expanduser(name))
+    return URL.create("sqlite", database="/" + path.lstrip("/") if path[0] == "/" else path, query=options)
+
+
+def _server(drivername: str, place: str, options: dict[str, str]) -> URL:
+    # The last "@" ends the login, so that a password may hold one.
+    login, _, server = place.rpartition("@")
+    user, _, password = login.partition(":")
+    match = _SERVER.fullmatch(server)
+    if not match or not 0 < int(match[3] or 1) < 2**16:
+        raise _Malformed(
+            "its host is missing or misspelt, its port is not a number from 1 to 65535, "
+            "or its password needs percent-encoding"
+        )
+    if not place and not options:
+        raise _Malformed("it names no host and no database")
+    if drivername.startswith("mysql") and not match[4]:
+        raise _Malformed("it names no database")
+    in_query = [options.pop(key) for key in list(options) if key.lower() in ("password", "passwd")]
+    return URL.create(
+        drivername,
+        username=unquote(user) or None,
+        password=in_query[-1] if in_query else unquote(password) or None,
+        host=unquote(match[1] or match[2]) or None,
+        port=int(match[3]) if match[3] else None,
+        database=unquote(match[4] or "") or None,
+        query=options,
+    )

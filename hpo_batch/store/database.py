@@ -1,0 +1,157 @@
+"""Opens a store for reading or for writing, and turns whatever goes wrong into an error of ours."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import Connection, column, inspect, select, table
+from sqlalchemy.exc import DataError, DBAPIError, SQLAlchemyError
+
+from hpo_batch.errors import StoreError
+from hpo_batch.store import engines
+from hpo_batch.store.address import Address
+from hpo_batch.store.schema import REVISIONS, VERSION_TABLE
+
+_EXTRAS = {"postgresql": "postgres", "mysql": "mysql"}
+_REVISION = select(table(VERSION_TABLE, column("version_num")))
+# PostgreSQL's deadlock and serialization failure; MySQL's deadlock.
+_CONFLICT_CODES = ("40P01", "40001", 1213)
+
+
+class NoStore(StoreError):
+    """Nothing has been stored at this address yet."""
+
+
+class OlderSchema(StoreError):
+    """The store needs a migration, which only a write runs."""
+
+
+class NewerSchema(StoreError):
+    """A later release has migrated the store."""
+
+
+class Conflict(StoreError):
+    """The server undid the transaction in favour of another. It can be run again."""
+
+
+class Rejected(StoreError):
+    """The server works, but cannot hold one of the values."""
+
+
+class Database:
+    """A store's database. It is cheap to make, pickles, and is safe across threads and forks.
+
+    Args:
+        location: A URL or a path; else ``$HPO_BATCH_STORE``; else SQLite in the user's cache folder.
+
+    Raises:
+        UsageError: The URL is malformed.
+    """
+
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        self.address = Address.parse(location)
+
+    @property
+    def backend(self) -> str:
+        return self.address.backend
+
+    @property
+    def path(self) -> Path | None:
+        return self.address.path
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    def __repr__(self) -> str:
+        return f"Database({str(self)!r})"
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """A connection that creates and migrates nothing. Raises :class:`NoStore` if there are no tables."""
+        with self._connection(writing=False) as connection:
+            self._require_current(_revision(connection))
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """One transaction, which commits at the end of the block. The store is created or migrated first."""
+        with self._connection(writing=True) as connection:
+            revision = _revision(connection)
+            if revision is None or revision in REVISIONS[:-1]:
+                from hpo_batch.store import migrations  # Alembic is slow to import
+
+                connection.rollback()
+                migrations.upgrade(connection)
+                revision = _revision(connection)
+            self._require_current(revision)
+            yield connection
+            connection.commit()
+
+    def close(self) -> None:
+        """Close this process's idle connections. They open again on use."""
+        engines.dispose(self.address)
+
+    @contextmanager
+    def _connection(self, *, writing: bool) -> Iterator[Connection]:
+        try:
+            if self.path and self.path.is_dir():
+                raise StoreError(
+                    f"The store {self} is a folder. Name a file, as in {self.path / 'store.db'}."
+                )
+            if self.path and writing:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            elif self.path and not self.path.exists():
+                raise NoStore(f"There is no store at {self} yet.")
+            connection = engines.engine_for(self.address, writing=writing).connect()
+        except StoreError:
+            raise
+        except Exception as error:  # a driver raises what it likes for an option that it does not know
+            raise self._explain(error, writing) from None
+        try:
+            with connection:
+                yield connection
+        except SQLAlchemyError as error:
+            raise self._explain(error, writing) from None
+
+    def _require_current(self, revision: str | None) -> None:
+        if revision is None:
+            raise NoStore(f"There is no store at {self} yet.")
+        if revision not in REVISIONS:
+            raise NewerSchema(
+                f"The store {self} has a newer schema ({revision!r}) than this release knows "
+                f"({REVISIONS[-1]!r}), and is left alone. Upgrade with `pip install -U hpo-batch`."
+            )
+        if revision != REVISIONS[-1]:
+            raise OlderSchema(f"The store {self} has an older schema. The next probe or import migrates it.")
+
+    def _explain(self, error: Exception, writing: bool) -> StoreError:
+        if isinstance(error, ImportError) and self.backend in _EXTRAS:
+            driver = self.address.url.get_driver_name()
+            extra = f"'hpo-batch[{_EXTRAS[self.backend]}]'"
+            package = {"psycopg2": "psycopg2", "mysqldb": "mysqlclient"}.get(driver, extra)
+            return StoreError(f"The store {self} needs the driver {driver}. Run `pip install {package}`.")
+        # SQLAlchemy's own text adds the statement and a link to the driver's.
+        cause = getattr(error, "orig", None) or error
+        code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or next(iter(cause.args), 0)
+        kind = (
+            Conflict if code in _CONFLICT_CODES else Rejected if isinstance(error, DataError) else StoreError
+        )
+        reason = self.address.mask(str(cause)).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
+        if getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            reason += (
+                ". The file is corrupt or is no store, and is left as it is: move it away or name another"
+            )
+        return kind(f"The store {self} cannot be {'written' if writing else 'read'}: {reason}.")
+
+
+def _revision(connection: Connection) -> str | None:
+    try:
+        revision: str | None = connection.scalar(_REVISION)
+    except DBAPIError as error:
+        if error.connection_invalidated or getattr(error.orig, "sqlite_errorname", "") == "SQLITE_BUSY":
+            raise
+        connection.rollback()
+        # Either there is no such table, or it was made a moment ago, or the same error comes again.
+        revision = connection.scalar(_REVISION) if inspect(connection).has_table(VERSION_TABLE) else None
+    return revision

@@ -1,0 +1,47 @@
+"""The statements of a lease. Expiry is by the database's clock, so the nodes' clocks need not agree."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Connection, literal_column, select
+
+from hpo_batch.store.current import Model, is_model
+from hpo_batch.store.merge import merge
+from hpo_batch.store.schema import leases
+
+_NOW_MS = {
+    "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
+    "postgresql": "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
+    "mysql": "(timestampdiff(MICROSECOND, '1970-01-01', utc_timestamp(6)) DIV 1000)",
+}
+
+
+def is_taken(connection: Connection, model: Model) -> bool:
+    live = select(leases.c.token).where(*is_model(leases, model), leases.c.expires_ms >= _now_ms(connection))
+    return connection.scalar(live) is not None
+
+
+def claim(connection: Connection, model: Model, token: str, lifetime_s: float) -> bool:
+    # The row counts of an insert cannot pick a winner on every database; those of an update can.
+    merge(
+        connection, leases, [{"signature": model[0], "environment": model[1], "token": "", "expires_ms": 0}]
+    )
+    return _extend(connection, model, token, lifetime_s, leases.c.expires_ms < _now_ms(connection))
+
+
+def renew(connection: Connection, model: Model, token: str, lifetime_s: float) -> bool:
+    return _extend(connection, model, token, lifetime_s, leases.c.token == token)
+
+
+def release(connection: Connection, model: Model, token: str) -> None:
+    ours = leases.update().where(*is_model(leases, model), leases.c.token == token)
+    connection.execute(ours.values(token="", expires_ms=0))
+
+
+def _extend(connection: Connection, model: Model, token: str, lifetime_s: float, condition: Any) -> bool:
+    expires_ms = _now_ms(connection) + round(lifetime_s * 1000)
+    update = leases.update().where(*is_model(leases, model), condition)
+    return connection.execute(update.values(token=token, expires_ms=expires_ms)).rowcount == 1
+
+
+def _now_ms(connection: Connection) -> ColumnElement[int]:
+    return literal_column(_NOW_MS[connection.dialect.name], BigInteger)

@@ -1,0 +1,139 @@
+"""Which cards run a model at a batch size, and how well that is known."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from sqlalchemy import Connection, select
+
+from hpo_batch.errors import UsageError
+from hpo_batch.memory.catalogue import CARDS, find_card, usable_bytes
+from hpo_batch.records import Observation
+from hpo_batch.store.queries import lookup
+from hpo_batch.store.queries.model import Evidence, described, evidence
+from hpo_batch.store.queries.record import Record
+from hpo_batch.store.queries.results import MODEL_FIELDS
+from hpo_batch.store.schema import environments
+
+FIELDS = (
+    "device",
+    "capacity_bytes",
+    "batch_size",
+    "peak_bytes",
+    "basis",
+    "measured_batch",
+    "source",
+    "signature",
+)
+
+Card = tuple[str, int]  # its name and capacity
+
+# A failure with this much of a card's memory is a failure of that card.
+_MOST_OF_A_CARD = 0.8
+# The catalogue's capacity and a driver's differ a little.
+_SAME_CAPACITY = 0.1
+
+
+def fits(connection: Connection, model: str, batch_size: int) -> list[Record]:
+    meant = lookup.models_meant(connection, model)
+    rows = described(connection, meant)
+    # One model has a signature for each kind of device, but never two in one environment.
+    if len({row["environment"] for row in rows}) < len(rows) or (
+        len({row["signature"] for row in rows}) > 1
+        and len({tuple(row[field] for field in MODEL_FIELDS) for row in rows}) > 1
+    ):
+        raise lookup.ambiguity(connection, f"Several different models go by {model!r}", meant)
+    known = [evidence(connection, row) for row in rows]
+    by_card: dict[Card, list[Evidence]] = defaultdict(list)
+    for one in known:
+        by_card[one.model["device"], one.model["capacity_bytes"]].append(one)
+    found = {card: ran for card, ours in by_card.items() if (ran := _measured(card, ours, batch_size))}
+    others = [card for card in _cards(connection) if card not in found]
+    records = [*found.values(), *_estimated(others, known, batch_size)]
+    return sorted(
+        records, key=lambda record: (record.capacity_bytes, record.basis != "measured", record.device)
+    )
+
+
+def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record | None:
+    """From the smallest run of at least this size that no late OOM has since belied."""
+    late = [seen.batch_size for one in known for seen in _training(one) if seen.outcome == "late_oom"]
+    runs = [
+        (seen, one)
+        for one in known
+        for seen in _training(one)
+        if seen.outcome == "fits"
+        and batch_size <= seen.batch_size < min(late, default=seen.batch_size + 1)
+        and (seen.batch_size == batch_size or _holds_below(one, seen, batch_size))
+    ]
+    if not runs:
+        return None
+    seen, one = min(runs, key=lambda run: (not run[0].exact, run[0].batch_size, -run[0].peak_bytes))
+    basis = "measured" if seen.exact else "hint"
+    return _record(card, one, batch_size, seen.peak_bytes, basis, seen.batch_size)
+
+
+def _holds_below(known: Evidence, run: Observation, batch_size: int) -> bool:
+    """A smaller batch can fail where a larger one ran: it may have, or the allocator model may say so."""
+    failures = [seen for seen in _training(known) if seen.outcome != "fits" and seen.batch_size == batch_size]
+    if any(seen.outcome == "kernel" or seen.allowed_bytes >= run.allowed_bytes for seen in failures):
+        return False
+    return not (known.curve and known.curve.caching) or known.curve.fits(batch_size, run.allowed_bytes)
+
+
+def _estimated(cards: Sequence[Card], known: Sequence[Evidence], batch_size: int) -> Iterator[Record]:
+    failures = [
+        (seen, one.model["capacity_bytes"])
+        for one in known
+        for seen in _training(one)
+        if seen.outcome != "fits" and seen.batch_size <= batch_size
+    ]
+    traced = [(one, one.curve) for one in known if one.curve]
+    if not traced or any(seen.outcome == "kernel" for seen, _ in failures):
+        return  # more memory does not cure a kernel's limit
+    too_few_bytes = max((seen.allowed_bytes for seen, _ in failures), default=0)
+    too_small = max(
+        (card for seen, card in failures if seen.allowed_bytes >= _MOST_OF_A_CARD * card), default=0
+    )
+    source, curve = max(traced, key=lambda pair: pair[1].caching)  # the newest, and from a GPU if any is
+    curve = replace(curve, caching=True)
+    roomy_bytes = curve.bytes_at(batch_size)
+    for card in cards:
+        allowed_bytes = usable_bytes(card[1])
+        if card[1] <= too_small * (1 + _SAME_CAPACITY) or allowed_bytes <= too_few_bytes:
+            continue
+        if roomy_bytes <= allowed_bytes or curve.fits(batch_size, allowed_bytes):
+            peak_bytes = (
+                roomy_bytes if roomy_bytes <= allowed_bytes else curve.bytes_at(batch_size, allowed_bytes)
+            )
+            yield _record(card, source, batch_size, max(peak_bytes, too_few_bytes), "estimated", None)
+
+
+def _cards(connection: Connection) -> list[Card]:
+    """The store's own cards, and those of the catalogue that are not among them."""
+    query = select(environments.c.device, environments.c.capacity_bytes).where(environments.c.kind == "cuda")
+    ours = [(device, capacity_bytes) for device, capacity_bytes in connection.execute(query.distinct())]
+    catalogue = {card.name: card.capacity_bytes for card in CARDS}
+    for device, capacity_bytes in ours:
+        with suppress(UsageError):
+            twin = find_card(device)
+            if abs(capacity_bytes / twin.capacity_bytes - 1) < _SAME_CAPACITY:
+                catalogue.pop(twin.name, None)
+    return [*ours, *catalogue.items()]
+
+
+def _training(known: Evidence) -> list[Observation]:
+    """Whole-batch steps, and the late OOMs of splits, whose chunks are batches of that size too."""
+    return [
+        seen
+        for seen in known.observations
+        if seen.mode == "train" or (seen.mode == "split" and seen.outcome == "late_oom")
+    ]
+
+
+def _record(
+    card: Card, source: Evidence, batch_size: int, peak_bytes: int, basis: str, measured_batch: int | None
+) -> Record:
+    origin = (source.model["device"], source.model["signature"])
+    return Record(zip(FIELDS, (*card, batch_size, peak_bytes, basis, measured_batch, *origin), strict=True))

@@ -1,0 +1,114 @@
+"""From a name or the start of a signature to the models meant, with help for a slip of the hand."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Column, Connection, select
+
+from hpo_batch.errors import StoreError, UsageError
+from hpo_batch.store import text
+from hpo_batch.store.database import Database, NoStore
+from hpo_batch.store.queries import filters
+from hpo_batch.store.queries.words import SHORT_SIGNATURE, title
+from hpo_batch.store.schema import answers, environments, models, results
+
+_HOW_TO_FILL = "A study or `hpo-batch probe` fills it, and --store names another."
+_LABELS = {
+    "name": results.c.name,
+    "gpu": environments.c.device,
+    "study": answers.c.study,
+    "host": answers.c.host,
+    "user": answers.c.username,
+    "version": answers.c.version,
+}
+_SHORTEST_PREFIX = 4
+_MOST_COMPARED = 5000
+_MOST_LISTED = 8
+
+
+class UnknownModel(StoreError):
+    """No stored model has this name or signature."""
+
+
+class AmbiguousModel(StoreError):
+    """Several stored models answer to it."""
+
+
+def models_meant(connection: Connection, model: str) -> filters.Condition:
+    """A condition on ``models``: by name, else by signature, else by the class of a nameless model."""
+    if not isinstance(model, str) or not model.strip():
+        raise UsageError(f"A model is given by its name or the start of its signature, not by {model!r}.")
+    named = select(results.c.signature).where(results.c.name == text.label(model))
+    if connection.scalar(named.limit(1)):
+        return models.c.signature.in_(named)
+    if len(model.strip()) >= _SHORTEST_PREFIX:
+        starts = filters.starts_with(models.c.signature, model)
+        signatures = connection.scalars(select(models.c.signature).where(starts).distinct().limit(2)).all()
+        if len(signatures) > 1:
+            raise ambiguity(connection, f"Several signatures start with {model!r}", starts)
+        if signatures:
+            return models.c.signature.in_(signatures)
+    for condition in (
+        models.c.name == text.label(model),  # one that has given no answer yet
+        models.c.name.is_(None) & (models.c.model_class == text.label(model.strip("()"))),
+    ):
+        if connection.scalar(select(models.c.signature).where(condition).limit(1)):
+            return condition
+    raise UnknownModel(
+        f"No model has the name {model!r}, or a signature that starts so. "
+        f"{suggestion(connection, results.c.name, model) or '`hpo-batch list` shows what is stored.'}"
+    )
+
+
+def ambiguity(connection: Connection, cause: str, condition: filters.Condition) -> AmbiguousModel:
+    newest = select(models).where(condition).order_by(models.c.created_us.desc()).limit(_MOST_COMPARED)
+    rows: dict[str, Any] = {row["signature"]: row for row in connection.execute(newest).mappings()}
+    length = SHORT_SIGNATURE
+    while len({signature[:length] for signature in rows}) < len(rows):
+        length += 2
+    lines = [
+        f"  {signature[:length]}  {title(row)!r}, {row['parameter_count']:,} parameters"
+        for signature, row in list(rows.items())[:_MOST_LISTED]
+    ]
+    if len(rows) > _MOST_LISTED:
+        lines.append("  and more, which `hpo-batch list` shows")
+    return AmbiguousModel("\n".join([f"{cause}. Give one of these signatures:", *lines]))
+
+
+def explain_no_match(database: Database, labels: Mapping[str, str | None], lead: str) -> str:
+    """Why a query came back empty: there is no store, it has no rows, or a label is mistyped."""
+    try:
+        with database.reading() as connection:
+            if not connection.scalar(select(models.c.signature).limit(1)):
+                return f"The store {database} is empty. {_HOW_TO_FILL}"
+            for label, wanted in labels.items():
+                if wanted is None or (label == "gpu" and filters.environments_of(connection, wanted)):
+                    continue
+                if advice := suggestion(connection, _LABELS[label], wanted):
+                    return f"{lead} There is no {label} {wanted!r}. {advice}"
+    except NoStore as error:
+        return f"{error} {_HOW_TO_FILL}"
+    return lead
+
+
+def suggestion(connection: Connection, column: Column[Any], wanted: str) -> str:
+    """A sentence on what the column holds in place of ``wanted``; empty if it holds that, or nothing."""
+    distinct = select(column).where(column.is_not(None)).distinct()
+    alike = filters.matches(column, f"*{wanted}*")
+    known: list[str] = list(connection.scalars(distinct.where(alike).order_by(column).limit(3)))
+    if wanted in known or "*" in wanted:
+        return ""
+    if not known:
+        known = list(connection.scalars(distinct.order_by(column).limit(_MOST_COMPARED)))
+        by_lower = {value.lower(): value for value in known}
+        close = difflib.get_close_matches(wanted.lower()[:255], by_lower)
+        if not close:
+            more = " and more" if len(known) > _MOST_LISTED else ""
+            return f"The store has {_quoted(known[:_MOST_LISTED], ', ')}{more}." if known else ""
+        known = [by_lower[value] for value in close]
+    return f"Did you mean {_quoted(known, ' or ')}?"
+
+
+def _quoted(values: Sequence[str], separator: str) -> str:
+    return separator.join(map(repr, values))

@@ -1,0 +1,63 @@
+"""What the cache has cost and saved, and where its answers failed."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, case, func, select
+
+from hpo_batch.store.queries.filters import Condition, Provenance
+from hpo_batch.store.queries.record import Record, timestamp
+from hpo_batch.store.queries.results import same_model
+from hpo_batch.store.schema import answers, observations
+
+NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late_ooms", "last_late_oom_at")
+
+
+def summarize(connection: Connection, asked: Provenance) -> Record:
+    of_answers = asked.conditions(answers)
+    nodes = {node.host: node for node in _answers_by_node(connection, of_answers)}
+    late = (
+        select(observations.c.host, func.count(), func.max(observations.c.created_us))
+        .where(observations.c.outcome == "late_oom", *asked.conditions(observations))
+        .group_by(observations.c.host)
+    )
+    for host, count, last_us in connection.execute(late):
+        node = nodes.setdefault(host, Record(dict.fromkeys(NODE_FIELDS, 0), host=host))
+        node.update(late_ooms=count, last_late_oom_at=timestamp(last_us))
+    model_count = connection.scalar(select(func.count(answers.c.signature.distinct())).where(*of_answers))
+    return totals(list(nodes.values()), model_count or 0)
+
+
+def totals(nodes: Sequence[Record], model_count: int) -> Record:
+    """The nodes' sums, and the nodes: those with the most late OOMs first."""
+    sums = {field: round(sum(node[field] for node in nodes), 3) for field in NODE_FIELDS[1:-1]}
+    ranked = sorted(nodes, key=lambda node: (-node.late_ooms, node.host))
+    return Record(models=model_count, **sums, nodes=ranked)
+
+
+def _answers_by_node(connection: Connection, conditions: Sequence[Condition]) -> list[Record]:
+    """A hit saves the mean time of its model's probes, by whomever, less its own time."""
+    probe = answers.alias()
+    cost = select(func.avg(probe.c.seconds)).where(same_model(probe, answers), ~probe.c.hit).scalar_subquery()
+    query = (
+        select(
+            answers.c.host,
+            func.count(),
+            func.count(case((answers.c.hit, 1))),
+            func.sum(answers.c.seconds),
+            func.sum(case((answers.c.hit, cost - answers.c.seconds))),
+        )
+        .where(*conditions)
+        .group_by(answers.c.host)
+    )
+    return [
+        Record(
+            host=host,
+            hits=hits,
+            probes=count - hits,
+            seconds_spent=round(spent, 3),
+            seconds_saved=round(max(saved or 0.0, 0.0), 3),
+            late_ooms=0,
+            last_late_oom_at=None,
+        )
+        for host, count, hits, spent, saved in connection.execute(query)
+    ]

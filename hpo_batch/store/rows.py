@@ -1,0 +1,150 @@
+"""Turns a report into rows, and rows back into what a probe knows."""
+
+import getpass
+import json
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import Any, get_args
+
+from hpo_batch.memory.curve import Curve
+from hpo_batch.records import Limit, Mode, Observation, Outcome
+from hpo_batch.store import schema, text
+from hpo_batch.store.exchange import Known, Report
+from hpo_batch.version import __version__
+
+Row = Mapping[str, Any]
+# By table name. All values are JSON's, so this is also what the spool holds.
+Rows = Mapping[str, list[Row]]
+
+MEASUREMENTS = ("peak_bytes", "tensor_bytes", "seconds")
+OBSERVED = tuple(field.name for field in fields(Observation))
+
+
+def rows_of(report: Report) -> Rows:
+    """The rows of a report, with this process's provenance and the present time."""
+    environment, description = report.environment, report.description
+    model = {"signature": report.signature, "environment": environment.key}
+    stamp = {
+        "host": text.label(socket.gethostname()),
+        "username": text.label(_username()),
+        "version": __version__,
+        "created_us": time.time_ns() // 1000,
+    }
+    trial = {
+        "study": text.optional_label(report.origin.study),
+        "trial": None if report.origin.trial is None else text.whole_number(report.origin.trial),
+    }
+    place = {
+        "id": environment.key,
+        "kind": environment.kind,
+        "device": text.label(environment.device),
+        "capacity_bytes": text.whole_number(environment.capacity_bytes),
+        "settings": text.json_text(dict(sorted(environment.settings.items()))),
+    }
+    described = {
+        "name": text.optional_label(description.name),
+        "model_class": text.label(description.model_class),
+        "parameter_count": text.whole_number(description.parameter_count),
+        "optimizer": text.label(description.optimizer),
+        "autocast": text.optional_label(description.autocast),
+        "sample_shapes": text.text(description.sample_shapes),
+        "created_us": stamp["created_us"],
+    }
+    return {
+        schema.environments.name: [place],
+        schema.models.name: [model | described],
+        schema.curves.name: [
+            model | stamp | {"mode": mode, "variant": text.label(variant), "curve": curve.to_json()}
+            for (mode, variant), curve in report.learned.curves.items()
+        ],
+        schema.observations.name: [
+            model | _observation(seen, stamp, trial) for seen in report.learned.observations
+        ],
+        schema.answers.name: [model | stamp | trial | _answer(report, report.limit)] if report.limit else [],
+    }
+
+
+def known_from(curves: Iterable[Row], observations: Iterable[Row]) -> Known:
+    """Merge one model's rows across nodes. A damaged row is skipped, which can only cause a miss."""
+    newest: dict[tuple[Mode, str], Curve] = {}
+    dated = [row for row in curves if isinstance(row["created_us"], int) and row["mode"] in get_args(Mode)]
+    for row in sorted(dated, key=lambda row: -row["created_us"]):
+        if (row["mode"], row["variant"]) not in newest:
+            with suppress(ValueError):
+                newest[row["mode"], row["variant"]] = Curve.from_json(row["curve"])
+    merged: dict[tuple[Any, ...], Observation] = {}
+    for row in filter(_is_sound, observations):
+        seen = replace(Observation(**{name: row[name] for name in OBSERVED}), exact=bool(row["exact"]))
+        key = tuple(row[name] for name in OBSERVED if name not in MEASUREMENTS)
+        other = merged.get(key, seen)
+        merged[key] = replace(seen, **{name: max(row[name], getattr(other, name)) for name in MEASUREMENTS})
+    return Known(curves=newest, observations=tuple(merged[key] for key in sorted(merged)))
+
+
+def _observation(seen: Observation, stamp: Row, trial: Row) -> dict[str, Any]:
+    is_late = seen.outcome == "late_oom"
+    tried = {
+        "mode": seen.mode,
+        "variant": text.label(seen.variant),
+        "batch_size": text.whole_number(seen.batch_size),
+        "digest": text.label(seen.digest),
+        "exact": bool(seen.exact),
+        "outcome": seen.outcome,
+        "allowed_bytes": text.whole_number(seen.allowed_bytes),
+        "message": text.text(seen.message),
+    }
+    who = [stamp["host"], stamp["username"], stamp["version"]]
+    return {
+        **tried,
+        **stamp,
+        **(trial if is_late else dict.fromkeys(trial)),
+        "id": uuid.uuid4().hex if is_late else text.digest(*tried.values(), *who),
+        "peak_bytes": text.whole_number(seen.peak_bytes),
+        "tensor_bytes": text.whole_number(seen.tensor_bytes),
+        "seconds": text.seconds(seen.seconds),
+    }
+
+
+def _answer(report: Report, limit: Limit) -> dict[str, Any]:
+    name, budget_bytes = text.optional_label(report.description.name), text.whole_number(limit.budget_bytes)
+    return {
+        "id": uuid.uuid4().hex,
+        "result_id": text.digest(report.signature, report.environment.key, name, budget_bytes),
+        "name": name,
+        "budget_bytes": budget_bytes,
+        "max_batch": text.whole_number(limit.max_batch),
+        "bound": limit.bound,
+        "eval_batch": None if limit.eval_batch is None else text.whole_number(limit.eval_batch),
+        "peak_bytes": text.whole_number(limit.peak_bytes),
+        **{name: text.whole_number(limit.breakdown[part]) for part, name in schema.BREAKDOWN_COLUMNS.items()},
+        "message": text.text(limit.message),
+        "hit": not limit.attempts,
+        "attempts": json.dumps([int(size) for size in limit.attempts]),
+        "seconds": text.seconds(report.seconds),
+        "params": text.json_text(report.origin.params),
+    }
+
+
+def _is_sound(row: Row) -> bool:
+    counts = [row[name] for name in ("batch_size", "allowed_bytes", "peak_bytes", "tensor_bytes")]
+    return (
+        row["mode"] in get_args(Mode)
+        and row["outcome"] in get_args(Outcome)
+        and row["exact"] in (0, 1)
+        and all(isinstance(row[name], str) for name in ("variant", "digest", "message"))
+        and all(isinstance(count, int) and count >= 0 for count in counts)
+        and row["batch_size"] > 0
+        and isinstance(row["seconds"], int | float)
+    )
+
+
+def _username() -> str:
+    try:
+        return getpass.getuser()
+    except (ImportError, KeyError, OSError):  # a container's user id often has no name
+        return f"uid {os.getuid()}" if hasattr(os, "getuid") else "unknown"

@@ -1,0 +1,190 @@
+"""The store as people ask it."""
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from hpo_batch.errors import UsageError
+from hpo_batch.store import schema
+from hpo_batch.store.database import Database, NoStore
+from hpo_batch.store.queries import lookup, results, stats
+from hpo_batch.store.queries.filters import Moment, Provenance, microseconds
+from hpo_batch.store.queries.record import Record
+from hpo_batch.units import positive_int
+
+if TYPE_CHECKING:
+    from hpo_batch.store.transfer import File
+
+_MOST_ROWS = 2**62
+
+
+class Store:
+    """Stored results. Each method mirrors a command, and returns the records that its JSON holds.
+
+    A record is a dictionary whose keys also read as attributes. A store is cheap to make and pickles.
+    Only :meth:`import_` creates or migrates one, and only it and :meth:`forget` write.
+
+    Args:
+        url: A URL or a path; else ``$HPO_BATCH_STORE``; else SQLite in the user's cache folder.
+    """
+
+    def __init__(self, url: "str | os.PathLike[str] | Store | None" = None) -> None:
+        self.database: Database = url.database if isinstance(url, Store) else Database(url)
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.database)!r})"
+
+    def results(
+        self,
+        name: str | None = None,
+        gpu: str | None = None,
+        signature: str | None = None,
+        *,
+        study: str | None = None,
+        params: Mapping[str, object] | None = None,
+        host: str | None = None,
+        user: str | None = None,
+        version: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        search: str | None = None,
+        late_oom: bool = False,
+        sort: str = "-date",
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Record]:
+        """The current answer for each model, card and budget, newest first.
+
+        Args:
+            name: The workload's name. Here and in the other labels, ``*`` stands for any text.
+            gpu: Words of the card's name, such as ``"A100"`` or ``"a100-40gb"``; or ``"cpu"``.
+            signature: The start of a signature.
+            study: With the next six, what must hold for one of the calls that got the answer.
+            params: Values of the trial's parameters.
+            since: A date, a time, or an age such as ``"7d"``. Both ends are inclusive.
+            search: Words to look for in names, classes, cards and signatures.
+            late_oom: Keep only the answers that later ran out of memory.
+            sort: date, name, signature, device, max_batch, peak, budget or parameters; a minus reverses.
+        """
+        asked = _provenance(study, host, user, version, since, until)
+        results.sort_order(sort)
+        limit, offset = None if limit is None else _count(limit, "limit"), _count(offset, "offset")
+        try:
+            with self.database.reading() as connection:
+                found = results.about_model(
+                    connection, schema.results, name=name, gpu=gpu, signature=signature
+                )
+                found += results.searched_for(connection, search or "")
+                found += [schema.results.c.late_oom_batch.is_not(None)] if late_oom else []
+                return results.find(
+                    connection, found, asked=asked, params=params, sort=sort, limit=limit, offset=offset
+                )
+        except NoStore:
+            return []
+
+    def show(self, model: str, *, gpu: str | None = None, limit: int | None = None) -> list[Record]:
+        """A record for each environment of a model, with its ``results``, ``curve`` and ``observations``.
+
+        Args:
+            model: A name, or the start of a signature.
+        """
+        from hpo_batch.store.queries.model import show
+
+        with self.database.reading() as connection:
+            return show(connection, model, gpu, None if limit is None else _count(limit, "limit"))
+
+    def fits(self, model: str, batch_size: int) -> list[Record]:
+        """The cards that run a model at a batch size, smallest first.
+
+        A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
+        """
+        from hpo_batch.store.queries.fits import fits
+
+        batch_size = min(positive_int(batch_size, "batch_size"), _MOST_ROWS)
+        with self.database.reading() as connection:
+            return fits(connection, model, batch_size)
+
+    def stats(
+        self,
+        *,
+        study: str | None = None,
+        host: str | None = None,
+        user: str | None = None,
+        version: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+    ) -> Record:
+        """Hits, probes, seconds spent and saved, and late OOMs: in all, and under ``nodes`` for each host."""
+        asked = _provenance(study, host, user, version, since, until)
+        try:
+            with self.database.reading() as connection:
+                return stats.summarize(connection, asked)
+        except NoStore:
+            return stats.totals([], 0)
+
+    def export(self, destination: "File") -> Record:
+        """Write the store as JSON Lines to a path or an open text file. Returns each table's row count."""
+        from hpo_batch.store import transfer
+
+        return transfer.export(self.database, destination)
+
+    def import_(self, *sources: "File") -> Record:
+        """Merge exports into the store, all or none. Returns how many ``rows`` were read and were ``new``."""
+        from hpo_batch.store import transfer
+
+        return transfer.import_(self.database, sources)
+
+    def forget(
+        self,
+        model: str | None = None,
+        *,
+        gpu: str | None = None,
+        host: str | None = None,
+        user: str | None = None,
+        version: str | None = None,
+        older_than: Moment | None = None,
+        yes: bool = False,
+    ) -> list[Record]:
+        """Count, for each model and card, the rows that meet every filter. With ``yes``, remove them.
+
+        Args:
+            model: A name, or the start of a signature.
+            older_than: An age such as ``"90d"``, or a date.
+        """
+        from hpo_batch.store.forget import forget
+
+        if all(value is None for value in (model, gpu, host, user, version, older_than)):
+            raise UsageError("Say what to forget: a model, a card, a host, a user, a version or an age.")
+        if not isinstance(yes, bool):
+            raise UsageError(f"yes must be True or False, not {yes!r}.")
+        before_us = microseconds(older_than, "older_than")
+        written = Provenance(host=host, user=user, version=version, before_us=before_us)
+        # Reading comes first even before a removal, so that a mistyped address creates no store.
+        with self.database.reading() as connection:
+            of_models = results.about_model(connection, schema.models, name=None, gpu=gpu, signature=None)
+            of_models += [] if model is None else [lookup.models_meant(connection, model)]
+            if not yes:
+                return forget(connection, of_models, written, go_ahead=False)
+        with self.database.writing() as connection:
+            return forget(connection, of_models, written, go_ahead=True)
+
+
+def _provenance(
+    study: str | None,
+    host: str | None,
+    user: str | None,
+    version: str | None,
+    since: Moment | None,
+    until: Moment | None,
+) -> Provenance:
+    since_us, before_us = microseconds(since, "since"), microseconds(until, "until", inclusive=True)
+    return Provenance(
+        study=study, host=host, user=user, version=version, since_us=since_us, before_us=before_us
+    )
+
+
+def _count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise UsageError(f"{name} must be a whole number, zero or more, not {value!r}.")
+    return min(int(value), _MOST_ROWS)

@@ -1,0 +1,96 @@
+import pytest
+
+import hpo_batch as hb
+from hpo_batch.memory.catalogue import CARDS
+from hpo_batch.units import GIB, MIB
+from tests.store import lab
+from tests.store.lab import BERT, LONG_CARD, RESNET, TINY, probed, save
+from tests.store.reports import A100, CPU, T4
+
+
+@pytest.fixture
+def store(tmp_path):
+    return hb.Store(tmp_path / "store.db")
+
+
+def ran(cards):
+    return [(card.device, card.basis, card.measured_batch) for card in cards if card.basis != "estimated"]
+
+
+def test_cards_come_smallest_first_and_only_real_runs_are_measured(store):
+    cards = lab.fill(store).fits("resnet", 12)
+    assert ran(cards) == [("T4", "measured", 12), ("A100-80GB", "measured", 64)]
+    assert [card.capacity_bytes for card in cards] == sorted(card.capacity_bytes for card in cards)
+    assert all(12 * GIB < card.peak_bytes < card.capacity_bytes for card in cards)
+    by_name = {card.device: card for card in cards}
+    assert len(by_name) == len(cards)
+    assert by_name["T4"].peak_bytes == 12 * GIB + MIB
+    # The lab's own card, on which only another model ran, stands in for the catalogue's.
+    assert by_name[LONG_CARD.device].basis == "estimated"
+    assert "A100-40GB" not in by_name
+
+
+def test_a_card_that_is_too_small_is_left_out(store):
+    lab.fill(store)
+    cards = store.fits("resnet", 50)
+    assert ran(cards) == [("A100-80GB", "measured", 64)]
+    assert min(card.capacity_bytes for card in cards) > 50 * GIB
+    assert store.fits("resnet", 10**6) == store.fits("resnet", 10**40) == []
+
+
+def test_above_a_ceiling_there_is_only_an_estimate(store):
+    save(store, probed(BERT, LONG_CARD, 8, "ceiling", budget_gib=37, name="bert"))
+    cards = store.fits("bert", 16)
+    assert ran(cards) == []
+    assert LONG_CARD.device in [card.device for card in cards]
+
+
+def test_a_probe_on_the_cpu_gives_only_estimates_for_cards(store):
+    save(store, probed(TINY, CPU, 3, budget_gib=4))
+    cpu, *cards = store.fits("net", 2)
+    assert ran([cpu]) == [("cpu", "measured", 3)]
+    assert {(card.basis, card.source) for card in cards} == {("estimated", "cpu")}
+    assert {card.device for card in cards} == {card.name for card in CARDS}
+    assert "cpu" not in [card.device for card in store.fits("net", 4)]
+
+
+def test_an_inexact_run_is_a_hint(store):
+    save(store, probed(RESNET, A100, 64, exact=False))
+    assert ran(store.fits("net", 64)) == [("A100-80GB", "hint", 64)]
+
+
+def test_a_late_oom_overrides_a_run_and_the_curve(store):
+    save(store, probed(RESNET, A100, 16, "ceiling", name="resnet"))
+    save(store, probed(RESNET, A100, 64, name="resnet"))
+    save(store, lab.late_oom(32))
+    assert ran(store.fits("resnet", 16)) == [("A100-80GB", "measured", 16)]
+    assert ran(store.fits("resnet", 20)) == []
+    for size in (32, 64):
+        assert all(card.capacity_bytes > 85 * GIB for card in store.fits("resnet", size))
+
+
+def test_a_failure_under_a_small_budget_does_not_rule_the_card_out(store):
+    save(store, probed(RESNET, A100, 4, budget_gib=5))
+    assert ("A100-80GB", "estimated") in [(card.device, card.basis) for card in store.fits("net", 32)]
+
+
+def test_no_card_is_promised_a_size_beyond_a_kernels_limit(store):
+    save(store, probed(RESNET, A100, 8, "kernel"))
+    assert ran(store.fits("net", 8)) == [("A100-80GB", "measured", 8)]
+    assert store.fits("net", 9) == []
+
+
+def test_one_name_may_span_devices_but_not_architectures(store):
+    save(store, probed(RESNET, T4, 12, budget_gib=13))
+    save(store, probed(TINY, CPU, 3, budget_gib=4))
+    assert ran(store.fits("net", 2)) == [("cpu", "measured", 3), ("T4", "measured", 12)]
+    save(store, probed(BERT, T4, 1, budget_gib=13))
+    with pytest.raises(hb.Error, match=f"(?s)Several different models.*{BERT[:8]}"):
+        store.fits("net", 2)
+    assert ran(store.fits(BERT[:8], 2)) == []
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.5, "8", True])
+def test_a_bad_size_is_named(store, size):
+    with pytest.raises(hb.Error, match="batch_size must be"):
+        store.fits("net", size)
