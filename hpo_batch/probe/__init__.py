@@ -1,0 +1,1 @@
+"""Trace, predict, confirm, remember."""

@@ -1,0 +1,41 @@
+"""Answers for a step that asks a fake for a value: scalars are 1 or False, and masks are all true."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+class NoGuess(Exception):
+    pass
+
+
+def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call it under the fake mode. Raises `NoGuess` for an operation that has no rule."""
+    tensor, packet = args[0], op.overloadpacket
+    if op is aten._local_scalar_dense.default:
+        return False if tensor.dtype is torch.bool else 1.0 if tensor.is_floating_point() else 1
+    if packet in (aten.equal, aten.allclose, aten.is_nonzero):
+        return False
+    if packet is aten.nonzero:
+        return tensor.new_empty((tensor.numel(), tensor.ndim), dtype=torch.int64)
+    if packet is aten.masked_select:
+        return tensor.new_empty(torch.broadcast_shapes(tensor.shape, args[1].shape).numel())
+    if op is aten.index.Tensor:
+        return op(tensor, [axis for index in args[1] for axis in _as_positions(index)])
+    if packet is aten._unique2:
+        positions = [tensor.new_empty(shape, dtype=torch.int64) for shape in (tensor.shape, tensor.numel())]
+        return tensor.new_empty(tensor.numel()), *positions
+    if packet is aten.bincount:
+        return tensor.new_empty(
+            max(kwargs.get("minlength", args[2] if len(args) > 2 else 0), 1), dtype=torch.int64
+        )
+    raise NoGuess(f"the shape of {op}'s result depends on values")
+
+
+def _as_positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    if index is None or index.dtype not in (torch.bool, torch.uint8):
+        return [index]
+    return [index.new_empty(index.numel(), dtype=torch.int64) for _ in range(index.ndim)]

@@ -1,0 +1,60 @@
+"""How a trial trains its batch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from hpo_batch.device.private import batch_norms
+from hpo_batch.errors import UsageError
+from hpo_batch.records import Limit
+from hpo_batch.workload.split import backward_in_chunks, sample_count, shares_of, split_batch
+from hpo_batch.workload.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A batch size that is safe, whole or in chunks.
+
+    Attributes:
+        batch_size: The samples in one update. Give this to the data loader.
+        micro_batch_size: The most samples in one forward pass.
+        accumulation_steps: The forward passes in one update.
+        limit: What the probe found for whole batches.
+    """
+
+    batch_size: int
+    micro_batch_size: int
+    accumulation_steps: int
+    limit: Limit
+    _work: Workload = field(repr=False, compare=False)
+
+    def backward(self, model: nn.Module, batch: Any, *, scaler: Any = None) -> torch.Tensor:
+        """Run forward and backward, a chunk at a time, and return the whole batch's loss, detached.
+
+        Each chunk is moved to the model's device and run under the workload's autocast. Gradients add to
+        those that are there, as with ``loss.backward()``.
+
+        Args:
+            scaler: A ``torch.amp.GradScaler``. Go on with ``scaler.step(optimizer)`` and ``scaler.update()``.
+        """
+        work = self._work
+        if work.loss is None:
+            raise UsageError("plan.backward needs a workload with loss=. Call your own step= yourself.")
+        chunks = split_batch(work, batch, self.micro_batch_size) if self.accumulation_steps > 1 else [batch]
+        if (
+            len(chunks) > 1
+            and self.micro_batch_size == 2
+            and not work.split
+            and sample_count(batch) % 2
+            and any(norm.training for norm in batch_norms(model))
+        ):
+            raise UsageError(
+                "Chunks of 2 leave one sample of this batch to BatchNorm. Pass drop_last=True to the loader."
+            )
+        shares = shares_of(work, chunks) if len(chunks) > 1 else [1.0]
+        device = next(model.parameters()).device
+        return backward_in_chunks(
+            work, model, chunks, shares, device, scaler.scale if scaler else lambda loss: loss
+        )
