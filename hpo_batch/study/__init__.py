@@ -1,0 +1,1 @@
+"""The Optuna side: checks, the sampler, the pruner and the guard."""

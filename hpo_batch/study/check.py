@@ -1,0 +1,183 @@
+"""The calls that an objective makes before it trains."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+from optuna import Trial, TrialPruned
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
+
+from hpo_batch.errors import DoesNotFit, UsageError
+from hpo_batch.probe.decision import Decision, decide
+from hpo_batch.probe.plan import Plan
+from hpo_batch.probe.prober import Prober
+from hpo_batch.study import internals
+from hpo_batch.study.internals import RunningTrial
+from hpo_batch.study.probes import TrialProbes, public_attrs
+from hpo_batch.study.recipe import checked_prober
+from hpo_batch.study.report import OUTCOME
+from hpo_batch.study.sizes import sizes_up_to
+from hpo_batch.units import positive_int
+from hpo_batch.workload.workload import Workload
+
+TooBig = Literal["prune", "shrink", "split"]
+
+
+def check(
+    trial: BaseTrial | None,
+    work: Workload,
+    batch_size: int,
+    too_big: TooBig = "prune",
+    prober: Prober | None = None,
+) -> Plan:
+    """Make sure that ``work`` fits at ``batch_size``, and return how to train it.
+
+    Args:
+        trial: The objective's trial, or ``None`` outside a study.
+        work: The training step.
+        batch_size: The size wanted. Nothing larger is probed.
+        too_big: If it does not fit, ``"prune"`` the trial, ``"shrink"`` the batch to the largest that fits,
+            or ``"split"`` it into chunks whose gradients add up to the whole batch's.
+        prober: The store, device and budget. The default is ``Prober()``.
+
+    Raises:
+        optuna.TrialPruned: No acceptable size fits.
+        DoesNotFit: The same, when ``trial`` is ``None``.
+        DeviceBusy: Others held the memory for longer than we wait.
+    """
+    _check_arguments(trial, work, too_big)
+    wanted = positive_int(batch_size, "batch_size")
+    sizes = range(1 if too_big == "shrink" else wanted, wanted + 1)
+    return _admit(trial, work, sizes, too_big, checked_prober(prober))
+
+
+def suggest_batch(
+    trial: BaseTrial | None,
+    work: Workload,
+    low: int | None = None,
+    high: int | None = None,
+    *,
+    step: int = 1,
+    log: bool = False,
+    choices: Iterable[int] | None = None,
+    name: str = "batch_size",
+    too_big: TooBig = "shrink",
+    prober: Prober | None = None,
+) -> Plan:
+    """Suggest a batch size that fits, from ``low`` to ``high`` as ``suggest_int`` does, or from ``choices``.
+
+    The sampler chooses ``<name>_request`` from a range that never changes. The largest allowed value up to
+    the request that fits is recorded as ``name``, so ``best_params`` holds what really trained. A value
+    enqueued under ``name`` is never lowered. With ``trial=None`` the request is the largest allowed value.
+    The other arguments and the errors are those of :func:`check`.
+    """
+    _check_arguments(trial, work, too_big)
+    prober, request = checked_prober(prober), f"{name}_request"
+    allowed = _distribution(low, high, step, log, choices)
+    given = {} if trial is None else internals.given_params(trial)
+    if name in given:
+        wanted = positive_int(given[name], f"The enqueued {name!r}")
+        if isinstance(trial, Trial):
+            if request not in given and internals.contains(allowed, wanted):
+                RunningTrial.of_live(trial).set_param(request, wanted, allowed)
+            _suggest(trial, request, allowed)
+            _record(trial, name, wanted, log)
+        why = f" {name}={wanted} was fixed for this trial, so it is not lowered; fix {request} to allow that."
+        return _admit(trial, work, [wanted], too_big, prober, why if too_big == "shrink" else "")
+    sizes = sizes_up_to(_suggest(trial, request, allowed), allowed, request)
+    plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober)
+    if trial is not None and not isinstance(trial, FixedTrial | FrozenTrial):
+        _record(trial, name, plan.batch_size, log)
+    return plan
+
+
+def _admit(
+    trial: BaseTrial | None,
+    work: Workload,
+    sizes: Sequence[int],
+    too_big: TooBig,
+    prober: Prober,
+    refusal_note: str = "",
+) -> Plan:
+    if isinstance(trial, Trial):
+        probes = TrialProbes(RunningTrial.of_live(trial), prober, "check")
+        with probes.noting_busy(), probes.timed():
+            answer, plan = probes.ask(work, sizes, trial.params, split=too_big == "split")
+        probes.conclude(answer, "" if plan else refusal_note)
+        decision = answer.decision
+    else:
+        decision = decide(prober, work, sizes, split=too_big == "split")
+        plan = decision.plan
+        if trial is not None:
+            _mark_studyless(trial, decision)
+    if plan is None:
+        raise (DoesNotFit if trial is None else TrialPruned)(decision.message + refusal_note)
+    return plan
+
+
+def _mark_studyless(trial: BaseTrial, decision: Decision) -> None:
+    """A ``FixedTrial``, or ``study.best_trial`` run once more."""
+    for key, value in {OUTCOME: decision.outcome, **public_attrs(decision)}.items():
+        trial.set_user_attr(key, value)
+    if internals.HAS_CONSTRAINTS and internals.CONSTRAINT not in trial.constraints:
+        trial.set_constraint(internals.CONSTRAINT, decision.constraint)
+
+
+def _suggest(
+    trial: BaseTrial | None, name: str, allowed: IntDistribution | CategoricalDistribution
+) -> object:
+    if isinstance(allowed, IntDistribution):
+        if trial is None:
+            return allowed.high
+        return trial.suggest_int(name, allowed.low, allowed.high, step=allowed.step, log=allowed.log)
+    if trial is None:
+        return max(positive_int(choice, name) for choice in allowed.choices)
+    return trial.suggest_categorical(name, allowed.choices)
+
+
+def _record(trial: BaseTrial, name: str, size: int, log: bool) -> None:
+    """Store the size under a range of one value, which no sampler models."""
+    if not isinstance(trial, Trial):
+        trial.suggest_int(name, size, size, log=log)
+        return
+    # A study that began without us has the name already, and a storage takes only its kind of distribution.
+    earlier = (past.distributions.get(name) for past in trial.study.get_trials(deepcopy=False))
+    stored: BaseDistribution = next(filter(None, earlier), IntDistribution(size, size, log=log))
+    if isinstance(stored, IntDistribution):
+        stored = IntDistribution(size, size, log=stored.log)
+    elif not internals.contains(stored, size):
+        raise UsageError(
+            f"This study stores {name!r} as {stored}, which cannot hold {size}. "
+            "Pass the same choices= as before, or another name=."
+        )
+    RunningTrial.of_live(trial).set_param(name, size, stored)
+
+
+def _distribution(
+    low: int | None, high: int | None, step: int, log: bool, choices: Iterable[int] | None
+) -> IntDistribution | CategoricalDistribution:
+    if choices is not None:
+        if (low, high, step, log) != (None, None, 1, False):
+            raise UsageError("Pass either choices, or low and high with step or log; not both.")
+        if not isinstance(choices, Iterable) or not (listed := list(choices)):
+            raise UsageError(f"choices must list at least one batch size, not {choices!r}.")
+        return CategoricalDistribution([positive_int(choice, "Each of choices") for choice in listed])
+    if low is None or high is None:
+        raise UsageError("suggest_batch needs both low and high, or choices=[...].")
+    low, high, step = positive_int(low, "low"), positive_int(high, "high"), positive_int(step, "step")
+    if low > high:
+        raise UsageError(f"low={low} is above high={high}. Swap them.")
+    if log and step != 1:
+        raise UsageError("Optuna cannot combine log=True with a step. List the sizes in choices=[...].")
+    return IntDistribution(low, high, log=log, step=step)
+
+
+def _check_arguments(trial: object, work: object, too_big: object) -> None:
+    if trial is not None and not isinstance(trial, BaseTrial):
+        raise UsageError(
+            f"trial must be the objective's trial, or None outside a study, not a {type(trial).__name__}."
+        )
+    if not isinstance(work, Workload):
+        raise UsageError(f"work must be a hb.Workload(model, data, ...), not a {type(work).__name__}.")
+    if too_big not in get_args(TooBig):
+        raise UsageError(f'too_big must be "prune", "shrink" or "split", not {too_big!r}.')

@@ -1,0 +1,154 @@
+"""All that we use of Optuna beyond its public interface. tests/study/test_internals.py notices a change."""
+
+import copy
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from optuna import Study, Trial, create_trial
+from optuna.distributions import BaseDistribution
+from optuna.pruners import HyperbandPruner
+from optuna.samplers import BaseSampler, PartialFixedSampler
+from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
+
+HAS_CONSTRAINTS = hasattr(Trial, "set_constraint")  # new in Optuna 5
+CONSTRAINT = "memory"
+
+_CONSTRAINT_ATTR = f"constraints:{CONSTRAINT}"
+_ENQUEUED_ATTR = "fixed_params"
+_GRID_CELL_ATTRS = ("grid_id", "search_space")
+
+
+@dataclass(frozen=True)
+class RunningTrial:
+    """Writes to a trial under way. Samplers and pruners are handed one that has no way to be written."""
+
+    study: Study
+    frozen: FrozenTrial
+
+    @classmethod
+    def of_live(cls, trial: Trial) -> "RunningTrial":
+        return cls(trial.study, trial._cached_frozen_trial)
+
+    @classmethod
+    def of_hook(cls, study: Study, trial: FrozenTrial) -> "RunningTrial":
+        """Under Hyperband, a sampler's hooks get one bracket of the study."""
+        return cls(getattr(study, "_study", study), trial)
+
+    @property
+    def system_attrs(self) -> dict[str, Any]:
+        return self.study._storage.get_trial_system_attrs(self.frozen._trial_id)
+
+    @property
+    def enqueued_params(self) -> dict[str, Any]:
+        return dict(self.frozen.system_attrs.get(_ENQUEUED_ATTR, {}))
+
+    @property
+    def settled_params(self) -> dict[str, Any]:
+        """The values that the objective has or will get, whatever a sampler proposes."""
+        settled: dict[str, Any] = {}
+        for sampler in samplers_in(self.study.sampler):
+            if isinstance(sampler, PartialFixedSampler):
+                settled = sampler._fixed_params | settled
+        return settled | self.enqueued_params | self.frozen.params
+
+    def set_system_attr(self, key: str, value: Any) -> None:
+        self.study._storage.set_trial_system_attr(self.frozen._trial_id, key, value)
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self.study._storage.set_trial_user_attr(self.frozen._trial_id, key, value)
+        self.frozen.user_attrs[key] = value  # the live trial reads this dictionary, not the storage
+
+    def set_param(self, name: str, value: Any, distribution: BaseDistribution) -> None:
+        if name not in self.frozen.params:
+            internal = distribution.to_internal_repr(value)
+            self.study._storage.set_trial_param(self.frozen._trial_id, name, internal, distribution)
+            self.frozen.params[name], self.frozen.distributions[name] = value, distribution
+
+    def set_constraint(self, value: float) -> None:
+        """``Trial.set_constraint`` would keep the stale value that a retried trial inherits."""
+        if HAS_CONSTRAINTS:
+            self.set_system_attr(_CONSTRAINT_ATTR, value)
+
+    def enqueue_again(self, user_attrs: dict[str, Any]) -> None:
+        """Like ``enqueue_trial``, which would lose the cell that a grid's trial stands for."""
+        attrs = {key: value for key, value in self.system_attrs.items() if key in _GRID_CELL_ATTRS}
+        attrs[_ENQUEUED_ATTR] = self.enqueued_params | self.frozen.params
+        self.study.add_trial(
+            create_trial(state=TrialState.WAITING, system_attrs=attrs, user_attrs=user_attrs)
+        )
+
+
+def given_params(trial: BaseTrial) -> dict[str, Any]:
+    """What was enqueued, fixed or suggested before now."""
+    if isinstance(trial, Trial):
+        return RunningTrial.of_live(trial).enqueued_params | trial.params
+    return dict(trial._params if isinstance(trial, FixedTrial) else trial.params)
+
+
+def sample_now(trial: Trial) -> dict[str, Any]:
+    """Run the sampler's ``sample_relative``, which otherwise waits for the first free suggestion."""
+    return trial.relative_params
+
+
+def contains(distribution: BaseDistribution, value: Any) -> bool:
+    try:
+        return distribution._contains(distribution.to_internal_repr(value))
+    except ValueError:
+        return False
+
+
+def samplers_in(sampler: BaseSampler | None) -> Iterator[BaseSampler]:
+    """A sampler and those that it wraps, outermost first."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "_base_sampler", None)
+
+
+def is_or_wraps(sampler: BaseSampler, *kinds: type) -> bool:
+    return any(isinstance(inner, kinds) for inner in samplers_in(sampler))
+
+
+def constraint_of(trial: FrozenTrial) -> float | None:
+    return trial.system_attrs.get(_CONSTRAINT_ATTR)
+
+
+def edited(trial: FrozenTrial, *, constraint: float | None = None, **fields: Any) -> FrozenTrial:
+    """A shallow copy with other fields. It keeps the storage's id, by which samplers look things up."""
+    twin = copy.copy(trial)
+    if constraint is not None:
+        twin.system_attrs = {**trial.system_attrs, _CONSTRAINT_ATTR: constraint}
+    for name, value in fields.items():
+        setattr(twin, name, value)
+    return twin
+
+
+def study_showing(study: Study, edit: Callable[[list[FrozenTrial]], list[FrozenTrial]]) -> Study:
+    """The study as TPE and GP read it, with an edited history. The storage is not touched."""
+    return cast(Study, _EditedStudy(study, edit))
+
+
+class _EditedStudy:
+    def __init__(self, study: Study, edit: Callable[[list[FrozenTrial]], list[FrozenTrial]]) -> None:
+        self._unedited, self._edit = study, edit
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unedited, name)
+
+    def _get_trials(
+        self, deepcopy: bool = True, states: Container[TrialState] | None = None, use_cache: bool = False
+    ) -> list[FrozenTrial]:
+        trials = self._edit(self._unedited._get_trials(deepcopy=deepcopy, use_cache=use_cache))
+        return [trial for trial in trials if states is None or trial.state in states]
+
+
+class PassesForHyperband(HyperbandPruner):
+    """For a pruner that wraps Hyperband: Optuna shows a sampler its bracket only after ``isinstance``."""
+
+    _base_pruner: Any
+
+    def _get_bracket_id(self, study: Study, trial: FrozenTrial) -> int:
+        return int(self._base_pruner._get_bracket_id(study, trial))
+
+    def _create_bracket_study(self, study: Study, bracket_id: int) -> Study:
+        return cast(Study, self._base_pruner._create_bracket_study(study, bracket_id))

@@ -1,0 +1,69 @@
+"""What a trial remembers of its probes. It lives in Optuna's storage, so that every worker can read it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from optuna.trial import FrozenTrial
+
+from hpo_batch.study.internals import RunningTrial
+
+# User attributes: these are public.
+OUTCOME = "hpo_batch:outcome"
+MAX_BATCH = "hpo_batch:max_batch"
+SIGNATURE = "hpo_batch:signature"
+MESSAGE = "hpo_batch:message"
+RETRY_OF = "hpo_batch:retry_of"
+
+OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")
+
+_REPORT = "hpo_batch:report"
+
+Asker = Literal["check", "sampler", "pruner", "guard"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The latest verdict on a trial, and the cost of all of its probes."""
+
+    trial: int = -1  # a retried trial inherits its forerunner's report
+    asker: Asker = "guard"
+    outcome: str = ""
+    message: str = ""
+    is_fact: bool = True  # about the model, rather than a crash, a leak or a crowded card
+    need_bytes: int = 0  # at the smallest acceptable size
+    wanted_bytes: int = 0  # at the size asked for
+    peak_bytes: int = 0  # at the largest size confirmed, up to that
+    budget_bytes: int = 0
+    seconds: float = 0.0
+    attempts: int = 0
+    redraws: int = 0
+
+    @classmethod
+    def of(cls, trial: FrozenTrial) -> "Report | None":
+        return cls._read(trial.system_attrs)
+
+    @classmethod
+    def so_far(cls, trial: RunningTrial) -> "Report":
+        """This very trial's report, or an empty one."""
+        report = cls._read(trial.system_attrs)
+        return report if report and report.trial == trial.frozen.number else cls(trial=trial.frozen.number)
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.outcome == "too_big"
+
+    def save(self, trial: RunningTrial) -> None:
+        trial.set_system_attr(_REPORT, asdict(self))
+        if self.outcome:
+            trial.set_user_attr(OUTCOME, self.outcome)
+        if self.message or MESSAGE in trial.frozen.user_attrs:
+            trial.set_user_attr(MESSAGE, self.message)
+
+    @classmethod
+    def _read(cls, system_attrs: Mapping[str, Any]) -> "Report | None":
+        stored = system_attrs.get(_REPORT)
+        if stored is None:
+            return None
+        # A worker with a later release may have written more.
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})

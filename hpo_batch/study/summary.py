@@ -1,0 +1,104 @@
+"""What memory did to a study, as text and as a plot."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from optuna import Study
+from optuna.trial import TrialState
+
+from hpo_batch.errors import UsageError, warn
+from hpo_batch.study.probes import nothing_trains_warning
+from hpo_batch.study.report import OUTCOMES, Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PRUNES_SHOWN = 3
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Summary:
+    """Print it, read its attributes, or call :meth:`plot`.
+
+    Attributes:
+        trials: The trials that have started, probed or not.
+        outcomes: How many trials had each value of ``hpo_batch:outcome``.
+        admitted: The trials that were probed and let through to training.
+        hits: Those of them that the store answered, with no real step.
+        redraws: The proposals that ``MemorySampler`` put aside.
+        probing_seconds: The time spent probing, over all trials.
+        trial_seconds: The time that the finished trials took, probing included.
+        prunes: Why each trial was pruned for memory, by its number.
+    """
+
+    trials: int
+    outcomes: Mapping[str, int]
+    admitted: int
+    hits: int
+    redraws: int
+    probing_seconds: float
+    trial_seconds: float
+    prunes: Mapping[int, str]
+    _reports: Mapping[int, Report]
+
+    def __repr__(self) -> str:
+        counts = {**self.outcomes, "not probed": self.trials - sum(self.outcomes.values())}
+        shown = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
+        share = (
+            f" ({self.probing_seconds / self.trial_seconds:.1%} of the trials' time)"
+            if self.trial_seconds
+            else ""
+        )
+        lines = [
+            f"Trials:      {self.trials}" + (f" ({shown})" if shown else ""),
+            f"Cache hits:  {self.hits} of {self.admitted} admitted trials",
+            f"Probing:     {self.probing_seconds:.1f} s{share}",
+        ]
+        if self.redraws:
+            lines.append(f"Redraws:     {self.redraws}")
+        latest = list(self.prunes.items())[-_PRUNES_SHOWN:]
+        if latest:
+            lines.append("Pruned:" if len(latest) == len(self.prunes) else "Pruned, most recently:")
+        return "\n".join([*lines, *(f"  trial {number}: {message}" for number, message in latest)])
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw each trial's memory against its budget, and save the figure if ``path`` is given."""
+        try:
+            from hpo_batch.study.plot import draw
+        except ImportError as error:
+            raise UsageError("The plot needs matplotlib: pip install matplotlib") from error
+        figure = draw(self._reports)
+        if path is not None:
+            figure.savefig(path, dpi=150)
+        return figure
+
+
+def summary(study: Study) -> Summary:
+    """Count a study's outcomes, cache hits and time spent probing. Warns if no trial fitted.
+
+    It reads only Optuna's storage, so it covers every worker and works on a study that was loaded later.
+    """
+    if not isinstance(study, Study):
+        raise UsageError(f"summary takes an Optuna study, not a {type(study).__name__}.")
+    trials = [trial for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+    reports = {trial.number: report for trial in trials if (report := Report.of(trial))}
+    counts = Counter(report.outcome for report in reports.values())
+    admitted = [report for report in reports.values() if report.peak_bytes]
+    if trials and counts["too_big"] == len(trials):
+        warn(nothing_trains_warning(list(reports.values())))
+    return Summary(
+        trials=len(trials),
+        outcomes={outcome: counts[outcome] for outcome in OUTCOMES},
+        admitted=len(admitted),
+        hits=sum(not report.attempts for report in admitted),
+        redraws=sum(report.redraws for report in reports.values()),
+        probing_seconds=sum(report.seconds for report in reports.values()),
+        trial_seconds=sum(trial.duration.total_seconds() for trial in trials if trial.duration),
+        prunes={
+            n: report.message for n, report in reports.items() if report.outcome in ("too_big", "late_oom")
+        },
+        _reports=reports,
+    )
