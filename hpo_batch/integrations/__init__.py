@@ -1,0 +1,1 @@
+"""Workloads from Lightning and from the transformers Trainer."""

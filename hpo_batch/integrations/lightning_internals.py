@@ -1,0 +1,249 @@
+"""All that we use of Lightning beyond its public interface. tests/integrations trains through each part."""
+
+import copy
+import numbers
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal
+from unittest import mock
+
+import torch
+from torch.utils.data import DataLoader
+
+from hpo_batch.errors import UsageError
+from hpo_batch.integrations.amendments import Amendments
+from hpo_batch.workload.batch import map_tensors
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+# More updates than a probe makes, so that a schedule which a module steps itself does not run out.
+_UPDATES = 1000
+
+
+def package_of(trainer: Any) -> Any:
+    for kind in type(trainer).__mro__:
+        for package in _PACKAGES:
+            if kind.__name__ == "Trainer" and kind.__module__.startswith(f"{package}."):
+                return import_module(package)
+    raise UsageError(f"trainer must be a Lightning Trainer, not a {type(trainer).__name__}.")
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def overrides(pl: Any, owner: Any, hook: str) -> bool:
+    return bool(pl.utilities.model_helpers.is_overridden(hook, owner))
+
+
+def takes_an_iterator(pl: Any, module: Any) -> bool:
+    has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
+    return bool(has_parameter(module.training_step, "dataloader_iter", explicit=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a trainer does to a step. It travels to the worker in the trainer's place."""
+
+    kind: type
+    precision: Any
+    converts_weights: bool
+    accumulates: bool
+    has_logger: bool
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Settings":
+        pl, precision = package_of(trainer), copy.copy(trainer.precision_plugin)
+        if getattr(precision, "scaler", None) is not None:
+            precision.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
+        scheduler = pl.callbacks.GradientAccumulationScheduler
+        schedules = [each.scheduling for each in trainer.callbacks if isinstance(each, scheduler)]
+        counts = [trainer.accumulate_grad_batches, *(n for each in schedules for n in each.values())]
+        algorithm = trainer.gradient_clip_algorithm
+        return cls(
+            kind=pl.Trainer,
+            precision=precision,
+            converts_weights=type(precision).convert_module is not pl.plugins.Precision.convert_module,
+            accumulates=max(counts) > 1,
+            has_logger=bool(trainer.loggers),
+            arguments={
+                "accumulate_grad_batches": max(counts),
+                "gradient_clip_val": trainer.gradient_clip_val,
+                "gradient_clip_algorithm": algorithm and algorithm.value,
+                "max_epochs": trainer.max_epochs or (1000 if trainer.max_steps == -1 else -1),
+                "max_steps": -1 if trainer.max_steps == -1 else max(trainer.max_steps, _UPDATES),
+                "default_root_dir": trainer.default_root_dir,
+            },
+        )
+
+    @property
+    def package(self) -> Any:
+        return import_module(next(name for name in _PACKAGES if self.kind.__module__.startswith(f"{name}.")))
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return _AUTOCAST.get(self.precision.precision)
+
+    def quiet_trainer(self, device: torch.device) -> Any:
+        precision = copy.copy(self.precision)
+        if hasattr(precision, "device"):
+            precision.device = device.type
+        pl = self.package
+        alone = import_module(
+            f"{pl.__name__}.plugins.environments"
+        ).LightningEnvironment()  # also under Slurm
+        with mock.patch.object(pl.utilities.rank_zero.rank_zero_module.log, "disabled", True):
+            return self.kind(
+                accelerator=device.type,
+                devices=1 if device.index is None else [device.index],
+                plugins=[precision, alone],
+                logger=pl.loggers.logger.DummyLogger() if self.has_logger else False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                **self.arguments,
+            )
+
+
+class Stage:
+    """A module attached to a trainer of our own, whose loops we run one batch at a time."""
+
+    def __init__(self, settings: Settings, model: Any, datamodule: Any, device: torch.device) -> None:
+        self.trainer = trainer = settings.quiet_trainer(device)
+        self.device, self._pl = device, settings.package
+        self.module = self._pl.utilities.compile._maybe_unwrap_optimized(model)
+        self._loop, self._call = trainer.fit_loop.epoch_loop, self._pl.trainer.call
+        trainer.state.fn = self._pl.trainer.states.TrainerFn.FITTING
+        trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
+        trainer.training = True
+        trainer.strategy.connect(self.module)
+        trainer._data_connector.attach_data(self.module, datamodule=datamodule)
+
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
+        """Run the hooks that build the data and the layers. On exit, let go of the module and data module."""
+        self.trainer._data_connector.prepare_data()
+        if self.trainer.datamodule is not None:
+            self.trainer.datamodule.setup(stage=self.trainer.state.fn)
+        self.hook("setup", stage=self.trainer.state.fn)
+        self._call._call_configure_model(self.trainer)
+        self.trainer.precision_plugin.convert_module(self.module)
+        yield
+        self.module.trainer = None
+        if self.trainer.datamodule is not None:
+            self.trainer.datamodule.trainer = None
+
+    def start(self, batch_size: int) -> list[torch.optim.Optimizer]:
+        trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
+        for part in self.module.modules():
+            if isinstance(part, self._pl.LightningModule):
+                vars(part).update(_device=self.device, log=self._log)
+        loader: DataLoader[int] = DataLoader(range(batch_count * batch_size), batch_size)  # type: ignore[arg-type]
+        trainer.fit_loop._combined_loader = self._pl.utilities.CombinedLoader(loader)
+        trainer.fit_loop.max_batches = batch_count
+        trainer.strategy.setup_optimizers(trainer)
+        for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+            self.hook(hook)
+        return list(trainer.optimizers)
+
+    def hook(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._call._call_lightning_module_hook(self.trainer, name, *args, **kwargs)
+
+    def transfer(self, batch: Any) -> Any:
+        owners = (self.module, self.trainer.datamodule)
+        if any(overrides(self._pl, owner, "on_before_batch_transfer") for owner in owners):
+            batch = self.module._on_before_batch_transfer(map_tensors(batch, torch.Tensor.cpu))
+        return self.trainer.strategy.batch_to_device(batch)
+
+    def forward(self, batch: Any, index: int) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """The loss for backward, and the outputs for `on_train_batch_end`."""
+        result = self._loop.automatic_optimization._training_step(self._arguments(batch, index))
+        return result.closure_loss, result.asdict()
+
+    def zero_grad(self) -> None:
+        self._loop.automatic_optimization._make_zero_grad_fn(0, self.trainer.optimizers[0])()
+
+    def closure(self, batch: Any, index: int) -> Callable[[], Any]:
+        """Forward, `zero_grad` and backward."""
+        optimization, optimizer = self._loop.automatic_optimization, self.trainer.optimizers[0]
+        return optimization._make_closure(self._arguments(batch, index), optimizer, 0)  # type: ignore[no-any-return]
+
+    def optimizer_step(self, index: int, closure: Callable[[], Any]) -> None:
+        self._loop.automatic_optimization._optimizer_step(index, closure)
+
+    def run_batch(self, batch: Any, index: int) -> Any:
+        """A whole update. With accumulation, a second pass runs beside the first one's gradients."""
+        if not self.module.automatic_optimization:
+            return self._loop.manual_optimization.run(self._arguments(batch, index))
+        accumulates = self.trainer.accumulate_grad_batches > 1
+        if accumulates:
+            self.closure(batch, index)()
+        optimization, optimizer = self._loop.automatic_optimization, self.trainer.optimizers[0]
+        return optimization.run(optimizer, int(accumulates), self._arguments(batch, index))
+
+    def validation_step(self, batch: Any, index: int) -> Any:
+        keywords = OrderedDict(batch=batch, batch_idx=index)
+        arguments = self._loop.val_loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
+        return self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
+
+    def _arguments(self, batch: Any, index: int) -> Any:
+        return self._loop._build_kwargs(OrderedDict(), batch, index)
+
+    def _log(self, name: str, value: object, *_: object, **__: object) -> None:
+        """Lightning's own reads the value, which a trace cannot follow."""
+        if isinstance(value, torch.Tensor):
+            self.trainer.callback_metrics[name] = value.detach().clone()
+        elif isinstance(value, numbers.Real):
+            self.trainer.callback_metrics[name] = torch.tensor(float(value))
+
+
+def edit_loader(
+    trainer: Any, amendments: Amendments, which: Literal["train", "val"], edit: Callable[[Any], Any]
+) -> None:
+    """Have `fit` pass its loader through `edit`, whether it comes as an argument or from a hook."""
+    source = (trainer.fit_loop if which == "train" else trainer.fit_loop.epoch_loop.val_loop)._data_source
+    request = source.dataloader
+    amendments.set(source, "dataloader", lambda: edit(request()))
+
+
+def split_batches(
+    trainer: Any, amendments: Amendments, cut: Callable[[Any], Iterable[tuple[Any, float]]]
+) -> None:
+    """Have `fit` run each batch as weighted chunks, within the optimizer's closure."""
+    optimization, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
+    make_closure, transfer = optimization._make_closure, strategy.batch_to_device
+    move = package_of(trainer).utilities.move_data_to_device
+
+    def move_only(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        # The transfer hooks run on each chunk, as they did in the probe. They may augment on the device.
+        return move(batch, strategy.root_device) if trainer.training else transfer(batch, *args, **kwargs)
+
+    def make_chunked_closure(arguments: Any, optimizer: Any, index: int) -> Any:
+        whole = make_closure(arguments, optimizer, index)
+        zero_grad, backward = whole._zero_grad_fn, whole._backward_fn
+
+        def run_chunks(*_: Any, **__: Any) -> Any:
+            losses, result = [], None
+            for turn, (chunk, share) in enumerate(cut(arguments["batch"])):
+                result, chunk = None, transfer(chunk)
+                trainer._results.batch, trainer._results.batch_size = chunk, None  # self.log weighs by it
+                result = optimization._training_step(OrderedDict(arguments, batch=chunk))
+                if turn == 0 and zero_grad:
+                    zero_grad()
+                if result.closure_loss is not None:
+                    dtype = torch.promote_types(result.loss.dtype, torch.float32)
+                    backward(result.closure_loss.to(dtype) * share)
+                    losses.append(result.loss.to(dtype) * share)
+            assert result is not None
+            result.loss = torch.stack(losses).sum(0) if losses else None
+            return result
+
+        whole.closure = torch.enable_grad()(run_chunks)
+        return whole
+
+    amendments.set(strategy, "batch_to_device", move_only)
+    amendments.set(optimization, "_make_closure", make_chunked_closure)

@@ -1,0 +1,130 @@
+"""Lightning's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
+
+from collections.abc import Iterator
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hpo_batch.integrations import lightning_internals as internals
+from hpo_batch.integrations.lightning_internals import Stage
+from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
+
+if TYPE_CHECKING:
+    from hpo_batch.integrations.lightning_setup import Fit
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
+
+
+class Rehearsal:
+    """Attributes:
+    has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
+    """
+
+    def __init__(self, fit: "Fit") -> None:
+        pl, module = fit.settings.package, internals.uncompiled(fit.model)
+        is_custom = internals.overrides(pl, module, "backward")
+        self.has_plain_backward = module.automatic_optimization and not is_custom
+        self._settings, self._batch_size = fit.settings, fit.training.batch_size or 1
+        # A data module holds the data sets, so it travels only if the step needs it.
+        has_hooks = any(internals.overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
+        self._datamodule = fit.datamodule if has_hooks or "datamodule" in _names_used_by(module) else None
+        self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
+        self._stage: Any = None
+        self._trained = self._validated = 0
+        self._batch: Any = None
+        self._outputs: Any = None
+
+    def start(self, model: nn.Module) -> Optimizer | list[Optimizer]:
+        device = device_of(model)
+        for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
+            part.training = name not in self._in_eval_mode
+        self._stage = Stage(self._settings, model, self._datamodule, device)
+        optimizers: list[Optimizer] = self._stage.start(self._batch_size)
+        if self.has_plain_backward:
+            return driven_by(optimizers[0], step=self._update, zero_grad=self._zero_grad)
+        return optimizers
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        require_started(self._stage)
+        with own_precision(self._stage.device):
+            self._begin(batch)
+            loss, self._outputs = self._stage.forward(self._batch, self._trained)
+            if loss is not None:
+                self._stage.hook("on_before_backward", loss)
+        return loss
+
+    def step(self, model: nn.Module, batch: Any, optimizers: object) -> None:
+        require_started(self._stage)
+        with own_precision(self._stage.device):
+            self._begin(batch)
+            self._outputs = self._stage.run_batch(self._batch, self._trained)
+            self._end()
+
+    def evaluate(self, model: nn.Module, batch: Any) -> None:
+        require_started(self._stage)
+        stage, index = self._stage, self._validated
+        with own_precision(stage.device):
+            if not index:
+                stage.trainer.validating = True
+                stage.hook("on_validation_start")
+                stage.hook("on_validation_epoch_start")
+            batch = stage.transfer(batch)
+            stage.hook("on_validation_batch_start", batch, index)
+            stage.hook("on_validation_batch_end", stage.validation_step(batch, index), batch, index)
+        self._validated += 1
+
+    def _begin(self, batch: Any) -> None:
+        self._batch = self._outputs = None
+        self._batch = self._stage.transfer(batch)
+        self._stage.hook("on_train_batch_start", self._batch, self._trained)
+
+    def _end(self) -> None:
+        self._stage.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
+        self._batch = self._outputs = None
+        self._trained += 1
+
+    def _zero_grad(self) -> None:
+        if self._settings.accumulates:  # every pass but an update's first adds to gradients that are there
+            self._stage.trainer.optimizers[0].zero_grad(set_to_none=False)
+        else:
+            self._stage.zero_grad()
+
+    def _update(self) -> None:
+        self._stage.hook("on_after_backward")
+        done: list[torch.Tensor] = [self._outputs["loss"]]
+
+        def closure() -> Any:
+            # The first call's passes have been run. LBFGS and SAM ask for more.
+            return done.pop() if done else self._stage.closure(self._batch, self._trained)()
+
+        self._stage.optimizer_step(self._trained, closure)
+        self._end()
+
+
+def _names_used_by(module: nn.Module) -> set[str]:
+    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
+    theirs = (kind for kind in kinds if kind.__module__.partition(".")[0] not in _FRAMEWORKS)
+    members = (member for kind in theirs for member in vars(kind).values())
+    return {
+        name for member in members for code in _code_of(member) for name in (*code.co_names, *_texts(code))
+    }
+
+
+def _code_of(member: object) -> Iterator[CodeType]:
+    """Through properties, decorators and nested functions."""
+    if isinstance(member, CodeType):
+        yield member
+        inner = member.co_consts
+    else:
+        inner = tuple(getattr(member, name, None) for name in ("__code__", "__wrapped__", "fget"))
+    for part in inner:
+        if isinstance(part, CodeType) or callable(part):
+            yield from _code_of(part)
+
+
+def _texts(code: CodeType) -> Iterator[str]:
+    return (constant for constant in code.co_consts if isinstance(constant, str))

@@ -1,0 +1,114 @@
+"""The Trainer's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import nn
+from torch.optim import Optimizer
+from transformers import Trainer
+
+from hpo_batch.device.storages import storage_bytes
+from hpo_batch.integrations import transformers_internals as internals
+from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
+from hpo_batch.workload.batch import tensors_of
+from hpo_batch.workload.split import sample_count
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class LabelCount:
+    """A batch's share of the loss's mean: its labels that count or, if it has none, its samples."""
+
+    is_shifted: bool
+
+    def __call__(self, batch: Any) -> Any:
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if not isinstance(labels, torch.Tensor):
+            return sample_count(batch)
+        if self.is_shifted and "shift_labels" not in batch:
+            labels = labels[..., 1:]
+        return labels.ne(_IGNORED_LABEL).sum()
+
+
+class Rehearsal:
+    """Args:
+        is_prepared: `train` has already done its part to the model, as it has within a search.
+
+    Attributes:
+        has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
+    """
+
+    def __init__(self, twin: Trainer, *, is_prepared: bool) -> None:
+        self.has_plain_backward = getattr(twin.training_step, "__func__", None) is Trainer.training_step
+        self.autocast = (
+            _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
+        )
+        self.label_count = LabelCount(internals.shifts_labels(twin))
+        self._trainer, self._is_prepared = twin, is_prepared
+        self._passes = twin.args.gradient_accumulation_steps
+        self._model: Any = None
+        self._batch_bytes = 0
+        self._waiting: torch.Tensor | None = None
+
+    def start(self, model: nn.Module) -> Optimizer:
+        trainer, args = self._trainer, self._trainer.args
+        internals.move_to(trainer, device_of(model))
+        if not self._is_prepared:
+            internals.prepare_model(trainer)
+        if self.autocast:  # as accelerate does: the forward pass alone, with its outputs made float32
+            forward = torch.autocast(args.device.type, self.autocast)(model.forward)
+            model.forward = lambda *inputs, **named: convert_to_fp32(forward(*inputs, **named))
+        self._model = model
+        if args.torch_compile:
+            backend = args.torch_compile_backend or "inductor"
+            self._model = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
+        trainer.create_optimizer()
+        if hasattr(trainer.optimizer, "train"):  # schedule-free optimizers
+            trainer.optimizer.train()
+        return driven_by(trainer.optimizer, step=self._update, zero_grad=lambda: None)
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        trainer, count = self._trainer, self._begin(batch)
+        with own_precision(trainer.args.device), trainer.compute_loss_context_manager():
+            inputs = internals.inputs_of(trainer, batch)
+            return trainer.compute_loss(self._model, inputs, num_items_in_batch=count)
+
+    def step(self, model: nn.Module, batch: Any, optimizer: Optimizer) -> None:
+        count = self._begin(batch)
+        with own_precision(self._trainer.args.device):
+            self._trainer.training_step(self._model, batch, count)
+            optimizer.step()
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Any:
+        require_started(self._model)
+        trainer = self._trainer
+        with own_precision(trainer.args.device):
+            return trainer.prediction_step(self._model, batch, trainer.args.prediction_loss_only)
+
+    def _begin(self, batch: Any) -> Any:
+        """The Trainer moves all of an update's batches to the device, and counts their labels."""
+        require_started(self._model)
+        self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
+        is_on_host = self._trainer.args.device.type == "cpu"  # where the loader reads one batch ahead
+        self._waiting = None
+        self._waiting = self._room_for(self._passes - 1 + is_on_host)
+        count = self._trainer.get_batch_samples(iter([batch]), 1, self._trainer.args.device)[1]
+        # A real split gives each chunk a count in proportion to its weight.
+        return None if count is None else self.label_count(batch)
+
+    def _update(self) -> None:
+        trainer = self._trainer
+        if (trainer.args.max_grad_norm or 0) > 0:
+            nn.utils.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
+        trainer.state.global_step += 1
+        # With accumulation, every pass but an update's first adds to gradients that are there.
+        trainer.model.zero_grad(set_to_none=self._passes == 1)
+        self._room_for(self._passes)  # the next update's batches arrive before this one's are dropped
+
+    def _room_for(self, batches: int) -> torch.Tensor:
+        return torch.empty(batches * self._batch_bytes, dtype=torch.uint8, device=self._trainer.args.device)

@@ -1,0 +1,27 @@
+import gc
+
+import pytest
+import torch
+
+import hpo_batch as hb
+
+
+@pytest.fixture(autouse=True)
+def quick_small_models():
+    """Threads that wait for each other, and the Trainer's many collections, cost more than the training."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def prober(tmp_path):
+    """Makes probers that share a store. They have no margin, so that the oracle judges the probe alone."""
+
+    def make(budget="1GiB", margin=0, **options):
+        return hb.Prober(store=tmp_path / "store.db", device="cpu", budget=budget, margin=margin, **options)
+
+    return make

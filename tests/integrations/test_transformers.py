@@ -1,0 +1,209 @@
+import weakref
+
+import optuna
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+import hpo_batch as hb
+from hpo_batch.integrations.transformers import check, hyperparameter_search, workload
+from tests.integrations.comparisons import SCALARS, assert_same_bits, assert_same_training, generator_states
+from tests.integrations.transformers_models import (
+    LONGEST,
+    OwnMean,
+    Recorder,
+    TwoViews,
+    bert,
+    collate_with_classes,
+    gpt,
+    summed_loss,
+    texts,
+    trainer,
+)
+from tests.oracle import peak_of
+
+MIB = 2**20
+pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"arguments": {"optim": "sgd"}, "compute_loss_func": summed_loss},
+        {"arguments": {"gradient_accumulation_steps": 2, "bf16": True}},
+        {"arguments": {"gradient_checkpointing": True}, "kind": OwnMean},
+        {"kind": TwoViews},
+    ],
+    ids=["sgd and a loss function", "accumulated in bf16", "checkpointed compute_loss", "training_step"],
+)
+def test_the_measured_peak_is_that_of_real_training_and_is_remembered(prober, tmp_path, options):
+    def make():
+        return trainer(tmp_path, gpt(), train_dataset=texts(shortest=LONGEST - 1), **options)
+
+    limit = check(None, make(), prober=prober()).limit
+
+    real = peak_of(lambda: make().train())
+    assert real - SCALARS <= limit.peak_bytes <= real * 1.01
+    assert limit.attempts == (16,)
+    assert check(None, make(), prober=prober()).limit.attempts == ()
+
+
+def test_a_check_fires_no_callback_and_leaves_the_same_bits(prober, tmp_path):
+    class Tripwire(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            (tmp_path / "fired").touch()
+
+        on_step_begin = on_pre_optimizer_step = on_log = on_prediction_step = on_train_begin
+
+    def train(*probers):
+        arguments = {"gradient_checkpointing": True, "bf16": True, "neftune_noise_alpha": 1.0}
+        ours = trainer(tmp_path, gpt(dropout=0.3), arguments=arguments, callbacks=[Tripwire()])
+
+        def state():
+            attributes = {name: value for name, value in vars(ours).items() if "hpo_batch" not in name}
+            return generator_states(), attributes, dict(vars(ours.args)), dict(vars(ours.model))
+
+        before = state()
+        for each in probers:
+            check(None, ours, too_big="split", prober=each)
+            assert state() == before
+            assert not (tmp_path / "fired").exists() and not ours.model.is_gradient_checkpointing
+        ours.train()
+        return ours
+
+    checked = train(prober(isolation="inline"), prober())
+    assert_same_bits(checked.model, train().model)
+    assert check(None, checked, prober=prober()).batch_size == 16  # with a wrapped model and optimizer
+
+
+@pytest.mark.parametrize(
+    ("model", "budget", "arguments", "options"),
+    [
+        (gpt, 2 * MIB, {"gradient_accumulation_steps": 2}, {}),
+        (gpt, 3 * MIB, {"dataloader_drop_last": True}, {"kind": OwnMean}),
+        (bert, 2 * MIB, {}, {"data_collator": collate_with_classes}),
+    ],
+    ids=["tokens", "a loss with its own mean", "classes"],
+)
+def test_split_training_makes_the_same_updates_within_the_budget(
+    prober, tmp_path, model, budget, arguments, options
+):
+    arguments = {"per_device_train_batch_size": 19, "num_train_epochs": 2, "warmup_steps": 1} | arguments
+
+    def train(is_split, *callbacks):
+        steps = {} if callbacks else {"max_steps": 2}
+        ours = trainer(tmp_path, model(), arguments=arguments | steps, callbacks=list(callbacks), **options)
+        if is_split:
+            plan = check(None, ours, too_big="split", prober=prober(budget, margin=0.05))
+            assert (plan.batch_size, plan.accumulation_steps > 1) == (19, True)
+        return ours.train
+
+    split, whole = Recorder(), Recorder()
+    train(True, split)()
+    train(False, whole)()
+    assert_same_training(split, whole)
+    weights = sum(parameter.nbytes for parameter in model().parameters())
+    assert peak_of(train(True)) + weights <= budget
+
+
+def test_shrinking_lowers_both_batches_on_a_copy_of_the_arguments(prober, tmp_path):
+    class Thorough(Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            repeated = {name: tensor.repeat(4, 1) for name, tensor in inputs.items()}
+            return super().prediction_step(model, repeated, *args, **kwargs)
+
+    ours = trainer(tmp_path, gpt(), Thorough, {"per_device_eval_batch_size": 16}, eval_dataset=texts(20))
+    shared = ours.args
+    plan = check(None, ours, too_big="shrink", prober=prober(2 * MIB, margin=0.05))
+
+    assert ours.get_train_dataloader().total_batch_size == plan.batch_size < 16
+    assert ours.args.per_device_eval_batch_size == plan.limit.eval_batch < plan.batch_size
+    assert peak_of(lambda: (ours.train(), ours.evaluate())) <= 2 * MIB
+    assert (shared.per_device_train_batch_size, shared.per_device_eval_batch_size) == (16, 16)
+    check(None, ours, too_big="shrink", prober=prober())
+    assert ours.get_train_dataloader().total_batch_size == ours.args.per_device_eval_batch_size == 16
+
+
+def test_the_workload_has_the_trials_model_and_an_overridden_loader(tmp_path):
+    class OwnLoader(Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, collate_fn=len))
+
+    def model_init(trial):
+        return gpt(trial.suggest_int("width", 8, 64) if trial else 8)
+
+    ours = trainer(tmp_path, None, OwnLoader, model_init=model_init)
+    before = generator_states()
+    work = workload(ours, optuna.trial.FixedTrial({"width": 48}))
+    assert (work.model.config.n_embd, ours.model.config.n_embd, work.data.collate_fn) == (48, 8, len)
+    assert generator_states() == before
+
+
+def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, tmp_path):
+    models, alive, started = [], [], []
+    cells = [(32, 16), (512, 16), (32, 3), (16, 4)]
+
+    def model_init(trial):
+        alive.append(sum(model() is not None for model in models[1:]))  # the first is the Trainer's own
+        model = gpt(cells[trial.number][0] if trial else 8)
+        models.append(weakref.ref(model.lm_head.weight))
+        return model
+
+    def space(trial):
+        size = cells[trial.number][1]
+        return {"per_device_train_batch_size": trial.suggest_int("batch_size", size, size)}
+
+    class Trouble(TrainerCallback):
+        def on_train_begin(self, args, *_, **__):
+            started.append((args.per_device_train_batch_size, "training_step" in vars(ours)))
+
+        def on_step_end(self, args, *_, **__):
+            if args.per_device_train_batch_size == 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    data = {"train_dataset": texts(24), "eval_dataset": {"held_out": texts(8)}}
+    ours = trainer(tmp_path, model_init=model_init, callbacks=[Trouble()], **data)
+    storage = optuna.storages.InMemoryStorage()
+    best = hyperparameter_search(
+        ours,
+        space,
+        lambda metrics: metrics["eval_held_out_loss"],
+        n_trials=4,
+        too_big="split",
+        prober=prober(2 * MIB),
+        storage=storage,
+        study_name="search",
+    )
+
+    trials = optuna.load_study(study_name="search", storage=storage).trials
+    assert [trial.user_attrs["hpo_batch:outcome"] for trial in trials] == [
+        "split",
+        "too_big",
+        "late_oom",
+        "fits",
+    ]
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "PRUNED", "COMPLETE"]
+    assert best.objective == min(trials[0].value, trials[3].value)
+    assert started == [(16, True), (3, False), (4, False)]
+    assert alive == [0] * 5
+    assert not {"train", "training_step", "_hp_search_setup"} & vars(ours).keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "call", "words"),
+    [
+        ({"deepspeed": "zero3.json"}, lambda ours: check(None, ours), "uses DeepSpeed"),
+        ({"fsdp": True}, hyperparameter_search, "uses FSDP"),
+        ({"_n_gpu": 2}, workload, "CUDA_VISIBLE_DEVICES"),
+        ({"train_sampling_strategy": "batch_rebalance"}, workload, "its own batch sizes"),
+        ({}, lambda ours: check(None, ours.model), "must be a transformers Trainer"),
+        ({}, lambda ours: check(None, ours, too_big="split"), "TwoViews overrides"),
+        ({}, lambda ours: hyperparameter_search(ours, backend="ray"), "optuna"),
+        ({}, lambda ours: hyperparameter_search(ours, n_jobs=2), "n_jobs=1"),
+    ],
+)
+def test_what_cannot_be_probed_is_refused_with_the_reason(tmp_path, changes, call, words):
+    ours = trainer(tmp_path, gpt(8), TwoViews)
+    vars(ours.args).update(changes)
+    with pytest.raises(hb.Error, match=words):
+        call(ours)
