@@ -1,0 +1,164 @@
+"""The doctor's checks. Each ends as ok, skipped, warning or failed, and none changes the user's store."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import false, func, select, update
+from sqlalchemy.exc import DBAPIError
+
+from hpo_batch.cli.output import counted
+from hpo_batch.errors import Error
+from hpo_batch.store.database import Database, NewerSchema, NoStore, OlderSchema
+from hpo_batch.store.mounts import network_file_system
+from hpo_batch.store.queries.record import Record
+from hpo_batch.store.schema import leases, results
+from hpo_batch.units import format_bytes
+
+if TYPE_CHECKING:
+    from hpo_batch.device.base import Device
+
+FIELDS = ("check", "status", "detail", "cure")
+
+Finding = tuple[str, str, str | None]  # status, detail and cure
+
+_WORKER_TIMEOUT_S = 120
+_CURES = {
+    "device": "Name a visible device with --device or $HPO_BATCH_DEVICE. For a GPU, check the driver, "
+    "$CUDA_VISIBLE_DEVICES, and that torch is a CUDA build.",
+    "NVML": "Install NVIDIA's driver and nvidia-ml-py. A container needs NVIDIA's container toolkit.",
+    "worker": "Check that this Python can start a process that imports torch, and that memory is free. "
+    'Where processes are forbidden, pass isolation="inline".',
+    "store": "Check --store or $HPO_BATCH_STORE, the login, and that the server is up. "
+    "Until then studies warn once, and probe without it.",
+}
+_NOT_WRITABLE = "Get the right to write there, or name another store. Until then new results are not shared."
+
+
+def run_all(device: str | None, store: str | None) -> list[Record]:
+    on_device = _run("device", lambda: _device(device))
+    has_device = on_device.status != "failed"
+    return [
+        on_device,
+        _run("NVML", lambda: _nvml(device if has_device else "cpu")),
+        _run("worker", lambda: _worker(device if has_device else "cpu")),
+        _run("store", lambda: _store(Database(store))),
+    ]
+
+
+def _run(name: str, check: Callable[[], Finding]) -> Record:
+    try:
+        finding = check()
+    except Exception as error:  # a broken install raises what it likes, and the other checks must still run
+        finding = "failed", str(error) if isinstance(error, Error) else repr(error), _CURES[name]
+    return Record(zip(FIELDS, (name, *finding), strict=True))
+
+
+def _open(name: str | None) -> "Device":
+    from hpo_batch.device.select import open_device
+
+    return open_device(name)
+
+
+def _device(name: str | None) -> Finding:
+    device = _open(name)
+    place = device.environment()
+    title = device.name if place.kind == "cpu" else f"{device.name} ({place.device})"
+    memory = f"{format_bytes(device.free_bytes())} free of {format_bytes(device.capacity_bytes())}"
+    return "ok", f"{title}, {memory}, torch {place.settings['torch']}", None
+
+
+def _nvml(name: str | None) -> Finding:
+    import pynvml
+    import torch
+
+    from hpo_batch.device.nvml import read_card
+
+    has_card = torch.cuda.is_available()
+    device = _open(name)
+    is_needed = device.name != "cpu"
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if is_needed:
+            return "warning", f"{error}. Reading the free memory then costs a CUDA context.", _CURES["NVML"]
+        return "skipped", f"{error}. The CPU does not need it.", None
+    try:
+        card_count = pynvml.nvmlDeviceGetCount()
+        seen = f"driver {pynvml.nvmlSystemGetDriverVersion()}, {counted(card_count, 'card')}"
+    finally:
+        pynvml.nvmlShutdown()
+    if card_count and not has_card:
+        cure = "Install a CUDA build of torch that suits this driver, and check $CUDA_VISIBLE_DEVICES."
+        return "warning", f"{seen}, but torch sees none.", cure
+    if is_needed:
+        card = read_card(device.identity())
+        if card is None:
+            return "warning", f"{seen}, but none is {device.name}.", _CURES["NVML"]
+        if card.exclusive:
+            cure = 'Probe before this process first uses the card, or pass isolation="inline".'
+            return "warning", f"{seen}. {device.name} admits one process at a time.", cure
+    return "ok", seen, None
+
+
+def _worker(device: str | None) -> Finding:
+    import torch
+
+    from hpo_batch.probe.prober import Prober
+    from hpo_batch.workload.workload import Workload
+
+    work = Workload(
+        lambda: torch.nn.Linear(8, 1),
+        lambda batch_size: torch.ones(batch_size, 8),
+        loss=lambda model, batch: model(batch).mean(),
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1),
+    )
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        prober = Prober(store=Path(folder, "store.db"), device=device, timeout=_WORKER_TIMEOUT_S)
+        limit = prober.probe(work, up_to=4)
+    if not limit.max_batch:
+        cure = "Raise or unset $HPO_BATCH_BUDGET, or free some of the device's memory."
+        return "failed", f"Not even a tiny model fits in {format_bytes(limit.budget_bytes)}.", cure
+    return (
+        "ok",
+        f"started, and trained a tiny model on {prober.device} in {time.monotonic() - started:.1f} s",
+        None,
+    )
+
+
+def _store(database: Database) -> Finding:
+    can_write = _can_write_file(database.path) if database.path else True
+    try:
+        with database.reading() as connection:
+            count = connection.scalar(select(func.count()).select_from(results)) or 0
+            detail = f"{database}, {counted(count, 'result')}"
+            if not database.path:
+                try:
+                    connection.execute(update(leases).where(false()).values(token=leases.c.token))
+                except DBAPIError:
+                    can_write = False
+    except NoStore as error:
+        if not can_write:
+            return "failed", f"{error} It cannot be made there.", _NOT_WRITABLE
+        detail = f"{error} The first probe makes it."
+    except OlderSchema as error:
+        return "warning", str(error), "Run one probe or import with a login that may change tables."
+    except NewerSchema as error:
+        return "failed", str(error), "Upgrade hpo-batch on this machine."
+    if not can_write:
+        return "warning", f"{detail}, read-only.", _NOT_WRITABLE
+    if database.path and (kind := network_file_system(database.path)):
+        cure = "Use PostgreSQL, or a local file on each node with `hpo-batch export` and `import`."
+        return "warning", f"{detail.rstrip('.')}. It is on {kind}, where SQLite's locks can fail.", cure
+    return "ok", detail, None
+
+
+def _can_write_file(path: Path) -> bool:
+    """SQLite writes its journal beside the file, so the folder counts too."""
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    is_free = not os.path.exists(path) or os.access(path, os.W_OK)
+    return is_free and folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)

@@ -1,0 +1,161 @@
+"""Tables, JSON and CSV on standard output, and hints on standard error. Users' text stays text in all."""
+
+import csv
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from hpo_batch.records import Breakdown
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.segment import Segment
+
+Row = TypeVar("Row")
+
+_NARROWEST = 80
+_SHORT_TEXT = 16  # a column of such cells never wraps
+# A spreadsheet runs a cell that starts with one of these.
+_FORMULA_SIGNS = ("=", "+", "-", "@")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+@dataclass(frozen=True)
+class Column(Generic[Row]):
+    """A table's column. Figures are set to the right and never wrap; text wraps, and loses nothing."""
+
+    header: str
+    cell: Callable[[Row], object]
+    is_figure: bool = False
+    from_width: int = 0  # narrower terminals leave it out
+
+
+def printable(text: str) -> str:
+    r"""Spell out what a terminal would obey.
+
+    >>> printable("red\x1b[31m\n")
+    'red\\x1b[31m\\n'
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(*lines: str) -> None:
+    """Part of the answer, in words."""
+    for line in lines:
+        print(
+            *textwrap.wrap(printable(line), _width(), break_long_words=False, break_on_hyphens=False),
+            sep="\n",
+        )
+
+
+def heading(text: str, *, gap: bool = False) -> None:
+    console().print(("\n" if gap else "") + printable(text), style="bold")
+
+
+def hint(text: str) -> None:
+    """What is no part of the answer goes to standard error, so that JSON and CSV stay clean."""
+    sys.stdout.flush()
+    for line in text.split("\n"):
+        print(printable(line), file=sys.stderr)
+
+
+def print_table(rows: Iterable[Row], columns: Sequence[Column[Row]], *, headers: bool = True) -> None:
+    from rich.segment import Segment, Segments
+    from rich.table import Table
+    from rich.text import Text
+
+    terminal = console()
+    terminal.width = max(terminal.width, _NARROWEST)  # or figures would lose digits
+    shown = [column for column in columns if column.from_width <= terminal.width]
+    cells = [[_text(column.cell(row)) for column in shown] for row in rows]
+    table = Table(box=None, pad_edge=False, show_header=headers)
+    for index, column in enumerate(shown):
+        is_whole = column.is_figure or all(len(row[index]) <= _SHORT_TEXT for row in cells)
+        justify: Any = "right" if column.is_figure else "left"
+        table.add_column(Text(column.header), justify=justify, no_wrap=is_whole, overflow="fold")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    lines = terminal.render_lines(table, pad=False)
+    terminal.print(Segments([part for line in lines for part in (*_trimmed(line), Segment.line())]))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Labels and their values, less the empty ones."""
+    print_grid([(label, value) for label, value in fields.items() if value is not None and value != ""])
+
+
+def print_grid(rows: Sequence[Sequence[object]]) -> None:
+    """A table with no headers."""
+    columns: list[Column[Sequence[object]]] = [Column("", itemgetter(index)) for index in range(len(rows[0]))]
+    print_table(rows, columns, headers=False)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_csv(rows: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> None:
+    """A breakdown becomes a column for each part. Other nested values become JSON."""
+    parts = {f"{part}_bytes": part for part in Breakdown()}
+    header = [name for field in fields for name in (parts if field == "breakdown" else [field])]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(header)
+    for row in rows:
+        writer.writerow(_csv_cell(row["breakdown"][parts[n]] if n in parts else row.get(n)) for n in header)
+
+
+def print_records(
+    records: Sequence[Any], output_format: Format, fields: Sequence[str], columns: Sequence[Column[Any]]
+) -> None:
+    if output_format is Format.JSON:
+        print_json(records)
+    elif output_format is Format.CSV:
+        print_csv(records, fields)
+    elif records:
+        print_table(records, columns)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _text(cell: object) -> str:
+    return "" if cell is None else printable(str(cell))
+
+
+def _trimmed(line: list["Segment"]) -> list["Segment"]:
+    while line and not line[-1].text.strip():
+        line.pop()
+    return [*line[:-1], line[-1]._replace(text=line[-1].text.rstrip())] if line else []
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, Mapping | list | tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns

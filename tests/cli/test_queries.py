@@ -1,0 +1,255 @@
+import csv
+import io
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import typer
+from rich.cells import cell_len
+
+import hpo_batch as hb
+from hpo_batch.cli.app import create_app
+from tests.store import lab
+from tests.store.lab import LONG_CARD, probed, save
+
+QUERIES = [["list"], ["show", "resnet"], ["fits", "resnet", "12"], ["stats"], ["forget", "resnet"]]
+COMMANDS = typer.main.get_command(create_app()).commands
+
+
+@pytest.fixture
+def store():
+    """The lab, at ``$HPO_BATCH_STORE``."""
+    return lab.fill(None)
+
+
+def rows(ran):
+    assert ran.code == 0, ran.err
+    return list(csv.DictReader(io.StringIO(ran.out)))
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, **options)
+
+
+def test_json_is_what_the_python_interface_returns(cli, store):
+    assert cli("list", "--format", "json").json == store.results()
+    assert cli("show", "resnet", "--format", "json").json == store.show("resnet")
+    assert cli("fits", "resnet", "--batch-size", 12, "--format", "json").json == store.fits("resnet", 12)
+    assert cli("stats", "--format", "json").json == store.stats()
+    assert cli("forget", "--node", "laptop", "--format", "json").json == store.forget(host="laptop")
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ("--name resnet --card T4", [12]),
+        ("--study text --param lr=1e-3 -p bias=true", [32]),
+        ("--host node-2 --user ada --version 0.1.0", [64]),
+        ("--since 10d --until 60h", [64]),
+        ("--signature f1", [3]),
+        ("res a100", [64]),
+        ("--sort max_batch --reverse", [64, 32, 12, 3]),
+        ("--sort -max-batch --limit 3 --page 2", [3]),
+        ("--sort peak --offset 1 --limit 1 --all", [12, 32, 64]),
+    ],
+)
+def test_list_filters_sorts_and_pages(cli, store, options, sizes):
+    assert [int(row["max_batch"]) for row in rows(cli("list", "-f", "csv", *options.split()))] == sizes
+
+
+def test_a_cut_list_says_so_beside_clean_json(cli, store):
+    ran = cli("list", "--limit", 3, "--format", "json")
+    assert len(ran.json) == 3
+    assert "--page 2" in ran.err
+    assert cli("list", "--limit", 4).err == ""
+
+
+def test_a_table_tells_the_kinds_of_answer_apart(cli, store):
+    save(store, lab.late_oom(64))
+    save(store, probed("0e" * 32, LONG_CARD, 0, name="huge"))
+    save(store, probed("1e" * 32, LONG_CARD, 7, "kernel", name="folded"))
+    listed = cli("list").out
+    for line in (
+        r"bert .* at least 32 ",
+        r"T4 +at most 12 ",
+        r"under 64!",
+        r"huge .* none fits +~",
+        r"at most 7\*",
+    ):
+        assert re.search(line, listed)
+    cards = cli("fits", "resnet", 12).out
+    assert re.search(r"\nT4 +16.0 GiB +12.0 GiB +measured at 12\n", cards)
+    assert re.search(r"\nL4 .* ~12.0 GiB +estimated from ", cards)
+    assert [card["device"] for card in rows(cli("fits", "resnet", 12, "--measured", "-f", "csv"))] == ["T4"]
+    assert {row["basis"] for row in rows(cli("show", "resnet", "-f", "csv"))} == {"measured", "estimated"}
+
+
+def test_show_has_the_curve_the_breakdown_the_observations_and_the_provenance(cli, store):
+    shown = cli("show", "bert").out
+    for part in (
+        "Curve (estimated)",
+        "activations 32.0 GiB",
+        "Observations (measured)",
+        "bob on node-2",
+        "width=256",
+    ):
+        assert part in shown
+    assert "newest 1" in cli("show", "resnet", "--limit", 1).err
+    assert "never ran on that card" in cli("show", "bert", "--gpu", "T4").err
+
+
+def test_every_table_fits_80_columns(cli, store):
+    long = "très-long-模型-" * 12
+    card = replace(LONG_CARD, device=f"NVIDIA {long}")
+    save(
+        store, probed("0e" * 32, card, 65536, "ceiling", name=long, params={long: long}), host=long, user=long
+    )
+    save(store, lab.late_oom(64), host=long)
+    for query in [*QUERIES, ["show", long], ["fits", long, 1], ["forget", long]]:
+        ran = cli(*query)
+        assert ran.code == 0
+        assert 0 < max(map(cell_len, ran.out.splitlines())) <= 80
+        assert "…" not in ran.out
+
+
+@pytest.mark.parametrize(
+    "name", ["=1+1", "<script>", "[bold]", "[/red]", ":smile:", "@SUM(1)", "-2+3", " =1"]
+)
+def test_a_name_stays_text(cli, name):
+    save(None, probed("0e" * 32, LONG_CARD, 7, name=name, study=name), host=name)
+    for query in (["list"], ["show", "--", name], ["stats"], ["forget", "--", name]):
+        assert name in cli(*query).out
+    assert name in cli("show", "--", f"{name}x").err
+    assert cli("list", "-f", "json").json[0]["name"] == name
+    (row,) = rows(cli("list", "-f", "csv"))
+    assert row["name"] == row["study"] == row["host"] == (f"'{name}" if name.strip()[0] in "=@-" else name)
+
+
+def test_a_name_cannot_steer_the_terminal(cli):
+    save(None, probed("0e" * 32, LONG_CARD, 7, name="a\x1b[2J\r\u202e\x9b"))
+    for query in (["list"], ["list", "-f", "csv"], ["list", "-f", "json"], ["show", "0e0e"], ["show", "b"]):
+        ran = cli(*query)
+        assert "[2J" in ran.out + ran.err
+        assert not set("\x1b\r\u202e\x9b") & set(ran.out + ran.err)
+
+
+def test_an_empty_store_and_a_mistyped_name_get_a_helpful_line(cli, tmp_path):
+    ran = cli("list", "--format", "json")
+    assert (ran.json, "no store" in ran.err, "hpo-batch probe" in ran.err) == ([], True, True)
+    assert cli("list", "--format", "csv").out.startswith("signature,name,device,")
+    assert "no store" in cli("stats").err
+    assert list(tmp_path.iterdir()) == []
+    store = lab.fill(None)
+    assert "Did you mean 'resnet'?" in cli("list", "--name", "resnte").err
+    assert "Did you mean 'search'?" in cli("stats", "--study", "saerch").err
+    assert "There is no" not in cli("list", "--name", "bert", "--gpu", "t4").err
+    assert "past the end" in cli("list", "--page", 9).err
+    store.forget(host="*", yes=True)
+    assert "is empty" in cli("list").err
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("show restnet", "Did you mean 'resnet'"),
+        ("fits resnet", "Give one batch size"),
+        ("list --param width", "NAME=VALUE"),
+        ("list --since soon", "not a date"),
+        ("list --store postgres:/lab:s3cret@host/db", "not a valid URL"),
+        ("list --store .", "is a folder"),
+        ("forget --yes", "Say what to forget"),
+        ("forget bert --model resnet --yes", "Give one model"),
+        ("import absent.jsonl", "No such file"),
+    ],
+)
+def test_an_error_is_one_message(cli, store, command, cause):
+    ran = cli(*command.split())
+    assert ran.code in (1, 2)
+    assert (ran.out, ran.err.count("\n")) == ("", 1)
+    assert ran.err.startswith("Error: ") and cause in ran.err and "s3cret" not in ran.err
+
+
+def test_a_store_in_trouble_is_an_error_and_not_an_empty_list(cli, tmp_path):
+    (tmp_path / "corrupt.db").write_text("no database " * 100)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for url in (
+            tmp_path / "corrupt.db",
+            f"postgresql://lab:s3cret@127.0.0.1:{closed.getsockname()[1]}/lab",
+        ):
+            ran = cli("list", "--format", "json", "--store", url)
+            assert (ran.code, ran.out) == (1, "")
+            assert "cannot be" in ran.err and "s3cret" not in ran.err
+
+
+def test_forget_waits_to_be_told(cli, store):
+    assert "Would remove 4 observations, 3 answers and 2 curves" in cli("forget", "resnet").out
+    assert len(store.results()) == 4
+    assert "Removed 4 observations" in cli("forget", "--model", "resnet", "--yes").out
+    assert len(store.results()) == 2
+    assert "nothing to forget" in cli("forget", "--older-than", "5y", "--yes").err
+
+
+def test_export_and_import_through_files_and_a_pipe(cli, store, tmp_path):
+    assert "4 models, 7 observations and 5 answers" in cli("export", tmp_path / "all.jsonl").err
+    piped = cli("export").out
+    assert piped == (tmp_path / "all.jsonl").read_text()
+    ran = python(
+        "-m", "hpo_batch", "import", "-", "--store", tmp_path / "copy.db", input=piped.encode("utf-16")
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert hb.Store(tmp_path / "copy.db").results() == store.results()
+    assert (
+        cli("import", tmp_path / "all.jsonl", "--store", tmp_path / "copy.db", "-f", "json").json["new"] == 0
+    )
+
+
+def test_queries_import_nothing_heavy_and_survive_an_ascii_terminal(store):
+    save(store, probed("0e" * 32, LONG_CARD, 7, name="模型"))
+    script = f"""
+import contextlib, sys
+from hpo_batch.cli import main
+for query in {[*QUERIES, ["export"]]}:
+    with contextlib.suppress(SystemExit):
+        main(query)
+heavy = {{"torch", "optuna", "numpy", "alembic", "fastapi", "matplotlib"}}
+print("imported:", sorted(heavy & set(sys.modules)))
+"""
+    ran = python("-c", script, env=os.environ | {"PYTHONIOENCODING": "ascii"}, text=True)
+    assert (ran.returncode, "Error" in ran.stderr) == (0, False), ran.stderr
+    assert ran.stdout.endswith("imported: []\n")
+
+
+def test_a_reader_that_leaves_early_causes_no_noise(store):
+    reading, writing = os.pipe()
+    os.close(reading)
+    for command in (["export"], ["list", "-f", "json"]):
+        ran = subprocess.run(
+            [sys.executable, "-m", "hpo_batch", *command], stdout=writing, stderr=subprocess.PIPE
+        )
+        assert ran.stderr == b""
+    os.close(writing)
+
+
+def test_every_command_takes_a_store_and_has_help(cli):
+    assert len(COMMANDS) == 12
+    for name, command in COMMANDS.items():
+        assert any("--store" in parameter.opts for parameter in command.params)
+        assert cli(name, "--help").code == 0
+    assert cli("--version").out == f"hpo-batch {hb.__version__}\n"
+
+
+@pytest.mark.parametrize("page", ["cli.md", "web.md"])
+def test_the_manual_uses_only_options_that_exist(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    examples = re.findall(r"^(?:\$ )?hpo-batch (\w+) ([^|#\n]*)", text, re.MULTILINE)
+    assert examples
+    for name, rest in examples:
+        known = {option for parameter in COMMANDS[name].params for option in parameter.opts}
+        assert {word for word in shlex.split(rest) if word.startswith("--")} <= known
