@@ -1,0 +1,1 @@
+"""Example studies. Run one as `python -m studies.NAME`."""

@@ -1,0 +1,162 @@
+"""Run the digits study on many workers, one for each GPU, through Slurm or else on this machine.
+
+The workers share one store, so a model is probed once for each kind of card. If the store is a database
+server, Optuna's trials go there too; otherwise they go to a journal in --folder, which all nodes must see.
+"""
+
+import argparse
+import functools
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import optuna
+import submitit
+import torch
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+
+import hpo_batch as hb
+from studies import digits
+
+WORKERS_WITHOUT_GPUS = 2
+POLL_S = 2
+
+
+def open_study(args: argparse.Namespace) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    database = hb.Store().database
+    if database.path:
+        journal = str(args.folder / "trials.log")
+        storage = optuna.storages.JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
+    else:
+        with database.writing():  # if the server is down, our error says so without the password
+            url = database.address.url.render_as_string(hide_password=False)
+        storage = optuna.storages.RDBStorage(url, engine_kwargs={"pool_pre_ping": True})
+    return optuna.create_study(storage=storage, study_name=args.study, load_if_exists=True)
+
+
+def work(args: argparse.Namespace, card: str | None = None) -> str:
+    """Run trials until the study has enough, and say where that happened."""
+    if card is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+    study = open_study(args)
+    prober = digits.default_prober(device="cpu" if args.cpu else None, budget=args.budget)
+    if torch.device(prober.device).type == "cpu":
+        torch.set_num_threads(args.cpus)  # part of the store's key, so it must not differ between nodes
+    objective, count = hb.guard(functools.partial(digits.objective, prober=prober, epochs=args.epochs)), 0
+    while len(study.get_trials(deepcopy=False)) < args.trials:
+        study.optimize(objective, n_trials=1, callbacks=[digits.show_progress])
+        count += 1
+    node = os.environ.get("SLURMD_NODENAME", socket.gethostname())
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES") or "none"
+    return f"{count} trials on {node}, device {prober.device}, visible GPUs: {cards}"
+
+
+def has_slurm() -> bool:
+    """Whether a controller answers. The commands alone, which is what submitit looks for, prove nothing."""
+    try:
+        return subprocess.run(["scontrol", "ping"], capture_output=True, timeout=30).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def local_cards() -> list[str]:
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def submit(args: argparse.Namespace) -> list[submitit.Job]:
+    cluster = args.executor or ("slurm" if has_slurm() else "local")
+    executor = submitit.AutoExecutor(args.folder, cluster=cluster)
+    executor.update_parameters(name=args.study, timeout_min=args.minutes, cpus_per_task=args.cpus)
+    if cluster == "slurm":
+        gres = None if args.cpu else "gpu:1"
+        executor.update_parameters(slurm_gres=gres, slurm_partition=args.partition, slurm_mem=args.memory)
+        cards = [None] * (args.workers or WORKERS_WITHOUT_GPUS)
+    else:
+        # The local executor hides every GPU, so each worker is told its own.
+        found = [] if args.cpu else local_cards()
+        workers = args.workers or len(found) or WORKERS_WITHOUT_GPUS
+        cards = [found[index % len(found)] if found else "" for index in range(workers)]
+    print(f"{args.trials} trials on {len(cards)} workers ({cluster}); logs are in {args.folder}", flush=True)
+    return executor.map_array(functools.partial(work, args), cards)
+
+
+def follow(study: optuna.Study, jobs: Sequence[submitit.Job]) -> None:
+    """Show each trial as it ends, until the jobs have."""
+    shown, is_over = set(), False
+    try:
+        while not is_over:
+            time.sleep(POLL_S)
+            is_over = all(job.done() for job in jobs)
+            for trial in study.get_trials(deepcopy=False):
+                if "hpo_batch:outcome" in trial.user_attrs and trial.state.is_finished():
+                    if trial.number not in shown:
+                        digits.show_progress(study, trial)
+                    shown.add(trial.number)
+    except KeyboardInterrupt:
+        for job in jobs:
+            job.cancel(check=False)
+        raise
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m studies.cluster", description=__doc__)
+    add = parser.add_argument
+    add("--workers", type=int, help=f"default: one for each local GPU, else {WORKERS_WITHOUT_GPUS}")
+    add("--trials", type=int, default=digits.TRIALS, help="in all; a larger number resumes the study")
+    add("--epochs", type=int, default=digits.EPOCHS)
+    add("--budget", help="default: that of studies.digits")
+    add("--store", help="URL or path; give a URL with a password in $HPO_BATCH_STORE instead")
+    add("--study", default="digits-cluster", help="the study's name")
+    add("--folder", type=Path, default=Path("out/cluster"), help="for logs; default: %(default)s")
+    add("--executor", choices=["slurm", "local"], help="default: slurm if it answers")
+    add("--partition", help="Slurm's partition")
+    add("--memory", help="host memory for each Slurm job, such as 8G")
+    add("--minutes", type=int, default=60, help="the time limit of each worker")
+    add("--cpus", type=int, default=1, help="for each worker")
+    add("--cpu", action="store_true", help="ask for no GPUs")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--create", action="store_true", help="only create the study, for workers that --join")
+    only.add_argument("--join", action="store_true", help="be one worker, in this process")
+    args = parser.parse_args(argv)
+    for name in ("workers", "trials", "epochs", "minutes", "cpus"):
+        if getattr(args, name) is not None and getattr(args, name) < 1:
+            parser.error(f"--{name} must be at least 1")
+    args.folder = args.folder.resolve()
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_arguments(argv)
+    # Jobs inherit the environment. Their arguments are pickled into the log folder, which is no place for it.
+    if store := vars(args).pop("store"):
+        os.environ["HPO_BATCH_STORE"] = store
+    hb.Prober(budget=args.budget, device="cpu")  # a mistyped URL or budget fails here, not in every job
+    args.folder.mkdir(parents=True, exist_ok=True)
+    # Before any worker starts: Optuna's first creation of its tables does not survive a race.
+    study = open_study(args)
+    if args.join:
+        print(work(args))
+    if args.create or args.join:
+        return 0
+    jobs = submit(args)
+    follow(study, jobs)
+    print()
+    errors = [job.exception() for job in jobs]
+    for job, error in zip(jobs, errors, strict=True):
+        print(f"Worker {job.job_id}: " + (f"failed; see {job.paths.stderr}" if error else job.result()))
+    digits.show_result(study)
+    return int(any(errors))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except hb.Error as error:
+        sys.exit(f"error: {error}")

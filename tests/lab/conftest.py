@@ -1,0 +1,1 @@
+from tests.store.conftest import no_outage_outlives_its_test as no_outage_outlives_its_test
