@@ -40,6 +40,7 @@ def main():
     if not table.is_file():
         parser.error(f"{table} is missing. docs/estimate.md says where the measurements come from.")
     ours, theirs, wrong, rows = [], [], 0, list(csv.DictReader(table.read_text().splitlines()))
+    without_workspaces = []
     print(f"{'model':20}{'optimizer':10}{'batch':>6}{'max_batch':>10}{'measured':>9}{'ours':>7}{'error':>8}")
     for row in rows:
         batch, is_oom = int(row["batch"]), row["oom"] == "1"
@@ -48,6 +49,8 @@ def main():
         if not is_oom:
             ours.append(mib / float(row["measured_mib"]) - 1)
             theirs.append(float(row["xmem_mib"]) / float(row["measured_mib"]) - 1)
+            bare_bytes = guess._prediction.curve.bytes_at(batch, guess.budget_bytes)
+            without_workspaces.append(abs(bare_bytes / MIB / float(row["measured_mib"]) - 1))
             error = f"{ours[-1]:+.1%}"
         is_wrong = (batch > guess.max_batch) != is_oom
         wrong += is_wrong
@@ -58,6 +61,7 @@ def main():
         )
     median, xmem = (statistics.median(map(abs, errors)) for errors in (ours, theirs))
     print(f"Median error {median:.1%} (xMem {xmem:.1%}), from {min(ours):+.1%} to {max(ours):+.1%}.")
+    print(f"With no workspace for convolutions it would be {statistics.median(without_workspaces):.1%}.")
     print(f"Fit or OOM right on {len(rows) - wrong} of {len(rows)}.")
     return not (median <= MOST_MEDIAN_ERROR and median < xmem and wrong <= MOST_WRONG_VERDICTS)
 

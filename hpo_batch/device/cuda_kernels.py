@@ -43,7 +43,11 @@ def like_real_tensors(device_type: str) -> Iterator[None]:
     kernels: dict[str, Any] = {
         f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
     }
-    with foreach_on_fakes(device_type), kernels_replaced(f"Autograd{device_type.upper()}", kernels):
+    with (
+        foreach_on_fakes(device_type),
+        kernels_replaced("Meta", _SHAPE_RULES),
+        kernels_replaced(f"Autograd{device_type.upper()}", kernels),
+    ):
         yield
 
 
@@ -88,3 +92,38 @@ class _CudnnRecurrent(torch.autograd.Function):
         dense = of_output.contiguous()
         workspace = dense.new_empty(ctx.backward_scratch)
         return None, *(workspace.new_empty(tensor.shape) for tensor in inputs)
+
+
+def _in_place(*_: object, **__: object) -> None:
+    """An update that allocates nothing."""
+
+
+def _gru_cell(_gates: Tensor, _state_gates: Tensor, state: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
+
+
+def _gru_cell_backward(of_state: Tensor, _kept: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    size, width = of_state.shape
+    gates = [of_state.new_empty(size, 3 * width) for _ in range(2)]
+    biases = [of_state.new_empty(3 * width) if has_bias else None for _ in range(2)]
+    return *gates, of_state.new_empty(size, width), *biases
+
+
+def _grouped_mm(left: Tensor, right: Tensor, offsets: Any = None, *_: object) -> Tensor:
+    """Torch's own rule refuses float32, which a mixture of experts keeps also under autocast."""
+    groups = [len(offsets if left.ndim == 2 else left)] if left.ndim == right.ndim else []
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+# These run on a card, and would end a trace: torch does not know their results' shapes on fake tensors.
+_SHAPE_RULES: dict[str, Any] = {
+    "_fused_adagrad_": _in_place,
+    "_fused_adagrad_.tensor_lr": _in_place,
+    "_fused_sgd_": _in_place,
+    "_fused_sgd_.tensor_lr": _in_place,
+    "_grouped_mm": _grouped_mm,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
+    "cudnn_grid_sampler": lambda image, grid: image.new_empty(*image.shape[:2], *grid.shape[1:3]),
+    "cudnn_grid_sampler_backward": lambda *parts: tuple(part.new_empty(part.shape) for part in parts[:2]),
+}

@@ -60,7 +60,11 @@ _FRAGMENTS = {
         "misaligned address",
         "unspecified launch failure",
     ),
-    Failure.FORKED: ("re-initialize CUDA in forked subprocess", "error: initialization error"),
+    Failure.FORKED: (
+        "re-initialize CUDA in forked subprocess",
+        "error: initialization error",
+        "CUDA driver initialization failed",  # torch's words when another library had started CUDA
+    ),
 }
 _CUDA_CODES = {2: Failure.OUT_OF_MEMORY, 46: Failure.BUSY} | dict.fromkeys(
     (226, 700, 702, 710, *range(714, 720), 721, 810, 911), Failure.STICKY

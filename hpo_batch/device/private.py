@@ -34,6 +34,8 @@ without_modes = _disable_current_modes
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
+fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
+fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 
 
 class UncompiledMode(TorchDispatchMode):
@@ -208,7 +210,7 @@ def kernels_replaced(key: str, kernels: dict[str, Kernel | None]) -> Iterator[No
     with torch.library._scoped_library("aten", "IMPL", key) as library, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch says that a kernel is overridden
         for name, kernel in kernels.items():
-            library.impl(name, kernel or torch.library.fallthrough_kernel)
+            library.impl(name, kernel or torch.library.fallthrough_kernel, allow_override=True)
         yield
 
 

@@ -18,7 +18,7 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
     if device is None:
         source, device = "HPO_BATCH_DEVICE", os.environ.get("HPO_BATCH_DEVICE") or None
     if device is None:
-        return Cuda(torch.cuda.current_device()) if torch.cuda.is_available() else Cpu()
+        return Cuda(_current_index()) if torch.cuda.is_available() else Cpu()
     given = f"{source}={device!r}"
     try:
         parsed = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
@@ -28,10 +28,15 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
         return Cpu()
     if parsed.type != "cuda":
         raise UsageError(f"{given} is not supported: only the CPU and CUDA cards are.")
-    if not torch.cuda.is_available():
+    # Unlike `is_available`, this does not start CUDA, so a process that has made a prober can still fork.
+    if not (count := torch.cuda.device_count()):
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA, so no GPU"
         raise UsageError(f"{given} is not available: {cause}. {_CURE}")
-    index = torch.cuda.current_device() if parsed.index is None else parsed.index
-    if index >= (count := torch.cuda.device_count()):
+    index = _current_index() if parsed.index is None else parsed.index
+    if index >= count:
         raise UsageError(f"{given} is not available: the visible GPUs are cuda:0 to cuda:{count - 1}.")
     return Cuda(index)
+
+
+def _current_index() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

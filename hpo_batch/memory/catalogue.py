@@ -13,7 +13,9 @@ _DEFAULT_MARGIN = 0.05
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
 
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d+) ?g(?:i?b)?(?![a-z\d.])")
-_SAYS_NOTHING = re.compile(r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|pcie|(?:sxm|hbm)\d?e?|[^a-z\d]")
+_SAYS_NOTHING = re.compile(
+    r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|gpu|pcie|(?:sxm|hbm)\d?e?|[^a-z\d]"
+)
 
 
 @dataclass(frozen=True)

@@ -149,13 +149,90 @@ def test_a_recurrent_layer_gives_the_shapes_of_the_real_one(kind, options, is_pa
     assert not names & {"mkldnn_rnn_layer", "addmm", "mm"}
 
 
+def kept_for_backward(run):
+    """The distinct storages that autograd saves, by size."""
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage()._cdata] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        result = run()
+    result.sum().backward()
+    return [tensor.untyped_storage().nbytes() for tensor in kept.values()]
+
+
+def test_an_rms_norm_keeps_only_its_input():
+    with absent():
+        rows = torch.empty(100, 64, requires_grad=True)
+        assert kept_for_backward(lambda: nn.RMSNorm(64)(rows)).count(rows.nbytes) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_cell_is_fused_and_autocast_copies_its_weights_once_for_all_time_steps(kind):
+    def unrolled():
+        state = None
+        with torch.autocast("cuda", torch.float16):
+            for _ in range(4):
+                state = cell(torch.empty(3, 7), state)
+        return state[0]
+
+    with absent() as names:
+        cell = kind(7, 50)
+        assert kept_for_backward(unrolled).count(cell.weight_hh.nbytes // 2) == 1
+    assert cell.bias_hh.grad.shape == cell.bias_hh.shape
+    assert not names & {"sigmoid", "sigmoid_"}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW])
+def test_a_fused_optimizer_steps(kind):
+    with absent() as names:
+        layer = nn.Linear(2, 2)
+        layer(torch.empty(2)).sum().backward()
+        kind(layer.parameters(), fused=True).step()
+    assert f"_fused_{kind.__name__.lower()}_" in names
+
+
+@pytest.mark.parametrize("shapes", [((8, 4), (2, 4, 12)), ((2, 8, 4), (2, 4, 12)), ((2, 8, 4), (4, 12))])
+def test_experts_in_float32_give_the_shapes_of_real_ones(shapes):
+    def run():
+        left, right = (torch.ones(shape, requires_grad=True) for shape in shapes)
+        offsets = None if left.ndim == right.ndim else torch.tensor([4, 8], dtype=torch.int32)
+        result = F.grouped_mm(left, right, offs=offsets)
+        result.backward(torch.ones_like(result))
+        return result.shape, result.dtype, left.grad.shape, right.grad.shape
+
+    with absent():
+        faked = run()
+    assert faked == run()
+
+
+def test_cudnns_grid_sampler_gives_the_shapes_of_the_plain_one():
+    def shapes(sample):
+        image, grid = torch.ones(2, 3, 4, 5, requires_grad=True), torch.ones(2, 6, 7, 2, requires_grad=True)
+        result = sample(image, grid)
+        return [part.shape for part in (result, *torch.autograd.grad(result.sum(), (image, grid)))]
+
+    with absent():
+        faked = shapes(torch.cudnn_grid_sampler)
+    assert faked == shapes(lambda *parts: F.grid_sample(*parts, align_corners=True))
+
+
+def test_a_card_that_is_there_is_left_alone(monkeypatch):
+    """An optimizer asks an available card whether a graph is being captured, which makes a context."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with absent():
+        assert not torch.cuda.is_available()
+
+
 def test_real_tensors_compute_as_ever_during_a_trace():
     """A collate function runs beside the fakes."""
-    layer, steps = nn.GRU(3, 4), torch.rand(1, 5, 3)
+    layer, cell, steps = nn.GRU(3, 4), nn.LSTMCell(4, 4), torch.rand(1, 5, 3)
 
     def compute():
         torch.manual_seed(0)
-        hidden = F.dropout(layer(steps)[0], 0.5)[None]
+        hidden = F.rms_norm(cell(F.dropout(layer(steps)[0][0], 0.5))[0], [4])[None, None]
         return F.scaled_dot_product_attention(hidden, hidden, hidden)
 
     with AbsentCard((8, 0)).tracing():

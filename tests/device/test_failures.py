@@ -30,6 +30,7 @@ def with_code(code):
         (with_code(46), Failure.BUSY),
         (with_code(700), Failure.STICKY),
         (RuntimeError("CUDA error: device-side assert triggered"), Failure.STICKY),
+        (RuntimeError("CUDA driver initialization failed, you might not have a CUDA gpu."), Failure.FORKED),
         (with_code(9), Failure.OTHER),
         (RuntimeError("Expected canUse32BitIndexMath(input) to be true"), Failure.OTHER),
         (ValueError("CUDA out of memory is a title of a book"), Failure.OTHER),

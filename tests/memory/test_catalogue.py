@@ -21,6 +21,7 @@ from hpo_batch.units import GIB
         ("NVIDIA H100 NVL", "H100 NVL"),
         ("Tesla V100-SXM2-32GB", "V100-32GB"),
         ("Tesla T4", "T4"),
+        ("T4 GPU", "T4"),
         ("NVIDIA GeForce RTX 4090", "RTX 4090"),
         (" rtx-3060 (12 GiB) ", "RTX 3060"),
         ("3090", "RTX 3090"),

@@ -84,6 +84,9 @@ def test_a_step_written_for_cuda_gives_what_the_same_step_gives_without_naming_i
                 return model(x.to(device, non_blocking=True) + torch.ones(1, device=device))
 
             batch = batch.pin_memory().cuda() if device == "cuda" else batch
+            if device == "cuda":
+                with torch.cuda.device(0):
+                    torch.cuda.reset_peak_memory_stats()
             with torch.autocast(device, torch.float16):
                 loss = checkpoint(forward, batch, use_reentrant=False).mean()
             optimizer.zero_grad()

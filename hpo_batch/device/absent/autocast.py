@@ -18,9 +18,11 @@ _LOWERED = {
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cudnn_convolution"),
     *("addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "matmul", "mm", "mv", "linear", "einsum"),
     *("chain_matmul", "linalg_multi_dot", "linalg_vecdot", "cudnn_convolution_transpose"),
-    *("gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell", "_thnn_fused_gru_cell"),
-    *("_thnn_fused_lstm_cell", "scaled_dot_product_attention", "_scaled_dot_product_flash_attention"),
+    *("_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"),
+    *("scaled_dot_product_attention", "_scaled_dot_product_flash_attention"),
 }
+# The linear layers inside these lower them, and cast a weight once for all time steps.
+_CELLS = {"gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"}
 _FLOAT32_RESULT = {"cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "prod", "sum"}
 _WIDEST = {
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
@@ -31,7 +33,7 @@ _WIDEST = {
 def cuda_autocast_policy() -> AbstractContextManager[None]:
     on_cpu, on_cuda = operations_with_kernel("AutocastCPU"), operations_with_kernel("AutocastCUDA")
     kernels: dict[str, Any] = dict.fromkeys(on_cpu - on_cuda)
-    for name in on_cuda:
+    for name in on_cuda - _CELLS:
         family, _, overload = name.partition(".")
         if family in _LOWERED and name in on_cpu:
             continue  # the CPU's kernel does the same, and caches the weights that it casts

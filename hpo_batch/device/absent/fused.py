@@ -1,4 +1,4 @@
-"""The fused kernels that torch picks on CUDA and not on the CPU: dropout and attention."""
+"""The fused kernels that torch picks on CUDA and not on the CPU."""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +13,8 @@ from hpo_batch.device.private import (
     FakeTensor,
     efficient_attention,
     flash_attention,
+    fused_gru_cell,
+    fused_lstm_cell,
     kernels_replaced,
     math_attention,
     run_composite,
@@ -27,8 +29,14 @@ _MASK_ALIGNMENT = 8
 
 
 def fused_kernels(capability: tuple[int, int]) -> AbstractContextManager[None]:
-    attention = partial(_attention, capability)
-    return kernels_replaced("AutogradCPU", {"dropout": _dropout, "scaled_dot_product_attention": attention})
+    kernels: dict[str, Any] = {
+        "dropout": _dropout,
+        "gru_cell": partial(_cell, aten.gru_cell.default),
+        "lstm_cell": partial(_cell, aten.lstm_cell.default),
+        "rms_norm": _rms_norm,
+        "scaled_dot_product_attention": partial(_attention, capability),
+    }
+    return kernels_replaced("AutogradCPU", kernels)
 
 
 def _dropout(tensor: Tensor, share: float, is_training: bool) -> Any:
@@ -36,6 +44,22 @@ def _dropout(tensor: Tensor, share: float, is_training: bool) -> Any:
     if isinstance(tensor, FakeTensor) and is_training and 0 < share < 1 and tensor.numel():
         return torch.native_dropout(tensor, share, True)[0]
     return run_composite(aten.dropout.default, tensor, share, is_training)
+
+
+def _cell(op: Any, step: Tensor, state: Any, weight: Tensor, state_weight: Tensor, *biases: Any) -> Any:
+    if not isinstance(step, FakeTensor):
+        return run_composite(op, step, state, weight, state_weight, *biases)
+    gates = functional.linear(step, weight)
+    if op is aten.gru_cell.default:
+        return fused_gru_cell(gates, functional.linear(state, state_weight), state, *biases)[0]
+    return fused_lstm_cell(gates, functional.linear(state[0], state_weight), state[1], *biases)[:2]
+
+
+def _rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Any:
+    """The fused kernel keeps only its input and a number for each row, as a layer norm does."""
+    if isinstance(tensor, FakeTensor) and (weight is None or weight.dtype is tensor.dtype):
+        return torch.native_layer_norm(tensor, shape, weight, None, 0.0)[0]
+    return run_composite(aten.rms_norm.default, tensor, shape, weight, eps)
 
 
 def _attention(

@@ -1,7 +1,7 @@
 """Let a step that names CUDA run without it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -10,7 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from hpo_batch.device.private import also_in_backward
 
-_REPLIES = {"synchronize": None, "empty_cache": None, "set_device": None, "current_device": 0}
+# With a card at hand, torch would make a context there for each optimizer step, were it "available".
+_REPLIES = {"is_available": False, "current_device": 0, "device": nullcontext()} | dict.fromkeys(
+    ["synchronize", "empty_cache", "set_device", "reset_peak_memory_stats"]
+)
 
 
 @contextmanager
