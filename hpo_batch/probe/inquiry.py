@@ -1,6 +1,5 @@
 """Answer one call's questions from the store where the rules allow, and by real attempts where not."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -47,7 +46,7 @@ class Inquiry:
         self._device, self._seat, self._ledger, self._timeout_s = device, seat, ledger, timeout_s
         self._known = ledger.lookup(self.signature, self.environment)
         self._notes: dict[Task, Notes] = {}
-        self._save: Callable[[Report], None] | None = None
+        self._has_had_its_turn = False
 
     def find(self, task: Task, up_to: int) -> Finding:
         """The largest safe size. Stored rows count only once a trace at their size gives their digest."""
@@ -143,7 +142,7 @@ class Inquiry:
         with self._lease:
             report = self.report(origin, None if self.has_lost_a_worker() else self._answer, seconds)
             if report.limit or report.learned.observations:
-                (self._save or self._ledger.save)(report)
+                self._ledger.save(report)
 
     def _notes_on(self, task: Task) -> Notes:
         if task not in self._notes:
@@ -153,10 +152,10 @@ class Inquiry:
 
     def _stored(self, task: Task) -> list[Observation]:
         notes = self._notes_on(task)
-        rows = [seen for seen in self._known.observations if (seen.mode, seen.variant) == notes.key]
         return [
             seen
-            for seen in rows
+            for seen in self._known.observations
+            if notes.concerns(seen)
             if notes.trusts_store or seen.outcome == "late_oom" or self._is_confirmed(task, seen)
         ]
 
@@ -206,11 +205,10 @@ class Inquiry:
         return [_FIRST_SIZE_WITHOUT_A_TRACE] if is_blind else []
 
     def _attempt(self, task: Task, size: int) -> Observation | Lost:
-        if self._save is None:
-            lease = self._ledger.lease(
-                self.signature, self.environment, _TIMEOUTS_FOR_A_LEASE * self._timeout_s
-            )
-            self._save = self._lease.enter_context(lease).save
+        if not self._has_had_its_turn:
+            wait_s = _TIMEOUTS_FOR_A_LEASE * self._timeout_s
+            self._lease.enter_context(self._ledger.lease(self.signature, self.environment, wait_s))
+            self._has_had_its_turn = True
             before, self._known = self._known, self._ledger.lookup(self.signature, self.environment)
             if set(self._known.observations) != set(before.observations):
                 raise _StartOver

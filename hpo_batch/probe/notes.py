@@ -20,6 +20,11 @@ class Notes:
     unvouched: set[int] = field(default_factory=set)  # sizes that no larger pass can speak for
     resident: Breakdown | None = None  # as real steps found it
 
+    def concerns(self, seen: Observation) -> bool:
+        """What a chunk needed late in training, a whole batch of that size will need too."""
+        is_late_chunk = (seen.mode, seen.outcome) == ("split", "late_oom")
+        return (seen.mode, seen.variant) == self.key or (is_late_chunk and self.key[0] == "train")
+
     def facts(self) -> list[Observation]:
         """An error counts as a limit only above a size that ran."""
         observations = [result for result in self.results if isinstance(result, Observation)]

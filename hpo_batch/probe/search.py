@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from hpo_batch.memory import late_oom
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Bound, Observation
 
@@ -13,7 +14,6 @@ _AIM = 0.985
 _NEAR = 1.03
 _WORTH_ANOTHER_ATTEMPT = 1.05
 _FULL = 0.92
-_AFTER_LATE_OOM = 0.8
 _MOST_ATTEMPTS_FOR_MEMORY = 12
 _MOST_LOST = 4
 
@@ -181,9 +181,7 @@ class _Bracket:
         if isinstance(item, Lost) or item.outcome == "kernel":
             return item.batch_size
         if item.outcome == "late_oom":
-            # Our steps passed there and would pass one lower, so back off by a real share.
-            growth = max(self.allowed_bytes / max(item.allowed_bytes, 1), 1)
-            return int(item.batch_size * _AFTER_LATE_OOM * growth) + 1
+            return late_oom.first_unsafe(item.batch_size, item.allowed_bytes, self.allowed_bytes)
         if item.tensor_bytes and item.peak_bytes <= self.allowed_bytes:
             return math.inf
         # A caching allocator that had more room took more than it needs, so its peak proves no failure.

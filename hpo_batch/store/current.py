@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select
 
+from hpo_batch.memory.late_oom import first_unsafe
 from hpo_batch.store.rows import Row
 from hpo_batch.store.schema import answers, observations, results
 
@@ -72,18 +73,23 @@ def _rebuild(connection: Connection, environment: str, signatures: Collection[st
 
 def _current(rivals: list[dict[str, Any]], late_ooms: list[Row], fits: list[Row]) -> dict[str, Any]:
     best = max(rivals, key=_merit)
-    sizes = [seen["batch_size"] for seen in late_ooms if seen["allowed_bytes"] >= best["budget_bytes"]]
-    if not sizes or all(rival["max_batch"] < min(sizes) for rival in rivals):
+    if not late_ooms:
         return best
-    failed = min(sizes)
-    standing = [rival for rival in rivals if rival["max_batch"] < failed]
+    unsafe, failed = min(
+        (first_unsafe(seen["batch_size"], seen["allowed_bytes"], best["budget_bytes"]), seen["batch_size"])
+        for seen in late_ooms
+    )
+    standing = [rival for rival in rivals if rival["max_batch"] < unsafe]
+    if len(standing) == len(rivals):
+        return best
     if informative := [rival for rival in standing if rival["bound"] != "ceiling"]:
         return max(informative, key=_merit) | {"late_oom_batch": failed}
+    # A size that failed late had passed its probe, so under a much larger budget it counts too.
     measured = [
         (seen["batch_size"], seen["peak_bytes"])
-        for seen in fits
+        for seen in (*fits, *late_ooms)
         if (seen["signature"], seen["mode"]) == (best["signature"], "train")
-        and seen["batch_size"] < failed
+        and seen["batch_size"] < unsafe
         and seen["peak_bytes"] <= best["budget_bytes"]
     ]
     answered = [(rival["max_batch"], rival["peak_bytes"]) for rival in standing]

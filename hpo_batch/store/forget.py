@@ -16,11 +16,11 @@ from hpo_batch.store.schema import answers, curves, environments, models, observ
 
 COUNTS = ("observations", "answers", "curves")
 _DESCRIBED = ("signature", "name", "model_class", "device")
-FIELDS = (*_DESCRIBED, *COUNTS)
+FIELDS = (*_DESCRIBED, *COUNTS, "other_names")
 
 _SIGNATURES_AT_ONCE = 200
 # Beside its key, what is read of each row to decide its fate.
-_READ = {observations: ("mode", "outcome", "batch_size"), answers: ("max_batch",), curves: ()}
+_READ = {observations: ("mode", "outcome", "batch_size"), answers: ("max_batch", "name"), curves: ()}
 
 
 @dataclass
@@ -106,4 +106,5 @@ def _remove(connection: Connection, losses: Sequence[_Loss]) -> None:
 def _record(loss: _Loss) -> Record:
     described = {name: getattr(loss.model, name) for name in _DESCRIBED}
     counts = {name: len(loss.gone[table]) for name, table in zip(COUNTS, _READ, strict=True)}
-    return Record(described | counts)
+    others = {row.name for row in loss.gone[answers] if row.name} - {loss.model.name}
+    return Record(described | counts, other_names=sorted(others))

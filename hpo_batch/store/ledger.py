@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -72,19 +71,20 @@ class Ledger:
         return Known()
 
     @contextmanager
-    def lease(self, signature: str, environment: Environment, wait_s: float) -> Iterator["Lease"]:
+    def lease(self, signature: str, environment: Environment, wait_s: float) -> Iterator[bool]:
         """Be the one who probes a model. Look it up again inside: the last holder may have done the work.
 
-        After ``wait_s``, or at once if the store is in trouble, the block runs without the lease.
+        It yields whether the lease is held: after ``wait_s``, or at once if the store is in trouble, the
+        block runs without it. A measurement is true whoever made it, so saving needs no lease.
         """
         link, model, token = self._link, (signature, environment.key), uuid.uuid4().hex
         if not _acquire(link, model, token, wait_s):
-            yield Lease(self, is_held=False)
+            yield False
             return
         finished, holder = threading.Event(), os.getpid()
         start(partial(_keep_renewing, link, model, token, finished))
         try:
-            yield Lease(self, is_held=True)
+            yield True
         finally:
             if os.getpid() == holder:
                 finished.set()
@@ -110,17 +110,6 @@ class Ledger:
     def _spooled(self, signature: str) -> Iterator[Rows]:
         spool = self._link.spool
         return filter(None, map(spool.read, spool.names(signature)))
-
-
-@dataclass(frozen=True)
-class Lease:
-    """A turn to probe. A measurement is true whoever made it, so even a lost lease saves."""
-
-    ledger: Ledger
-    is_held: bool
-
-    def save(self, report: Report) -> None:
-        self.ledger.save(report)
 
 
 def _select(connection: Connection, model: Model) -> Rows:

@@ -19,6 +19,7 @@ from hpo_batch.units import MIB, format_bytes
 FORMAT = 1
 # Many times the curve of a large model, which is the longest row there is.
 LONGEST_LINE = 32 * MIB
+SQLITE_HEADER = "SQLite format 3"
 TABLES = {table.name.removeprefix(schema.PREFIX): table for table in DATA_TABLES}
 
 _CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
@@ -68,7 +69,7 @@ def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[st
 
 
 def _read_line(line: str) -> tuple[str, dict[str, Any]]:
-    if line.startswith("SQLite format 3"):
+    if line.startswith(SQLITE_HEADER):
         raise ValueError("this is a store, not an export. Run `hpo-batch export --store` on it first")
     if line.startswith("\x1f\udc8b"):
         raise ValueError("this file is compressed. Unpack it first")

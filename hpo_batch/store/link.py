@@ -10,7 +10,6 @@ import os
 import random
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,7 +20,7 @@ from typing import Any, TypeVar
 import tenacity
 from sqlalchemy import Connection
 
-from hpo_batch.errors import HpoBatchWarning, StoreError
+from hpo_batch.errors import StoreError, warn
 from hpo_batch.store import merge, mounts
 from hpo_batch.store import migrations as migrations  # so that no deadline is spent importing Alembic
 from hpo_batch.store.address import Address, cache_folder, temporary_folder
@@ -249,7 +248,7 @@ class Link:
             due = {topic: notice for topic, notice in list(self._notices.items()) if notice}
             self._notices.update(dict.fromkeys(due))
         for notice in due.values():
-            warnings.warn(notice, HpoBatchWarning, stacklevel=4)
+            warn(notice)
 
 
 def _send_at_exit() -> None:

@@ -147,8 +147,8 @@ parameters = Table(
 )
 
 # The most informative answer for each signature, environment, name and budget; `id` digests those four.
-# `late_oom_batch` is the smallest size that an answer called safe and that then ran out of memory. Until
-# the next probe, `max_batch` is then the largest measured size below it, or 0 if there is none.
+# `late_oom_batch` is a size that was called safe, ran out of memory, and so belies an answer of this row.
+# Until the next probe, `max_batch` is then the largest measured size that still stands, or 0.
 results = Table(
     f"{PREFIX}results",
     metadata,

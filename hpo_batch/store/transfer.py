@@ -173,6 +173,11 @@ def _written_whole(destination: File, database: Database) -> Iterator[IO[str]]:
     try:
         if database.path and path.exists() and path.samefile(database.path):
             raise UsageError(f"{path} is the store itself. Export to another file, such as store.jsonl.")
+        if _is_database(path):
+            raise UsageError(
+                f"{path} is a database, and an export would replace it. "
+                f"To export from it, run `hpo-batch export store.jsonl --store {path}`."
+            )
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             with open(path, "w", encoding="ascii", newline="\n") as stream:
                 yield stream
@@ -181,6 +186,13 @@ def _written_whole(destination: File, database: Database) -> Iterator[IO[str]]:
                 yield stream
     except OSError as error:
         raise StoreError(f"Cannot export to {path}: {error.strerror or error}.") from None
+
+
+def _is_database(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(lines.SQLITE_HEADER)) == lines.SQLITE_HEADER.encode()
 
 
 @contextmanager

@@ -41,14 +41,22 @@ def test_at_least_never_displaces_a_more_informative_answer(store_url):
 
 def test_a_late_oom_lowers_the_results_that_it_contradicts(store_url):
     answers = [report(), hit(7, budget_bytes=8 * GIB), hit(75, budget_bytes=79 * GIB)]
+    answers += [hit(60, budget_bytes=66 * GIB), hit(90, "ceiling", budget_bytes=140 * GIB)]
     late = measured(observation(40), observation(64, "late_oom"))
-    assert after(store_url, *answers, late) == [(7, "memory", None), (40, "memory", 64), (75, "memory", None)]
-    (row,) = [row for row in stored(store_url, schema.results) if row["late_oom_batch"]]
+    # What is free on a card varies, so the rows of nearby budgets fall too.
+    lowered = [(40, "memory", 64)] * 3
+    assert after(store_url, *answers, late) == [(7, "memory", None), *lowered, (90, "ceiling", None)]
+    (row,) = [row for row in stored(store_url, schema.results) if row["budget_bytes"] == BUDGET]
     assert row["peak_bytes"] == MIB + 40 * GIB == sum(row[name] for name in schema.BREAKDOWN_COLUMNS.values())
 
     # A node that has not heard of it yet cannot bring the old answer back; a new probe replaces it.
-    assert after(store_url, hit(64))[1] == (40, "memory", 64)
-    assert after(store_url, hit(57))[1] == (57, "memory", 64)
+    assert after(store_url, hit(64))[2] == (40, "memory", 64)
+    assert after(store_url, hit(51))[2] == (51, "memory", 64)
+
+
+def test_under_a_far_larger_budget_the_size_that_failed_stands(tmp_path):
+    late = measured(observation(64, "late_oom"))
+    assert after(tmp_path / "store.db", hit(690, budget_bytes=700 * GIB), late) == [(64, "memory", 64)]
 
 
 def test_a_late_oom_with_nothing_measured_below_calls_no_size_safe(tmp_path):

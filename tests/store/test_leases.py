@@ -22,12 +22,12 @@ def work_through(url, seed, gate, log):
     gate.wait()
     for key in keys:
         if not ledger.lookup(key, A100).observations:
-            with ledger.lease(key, A100, wait_s=200) as lease:
-                assert lease.is_held
+            with ledger.lease(key, A100, wait_s=200) as is_held:
+                assert is_held
                 if not ledger.lookup(key, A100).observations:
                     with open(log, "a") as lines:
                         lines.write(f"{key}\n")
-                    lease.save(report(key))
+                    ledger.save(report(key))
 
 
 def test_32_processes_on_an_empty_store_work_on_each_of_40_keys_once(store_url, tmp_path, monkeypatch):
@@ -45,16 +45,16 @@ def test_a_waiter_enters_when_the_holder_is_done_and_sees_its_result(store_url):
     ledger, seen = Ledger(store_url), []
 
     def wait_and_look():
-        with ledger.lease(SIGNATURE, A100, 60) as lease:
-            seen.append((lease.is_held, ledger.lookup(SIGNATURE, A100)))
+        with ledger.lease(SIGNATURE, A100, 60) as is_held:
+            seen.append((is_held, ledger.lookup(SIGNATURE, A100)))
 
     waiter = threading.Thread(target=wait_and_look)
-    with ledger.lease(SIGNATURE, A100, 0) as lease:
+    with ledger.lease(SIGNATURE, A100, 0) as is_held:
         waiter.start()
         with ledger.lease(SIGNATURE, T4, 0) as other_card, ledger.lease(SIGNATURE, A100, 0.2) as impatient:
-            assert (lease.is_held, other_card.is_held, impatient.is_held) == (True, True, False)
+            assert (is_held, other_card, impatient) == (True, True, False)
         assert not seen
-        lease.save(report())
+        ledger.save(report())
     waiter.join()
     assert seen == [(True, report().learned)]
 
@@ -63,15 +63,15 @@ def test_an_error_releases_the_lease(store_url):
     ledger = Ledger(store_url)
     with pytest.raises(KeyboardInterrupt), ledger.lease(SIGNATURE, A100, 0):
         raise KeyboardInterrupt
-    with ledger.lease(SIGNATURE, A100, 0) as lease:
-        assert lease.is_held
+    with ledger.lease(SIGNATURE, A100, 0) as is_held:
+        assert is_held
 
 
 def hold(url, holding, resume):
-    with Ledger(url).lease(SIGNATURE, A100, 0) as lease:
+    with Ledger(url).lease(SIGNATURE, A100, 0):
         holding.release()
         resume.acquire()
-        lease.save(measured(observation(8)))
+        Ledger(url).save(measured(observation(8)))
 
 
 def test_a_lease_is_renewed_while_its_holder_lives_and_passes_on_after_kill_9(store_url, monkeypatch):
@@ -82,8 +82,8 @@ def test_a_lease_is_renewed_while_its_holder_lives_and_passes_on_after_kill_9(st
     (first,) = stored(store_url, schema.leases)
     until(lambda: stored(store_url, schema.leases)[0]["expires_ms"] > first["expires_ms"])
     holder.kill()
-    with ledger.lease(SIGNATURE, A100, 60) as lease:
-        assert lease.is_held
+    with ledger.lease(SIGNATURE, A100, 60) as is_held:
+        assert is_held
         assert not ledger.lookup(SIGNATURE, A100).observations
 
 
@@ -94,9 +94,9 @@ def test_a_holder_that_lost_its_lease_still_saves_but_cannot_release_its_success
         frozen.setattr(ledger_module, "_keep_renewing", lambda *_: None)
         holder = spawn(hold, store_url, holding, resume)
     holding.acquire()
-    with ledger.lease(SIGNATURE, A100, 60) as lease:
+    with ledger.lease(SIGNATURE, A100, 60) as is_held:
         resume.release()
         finish(holder)
         with ledger.lease(SIGNATURE, A100, 0) as third:
-            assert (lease.is_held, third.is_held) == (True, False)
+            assert (is_held, third) == (True, False)
     assert ledger.lookup(SIGNATURE, A100).observations == (observation(8),)

@@ -186,6 +186,6 @@ def test_making_one_touches_nothing_and_a_store_object_serves_as_the_address(tmp
 
 def test_the_global_random_generator_is_left_alone(store_url):
     ledger, before = Ledger(store_url), random.getstate()
-    with ledger.lease(SIGNATURE, A100, 1) as lease, ledger.lease(SIGNATURE, A100, 0.1):
-        lease.save(report())
+    with ledger.lease(SIGNATURE, A100, 1), ledger.lease(SIGNATURE, A100, 0.1):
+        ledger.save(report())
     assert random.getstate() == before

@@ -33,10 +33,10 @@ def study(url, keys=KEYS):
         if ledger.lookup(key, A100) == report().learned:
             ledger.save(hit(signature=key))
             continue
-        with ledger.lease(key, A100, 60) as lease:
+        with ledger.lease(key, A100, 60):
             assert ledger.lookup(key, A100) == ledger.elsewhere(key, A100) == Known()
             probed.append(key)
-            lease.save(report(key))
+            ledger.save(report(key))
     return probed
 
 
@@ -45,7 +45,9 @@ def one_warning(match):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    (message,) = [str(warning.message) for warning in caught if warning.category is HpoBatchWarning]
+    (warning,) = [warning for warning in caught if warning.category is HpoBatchWarning]
+    message = str(warning.message)
+    assert warning.filename == __file__
     assert match in message
     assert not any(piece in message for piece in PASSWORD.split("@"))
 
@@ -126,8 +128,8 @@ def test_a_crash_and_restart_in_mid_study_loses_nothing(server):
     url = server.new_database()
     with one_warning("cannot be written"):
         assert study(url, ["b1"]) == ["b1"]
-        with Ledger(url).lease("b2", A100, 0) as lease, server.stopped():
-            lease.save(report("b2"))
+        with Ledger(url).lease("b2", A100, 0), server.stopped():
+            Ledger(url).save(report("b2"))
             assert study(url) == KEYS
         wait_for_delivery(url, 2 + 1 + 2 * len(KEYS))
         assert study(url, ["b1", "b2", *KEYS, "b3"]) == ["b3"]

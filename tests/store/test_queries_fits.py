@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import hpo_batch as hb
@@ -64,9 +66,29 @@ def test_a_late_oom_overrides_a_run_and_the_curve(store):
     save(store, probed(RESNET, A100, 64, name="resnet"))
     save(store, lab.late_oom(32))
     assert ran(store.fits("resnet", 16)) == [("A100-80GB", "measured", 16)]
-    assert ran(store.fits("resnet", 20)) == []
-    for size in (32, 64):
+    assert ran(store.fits("resnet", 25)) == [("A100-80GB", "measured", 64)]  # what a probe now answers
+    assert ran(store.fits("resnet", 26)) == []
+    for size in (31, 32, 64):
         assert all(card.capacity_bytes > 85 * GIB for card in store.fits("resnet", size))
+
+
+def test_a_run_just_below_a_late_oom_is_not_safe(store):
+    save(store, probed(RESNET, A100, 60, "ceiling", name="resnet"))
+    save(store, lab.late_oom(64))
+    assert ran(store.fits("resnet", 60)) == []
+
+
+def test_a_late_oom_under_a_small_budget_leaves_a_run_under_a_large_one(store):
+    save(store, probed(RESNET, A100, 64, name="resnet"))
+    save(store, lab.late_oom(9, budget_gib=10))
+    assert ran(store.fits("resnet", 32)) == [("A100-80GB", "measured", 64)]
+
+
+def test_a_size_that_also_failed_on_the_card_is_not_measured_as_safe(store):
+    save(store, probed(RESNET, A100, 64))
+    save(store, probed(RESNET, replace(A100, settings={"torch": "2.14.0"}), 59))
+    assert ran(store.fits("net", 59)) == [("A100-80GB", "measured", 59)]
+    assert ran(store.fits("net", 62)) == ran(store.fits("net", 64)) == []
 
 
 def test_a_failure_under_a_small_budget_does_not_rule_the_card_out(store):

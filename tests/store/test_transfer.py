@@ -222,6 +222,13 @@ def test_an_export_never_replaces_the_store(source, tmp_path):
         source.export(tmp_path / "absent" / "out.jsonl")
 
 
+def test_an_export_never_replaces_another_store(source, tmp_path):
+    other = lab.fill(tmp_path / "lab.db")
+    with pytest.raises(hb.Error, match=r"is a database.*--store"):
+        source.export(tmp_path / "lab.db")
+    assert len(other.results()) == 4
+
+
 def test_an_export_is_one_snapshot_of_a_busy_server(server, target):
     class Interrupted(io.StringIO):
         def write(self, line):

@@ -16,7 +16,7 @@ from hpo_batch.device.cpu import Cpu
 from hpo_batch.errors import HpoBatchWarning, UsageError
 from hpo_batch.probe.sharing import Seat
 from tests.study import space
-from tests.study.space import SMALL, outcomes, work, workload
+from tests.study.space import SMALL, TIGHT, outcomes, work, workload
 
 
 def run_out_of_memory():
@@ -43,6 +43,16 @@ class TestLateOom:
         assert [trial.state for trial in study.trials] == [TrialState.PRUNED, TrialState.COMPLETE]
         assert outcomes(study)[0] == "late_oom"
         assert sizes[0] == 64 > sizes[1]
+
+    def test_a_chunk_that_failed_is_not_offered_as_a_whole_batch(self, prober):
+        chunks = []
+
+        def objective(trial):
+            chunks.append(hb.check(trial, work(TIGHT), 256, "split", prober).micro_batch_size)
+            run_out_of_memory()
+
+        run(objective, 1)
+        assert prober.probe(work(TIGHT)).max_batch < chunks[0] < 256
 
     @pytest.mark.parametrize("asker", ["sampler", "pruner"])
     def test_corrects_what_the_sampler_or_the_pruner_confirmed(self, prober, asker):

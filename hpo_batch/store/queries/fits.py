@@ -9,6 +9,7 @@ from sqlalchemy import Connection, select
 
 from hpo_batch.errors import UsageError
 from hpo_batch.memory.catalogue import CARDS, find_card, usable_bytes
+from hpo_batch.memory.late_oom import first_unsafe
 from hpo_batch.records import Observation
 from hpo_batch.store.queries import lookup
 from hpo_batch.store.queries.model import Evidence, described, evidence
@@ -57,14 +58,15 @@ def fits(connection: Connection, model: str, batch_size: int) -> list[Record]:
 
 
 def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record | None:
-    """From the smallest run of at least this size that no late OOM has since belied."""
-    late = [seen.batch_size for one in known for seen in _training(one) if seen.outcome == "late_oom"]
+    """From the smallest run of at least this size that no failure on the card belies."""
+    tried = [seen for one in known for seen in _training(one)]
     runs = [
         (seen, one)
         for one in known
         for seen in _training(one)
         if seen.outcome == "fits"
-        and batch_size <= seen.batch_size < min(late, default=seen.batch_size + 1)
+        and batch_size <= seen.batch_size
+        and not _is_ruled_out(tried, batch_size, seen.allowed_bytes)
         and (seen.batch_size == batch_size or _holds_below(one, seen, batch_size))
     ]
     if not runs:
@@ -74,11 +76,20 @@ def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record 
     return _record(card, one, batch_size, seen.peak_bytes, basis, seen.batch_size)
 
 
+def _is_ruled_out(tried: Sequence[Observation], batch_size: int, allowed_bytes: int) -> bool:
+    """As a probe would judge it. More memory does not cure a kernel's limit."""
+    return any(
+        batch_size >= first_unsafe(seen.batch_size, seen.allowed_bytes, allowed_bytes)
+        if seen.outcome == "late_oom"
+        else batch_size >= seen.batch_size
+        and (seen.outcome == "kernel" or allowed_bytes <= seen.allowed_bytes)
+        for seen in tried
+        if seen.outcome != "fits"
+    )
+
+
 def _holds_below(known: Evidence, run: Observation, batch_size: int) -> bool:
-    """A smaller batch can fail where a larger one ran: it may have, or the allocator model may say so."""
-    failures = [seen for seen in _training(known) if seen.outcome != "fits" and seen.batch_size == batch_size]
-    if any(seen.outcome == "kernel" or seen.allowed_bytes >= run.allowed_bytes for seen in failures):
-        return False
+    """Under a caching allocator, a smaller batch can fail where a larger one ran."""
     return not (known.curve and known.curve.caching) or known.curve.fits(batch_size, run.allowed_bytes)
 
 
@@ -90,8 +101,9 @@ def _estimated(cards: Sequence[Card], known: Sequence[Evidence], batch_size: int
         if seen.outcome != "fits" and seen.batch_size <= batch_size
     ]
     traced = [(one, one.curve) for one in known if one.curve]
-    if not traced or any(seen.outcome == "kernel" for seen, _ in failures):
-        return  # more memory does not cure a kernel's limit
+    if not traced:
+        return
+    tried = [seen for one in known for seen in _training(one)]
     too_few_bytes = max((seen.allowed_bytes for seen, _ in failures), default=0)
     too_small = max(
         (card for seen, card in failures if seen.allowed_bytes >= _MOST_OF_A_CARD * card), default=0
@@ -101,7 +113,7 @@ def _estimated(cards: Sequence[Card], known: Sequence[Evidence], batch_size: int
     roomy_bytes = curve.bytes_at(batch_size)
     for card in cards:
         allowed_bytes = usable_bytes(card[1])
-        if card[1] <= too_small * (1 + _SAME_CAPACITY) or allowed_bytes <= too_few_bytes:
+        if card[1] <= too_small * (1 + _SAME_CAPACITY) or _is_ruled_out(tried, batch_size, allowed_bytes):
             continue
         if roomy_bytes <= allowed_bytes or curve.fits(batch_size, allowed_bytes):
             peak_bytes = (

@@ -1,7 +1,7 @@
 """From a name or the start of a signature to the models meant, with help for a slip of the hand."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import Column, Connection, select
@@ -11,9 +11,9 @@ from hpo_batch.store import text
 from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries import filters
 from hpo_batch.store.queries.words import SHORT_SIGNATURE, title
-from hpo_batch.store.schema import answers, environments, models, results
+from hpo_batch.store.schema import answers, environments, models, parameters, results
 
-_HOW_TO_FILL = "A study or `hpo-batch probe` fills it, and --store names another."
+HOW_TO_FILL = "A study or `hpo-batch probe` fills it, and --store names another."
 _LABELS = {
     "name": results.c.name,
     "gpu": environments.c.device,
@@ -21,6 +21,7 @@ _LABELS = {
     "host": answers.c.host,
     "user": answers.c.username,
     "version": answers.c.version,
+    "parameter": parameters.c.name,
 }
 _SHORTEST_PREFIX = 4
 _MOST_COMPARED = 5000
@@ -49,14 +50,19 @@ def models_meant(connection: Connection, model: str) -> filters.Condition:
             raise ambiguity(connection, f"Several signatures start with {model!r}", starts)
         if signatures:
             return models.c.signature.in_(signatures)
+    nameless = select(results.c.signature).where(results.c.name.is_(None))
     for condition in (
         models.c.name == text.label(model),  # one that has given no answer yet
-        models.c.name.is_(None) & (models.c.model_class == text.label(model.strip("()"))),
+        (models.c.name.is_(None) | models.c.signature.in_(nameless))
+        & (models.c.model_class == text.label(model.strip("()"))),
     ):
         if connection.scalar(select(models.c.signature).where(condition).limit(1)):
             return condition
+    rest = ", or a signature that starts so"
+    if len(model.strip()) < _SHORTEST_PREFIX:
+        rest = f", and a signature needs {_SHORTEST_PREFIX} characters or more"
     raise UnknownModel(
-        f"No model has the name {model!r}, or a signature that starts so. "
+        f"No model has the name {model!r}{rest}. "
         f"{suggestion(connection, results.c.name, model) or '`hpo-batch list` shows what is stored.'}"
     )
 
@@ -76,29 +82,29 @@ def ambiguity(connection: Connection, cause: str, condition: filters.Condition) 
     return AmbiguousModel("\n".join([f"{cause}. Give one of these signatures:", *lines]))
 
 
-def explain_no_match(database: Database, labels: Mapping[str, str | None], lead: str) -> str:
+def explain_no_match(database: Database, labels: Iterable[tuple[str, str | None]], lead: str) -> str:
     """Why a query came back empty: there is no store, it has no rows, or a label is mistyped."""
     try:
         with database.reading() as connection:
             if not connection.scalar(select(models.c.signature).limit(1)):
-                return f"The store {database} is empty. {_HOW_TO_FILL}"
-            for label, wanted in labels.items():
+                return f"The store {database} is empty. {HOW_TO_FILL}"
+            for label, wanted in labels:
                 if wanted is None or (label == "gpu" and filters.environments_of(connection, wanted)):
                     continue
                 if advice := suggestion(connection, _LABELS[label], wanted):
                     return f"{lead} There is no {label} {wanted!r}. {advice}"
     except NoStore as error:
-        return f"{error} {_HOW_TO_FILL}"
+        return f"{error} {HOW_TO_FILL}"
     return lead
 
 
 def suggestion(connection: Connection, column: Column[Any], wanted: str) -> str:
     """A sentence on what the column holds in place of ``wanted``; empty if it holds that, or nothing."""
+    if "*" in wanted or connection.scalar(select(1).where(filters.matches(column, wanted)).limit(1)):
+        return ""
     distinct = select(column).where(column.is_not(None)).distinct()
     alike = filters.matches(column, f"*{wanted}*")
     known: list[str] = list(connection.scalars(distinct.where(alike).order_by(column).limit(3)))
-    if wanted in known or "*" in wanted:
-        return ""
     if not known:
         known = list(connection.scalars(distinct.order_by(column).limit(_MOST_COMPARED)))
         by_lower = {value.lower(): value for value in known}

@@ -101,8 +101,9 @@ def limit_in_words(result: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def result_in_words(result: Mapping[str, Any]) -> dict[str, object]:
+def result_in_words(result: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, object]:
     return limit_in_words(result) | {
+        "asked as": None if result["name"] == model["name"] else title(result),
         "study": trial_in_words(result),
         "parameters": pairs_in_words(result["params"]),
         "asked by": f"{result['user']} on {result['host']}",
