@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -24,10 +25,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not be in the terminal's encoding
     try:
-        create_app(command)(args=arguments, prog_name="hpo-batch")
+        try:
+            create_app(command)(args=arguments, prog_name="hpo-batch")
+        finally:
+            sys.stdout.flush()
     except Error as error:
-        hint(f"Error: {error}")
+        from hpo_batch.store.database import NoStore
+        from hpo_batch.store.queries.lookup import HOW_TO_FILL
+
+        hint(f"Error: {error} {HOW_TO_FILL}" if isinstance(error, NoStore) else f"Error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:  # a full disk, or a reader that has left
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits
+        if not isinstance(error, BrokenPipeError):
+            hint(f"Error: {error}")
+        sys.exit(1)
     finally:
         if skips_collection:
             gc.freeze()  # Python collects once more as it exits

@@ -1,6 +1,6 @@
 """``list``, ``fits`` and ``stats``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _TABLE_ROWS = 50
 _DATA_ROWS = 1000
 _LEGEND = {
-    "!": "! lowered after a larger batch ran out of memory later in training",
+    "!": "! lowered, since this model ran out of memory later in training",
     "*": "* larger batches meet a kernel's limit, not the memory's",
 }
 
@@ -64,7 +64,7 @@ def list_results(
     from hpo_batch.store.queries.filters import split_params
     from hpo_batch.store.queries.results import FIELDS
 
-    opened = open_store(store)
+    opened, params = open_store(store), split_params(param)
     size = limit or (_TABLE_ROWS if output_format is Format.TABLE else _DATA_ROWS)
     skipped = offset + (page - 1) * size
     if reverse:
@@ -73,7 +73,7 @@ def list_results(
     found = opened.results(
         **labels,  # type: ignore[arg-type]
         signature=signature,
-        params=split_params(param),
+        params=params,
         since=since,
         until=until,
         search=" ".join(search or ()),
@@ -90,9 +90,8 @@ def list_results(
         output.hint(f"Rows {skipped + 1} to {skipped + size}. For more: --page {page + 1}, or --all.")
     elif not found:
         typed = labels | {"name": name or " ".join(search or ()) or None}
-        output.hint(
-            why_nothing(opened, typed, "This page is past the end." if skipped else "No result matches.")
-        )
+        lead = "This page is past the end." if skipped else "No result matches."
+        output.hint(why_nothing(opened, typed, lead, list(params)))
 
 
 def fits(
@@ -117,11 +116,14 @@ def fits(
     cards = [
         card for card in open_store(store).fits(model, wanted) if card.basis == "measured" or not measured
     ]
-    output.print_records(cards, output_format, FIELDS, _CARD_COLUMNS)
+    is_mixed = len({card.signature for card in cards}) > 1
+    output.print_records(cards, output_format, FIELDS, [*_CARD_COLUMNS, *[SIGNATURE_COLUMN] * is_mixed])
     bases = {card.basis for card in cards}
     if not cards:
         output.hint(f"No card is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
     elif output_format is Format.TABLE:
+        if is_mixed:
+            output.say("The signatures differ, as cards make them do. A change to the step would, too.")
         if "hint" in bases:
             output.say("A hint really ran, but its trace was inexact, so your step may differ from it.")
         if "estimated" in bases:
@@ -166,19 +168,26 @@ def stats(
         output.hint(why_nothing(opened, labels, "Nothing matches."))
 
 
-def why_nothing(store: "Store", labels: Mapping[str, str | None], lead: str) -> str:
+def why_nothing(
+    store: "Store", labels: Mapping[str, str | None], lead: str, params: Sequence[str] = ()
+) -> str:
     from hpo_batch.store.queries.lookup import explain_no_match
 
-    return explain_no_match(store.database, labels, lead)
+    return explain_no_match(
+        store.database, [*labels.items(), *(("parameter", name) for name in params)], lead
+    )
 
 
 def _mark(result: Record) -> str:
     return "!" if result.late_oom_batch else "*" if result.bound == "kernel" else ""
 
 
+SIGNATURE_COLUMN: Column[Record] = Column(
+    "signature", lambda row: row.signature[: words.SHORT_SIGNATURE], is_figure=True
+)
 _RESULT_COLUMNS: list[Column[Record]] = [
     Column("model", words.title),
-    Column("signature", lambda row: row.signature[: words.SHORT_SIGNATURE], is_figure=True),
+    SIGNATURE_COLUMN,
     Column("device", lambda row: words.short_device(row.device)),
     Column("max batch", lambda row: f"{words.batch_in_words(row)}{_mark(row)}", is_figure=True),
     Column("peak", words.measured_peak, is_figure=True),

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hpo_batch.cli import options, output
-from hpo_batch.cli.ask import open_store, why_nothing
+from hpo_batch.cli.ask import SIGNATURE_COLUMN, open_store, why_nothing
 from hpo_batch.cli.output import Column, Format, counted
 from hpo_batch.errors import UsageError
 from hpo_batch.store.queries import words
@@ -22,13 +22,8 @@ def export(
 ) -> None:
     """Write the whole store as JSON Lines."""
     destination = _either(file, output_file, "file") or "-"
-    try:
-        counts = open_store(store).export(sys.stdout if destination == "-" else destination)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UsageError(f"Cannot export to standard output: {error.strerror}.") from None
+    # As a path, /dev/stdout would replace the file to which the shell is appending.
+    counts = open_store(store).export(sys.stdout if destination in ("-", "/dev/stdout") else destination)
     parts = [counted(counts[table], table[:-1]) for table in ("models", "observations", "answers")]
     place = "" if destination == "-" else f" to {destination}"
     output.hint(f"Exported {parts[0]}, {parts[1]} and {parts[2]}{place}.")
@@ -95,8 +90,8 @@ def _either(argument: str | None, option: str | None, what: str) -> str | None:
 
 
 _LOSS_COLUMNS: list[Column[Record]] = [
-    Column("model", words.title),
-    Column("signature", lambda loss: loss.signature[: words.SHORT_SIGNATURE], is_figure=True),
+    Column("model", lambda loss: ", ".join([words.title(loss), *loss.other_names])),
+    SIGNATURE_COLUMN,
     Column("device", lambda loss: words.short_device(loss.device)),
     Column("observations", lambda loss: loss.observations, is_figure=True),
     Column("answers", lambda loss: loss.answers, is_figure=True),

@@ -11,6 +11,7 @@ from hpo_batch.cli import options, output
 from hpo_batch.cli.ask import open_store
 from hpo_batch.cli.output import Column, Format
 from hpo_batch.errors import UsageError
+from hpo_batch.records import Origin
 from hpo_batch.store.queries import words
 from hpo_batch.store.queries.record import Record
 from hpo_batch.units import format_bytes, parse_budget
@@ -44,13 +45,13 @@ def probe(
     if budget is not None:
         parse_budget(budget, "--budget")  # before the seconds that torch takes to import
     with working(f"Loading {target}") as stage:
-        from hpo_batch.probe.prober import Prober
+        from hpo_batch.probe.prober import Prober, find_limit
 
         settings: dict[str, Any] = {"margin": margin, "isolation": isolation, "timeout": timeout}
         prober = Prober(store=opened, device=device, budget=budget, **settings)
         work = _workload(target, param)
         stage(f"Probing {work.name or target}")
-        limit = prober.probe(work, up_to)
+        limit = find_limit(prober, work, up_to, Origin(params=_params(param)))
     found = {"name": work.name, "device": str(prober.device), **asdict(limit)}
     tried = ", ".join(map(str, limit.attempts)) or "none was needed"
     more = {"budget": format_bytes(limit.budget_bytes), "signature": limit.signature, "attempts": tried}
@@ -154,9 +155,14 @@ def _card(gpu: str | None, budget: str | None) -> str:
 
 def _workload(target: str, pairs: Sequence[str] | None) -> "Workload":
     from hpo_batch.cli.targets import Target
+
+    return Target(target).at(_params(pairs))
+
+
+def _params(pairs: Sequence[str] | None) -> dict[str, Any]:
     from hpo_batch.store.queries.filters import split_params
 
-    return Target(target).at({name: _typed(value) for name, value in split_params(pairs).items()})
+    return {name: _typed(value) for name, value in split_params(pairs).items()}
 
 
 def _print_one(found: dict[str, Any], output_format: Format, fields: dict[str, Any]) -> None:

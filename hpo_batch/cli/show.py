@@ -54,7 +54,7 @@ def _print(one: Record) -> None:
     output.print_fields({"signature": one.signature, **words.model_in_words(one)})
     for result in one.results:
         output.heading(f"Limit under a budget of {format_bytes(result.budget_bytes)}", gap=True)
-        output.print_fields(words.result_in_words(result))
+        output.print_fields(words.result_in_words(result, one))
     if one.observations:
         output.heading("Observations (measured)", gap=True)
         output.print_table(one.observations, _OBSERVATION_COLUMNS)

@@ -79,16 +79,20 @@ class Prober:
             WorkloadError: The workload is at fault, whatever the size.
             DeviceBusy: Others held the memory for longer than we wait.
         """
-        chosen = None if up_to is None else positive_int(up_to, "up_to")
+        return find_limit(self, work, up_to, Origin())
 
-        def ask(inquiry: Inquiry) -> Limit:
-            ceiling = chosen or inquiry.bench.default_up_to
-            finding = find_within_data(inquiry, Task(), ceiling, is_required=False)
-            limit = inquiry.limit(finding, find_eval_batch(inquiry, work, finding, ceiling))
-            (inquiry.accept if limit.max_batch else inquiry.refuse)(limit, limit.peak_bytes)
-            return limit
 
-        return inquire(self._settings, work, Origin(), ask)
+def find_limit(prober: Prober, work: Workload, up_to: int | None, origin: Origin) -> Limit:
+    chosen = None if up_to is None else positive_int(up_to, "up_to")
+
+    def ask(inquiry: Inquiry) -> Limit:
+        ceiling = chosen or inquiry.bench.default_up_to
+        finding = find_within_data(inquiry, Task(), ceiling, is_required=False)
+        limit = inquiry.limit(finding, find_eval_batch(inquiry, work, finding, ceiling))
+        (inquiry.accept if limit.max_batch else inquiry.refuse)(limit, limit.peak_bytes)
+        return limit
+
+    return inquire(settings_of(prober), work, origin, ask)
 
 
 def settings_of(prober: Prober | None) -> Settings:

@@ -23,6 +23,7 @@ from hpo_batch.web import chart
 _PAGE_ROWS = 50
 _MOST_API_ROWS = 10_000
 _MOST_ENVIRONMENTS = len(chart.COLOURS)
+_LINK_FILTERS = ("name", "gpu", "signature", "param", "study", "host", "user", "version", "since", "until")
 _STATUS: dict[type[Exception], int] = {UnknownModel: 404, NoStore: 404, AmbiguousModel: 409, UsageError: 400}
 _HEADERS = {
     # No script at all, and nothing from anywhere. The styles are inline, as are the chart's.
@@ -107,7 +108,9 @@ def index(
     request: Request, store: OpenStore, wanted: Filters, page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
     found = store.results(**wanted, limit=_PAGE_ROWS + 1, offset=(page - 1) * _PAGE_ROWS)
-    labels = {"name": wanted.get("search") or wanted.get("name")}
+    labels = [("name", wanted.get("search") or wanted.get("name"))]
+    # The filters that a link brought, and that the search form has no field for.
+    narrowed = [pair for pair in request.query_params.multi_items() if pair[1] and pair[0] in _LINK_FILTERS]
 
     def link(**changes: object) -> str:
         kept = [pair for pair in request.query_params.multi_items() if pair[0] not in (*changes, "page")]
@@ -121,6 +124,7 @@ def index(
         advice=None if found else explain_no_match(store.database, labels, "No result matches."),
         page=page,
         wanted=wanted,
+        narrowed=narrowed,
         link=link,
     )
 

@@ -77,6 +77,7 @@ def test_probe_measures_stores_and_then_hits(cli, project, monkeypatch):
     monkeypatch.chdir(project)
     params = ["-p", "width=1024", "-p", "batch_size=4"]
     again = cli("probe", "cli_train:workload", "--budget", "16MiB", *params).out
+    assert len(cli("list", *params, "-f", "json").json) == 1
     assert f"at most {limit['max_batch']} (measured)" in again and "none was needed" in again
 
 

@@ -37,6 +37,12 @@ def python(*arguments, **options):
     return subprocess.run([sys.executable, *arguments], capture_output=True, **options)
 
 
+def written_to(stdout, *command):
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    command = [sys.executable, "-m", "hpo_batch", *command]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=buffered)
+
+
 def test_json_is_what_the_python_interface_returns(cli, store):
     assert cli("list", "--format", "json").json == store.results()
     assert cli("show", "resnet", "--format", "json").json == store.show("resnet")
@@ -86,8 +92,15 @@ def test_a_table_tells_the_kinds_of_answer_apart(cli, store):
     cards = cli("fits", "resnet", 12).out
     assert re.search(r"\nT4 +16.0 GiB +12.0 GiB +measured at 12\n", cards)
     assert re.search(r"\nL4 .* ~12.0 GiB +estimated from ", cards)
-    assert [card["device"] for card in rows(cli("fits", "resnet", 12, "--measured", "-f", "csv"))] == ["T4"]
+    measured = rows(cli("fits", "resnet", 12, "--measured", "-f", "csv"))
+    assert [card["device"] for card in measured] == ["T4", "A100-80GB"]
     assert {row["basis"] for row in rows(cli("show", "resnet", "-f", "csv"))} == {"measured", "estimated"}
+
+
+def test_fits_tells_when_its_rows_rest_on_different_steps(cli, store):
+    assert "signature" not in cli("fits", "resnet", 12).out
+    save(store, probed("0e" * 32, LONG_CARD, 30, name="resnet"))
+    assert re.search(r"measured at 30 +0e0e0e0e\n", cli("fits", "resnet", 12).out)
 
 
 def test_show_has_the_curve_the_breakdown_the_observations_and_the_provenance(cli, store):
@@ -144,11 +157,16 @@ def test_an_empty_store_and_a_mistyped_name_get_a_helpful_line(cli, tmp_path):
     assert (ran.json, "no store" in ran.err, "hpo-batch probe" in ran.err) == ([], True, True)
     assert cli("list", "--format", "csv").out.startswith("signature,name,device,")
     assert "no store" in cli("stats").err
+    assert "hpo-batch probe" in cli("show", "resnet").err
     assert list(tmp_path.iterdir()) == []
     store = lab.fill(None)
     assert "Did you mean 'resnet'?" in cli("list", "--name", "resnte").err
     assert "Did you mean 'search'?" in cli("stats", "--study", "saerch").err
     assert "There is no" not in cli("list", "--name", "bert", "--gpu", "t4").err
+    assert "no parameter 'widht'. Did you mean 'width'?" in cli("list", "-p", "lr=1", "-p", "widht=256").err
+    for name in ("alexnet", "convnet", "net"):
+        save(store, probed("0e" * 32, LONG_CARD, 7, name=name))
+    assert cli("list", "--name", "net", "--gpu", "t4").err == "No result matches.\n"
     assert "past the end" in cli("list", "--page", 9).err
     store.forget(host="*", yes=True)
     assert "is empty" in cli("list").err
@@ -158,6 +176,7 @@ def test_an_empty_store_and_a_mistyped_name_get_a_helpful_line(cli, tmp_path):
     ("command", "cause"),
     [
         ("show restnet", "Did you mean 'resnet'"),
+        ("show f1", "needs 4 characters"),
         ("fits resnet", "Give one batch size"),
         ("list --param width", "NAME=VALUE"),
         ("list --since soon", "not a date"),
@@ -196,6 +215,18 @@ def test_forget_waits_to_be_told(cli, store):
     assert "nothing to forget" in cli("forget", "--older-than", "5y", "--yes").err
 
 
+def test_every_name_of_one_step_is_shown_and_finds_it(cli):
+    for name in ("first", "second", None):
+        save(None, probed("0e" * 32, LONG_CARD, 7, name=name))
+    assert "first, second" in cli("forget", "second").out
+    assert re.findall(r"asked as +(.*)", cli("show", "second").out) in (
+        ["first", "(Net)"],
+        ["(Net)", "first"],
+    )
+    assert "(Net)" in cli("list").out
+    assert cli("show", "(Net)").code == 0
+
+
 def test_export_and_import_through_files_and_a_pipe(cli, store, tmp_path):
     assert "4 models, 7 observations and 5 answers" in cli("export", tmp_path / "all.jsonl").err
     piped = cli("export").out
@@ -229,12 +260,20 @@ print("imported:", sorted(heavy & set(sys.modules)))
 def test_a_reader_that_leaves_early_causes_no_noise(store):
     reading, writing = os.pipe()
     os.close(reading)
-    for command in (["export"], ["list", "-f", "json"]):
-        ran = subprocess.run(
-            [sys.executable, "-m", "hpo_batch", *command], stdout=writing, stderr=subprocess.PIPE
-        )
-        assert ran.stderr == b""
+    for command in (["export"], ["stats", "-f", "json"]):
+        assert written_to(writing, *command).stderr == ""
     os.close(writing)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's devices")
+def test_a_full_disk_is_one_message_and_an_appended_export_keeps_what_was_there(store, tmp_path):
+    with open("/dev/full", "w") as full:
+        ran = written_to(full, "list", "-f", "csv")
+    assert (ran.returncode, ran.stderr) == (1, "Error: [Errno 28] No space left on device\n")
+    (tmp_path / "all.jsonl").write_text("earlier\n")
+    with open(tmp_path / "all.jsonl", "a") as appended:
+        written_to(appended, "export", "/dev/stdout")
+    assert (tmp_path / "all.jsonl").read_text().startswith("earlier\n{")
 
 
 def test_every_command_takes_a_store_and_has_help(cli):
