@@ -34,17 +34,23 @@ def stands_for(training: DataLoader[Any], validation: object) -> bool:
         return False
     if isinstance(validation.dataset, torch.utils.data.IterableDataset) or not len(validation):
         return False
-    ours, theirs = (open_feed(loader).heaviest_shapes for loader in (training, validation))
+    ours, theirs = (_heaviest_shapes(loader) for loader in (training, validation))
     return ours.keys() == theirs.keys() and all(
         len(shape) == len(ours[part]) and all(map(int.__le__, shape, ours[part]))
         for part, shape in theirs.items()
     )
 
 
-def lowered_eval_batch(plan: Plan, wanted: int, eval_size: int, too_big: str) -> int | None:
+def _heaviest_shapes(loader: DataLoader[Any]) -> dict[str, tuple[int, ...]]:
+    """What a collator drops, such as the raw text, never reaches the device."""
+    shapes = open_feed(loader).heaviest_shapes
+    return {part: shape for part, shape in shapes.items() if part.startswith("collated")} or dict(shapes)
+
+
+def lowered_eval_batch(plan: Plan, eval_size: int, too_big: str) -> int | None:
     """A smaller validation batch, if the user's is known not to fit and we may change it."""
     most = plan.limit.eval_batch
-    if most is None or most >= min(wanted, eval_size):  # nothing above `wanted` was probed
+    if most is None or most >= eval_size:
         return None
     if most and too_big != "prune":
         return most

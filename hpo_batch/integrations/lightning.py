@@ -21,8 +21,7 @@ from hpo_batch.integrations.lightning_setup import Fit, set_up, with_batch_size
 from hpo_batch.integrations.lightning_step import Rehearsal
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study.check import TooBig
-from hpo_batch.study.check import check as check_workload
+from hpo_batch.study.check import TooBig, check_with_validation
 from hpo_batch.workload.workload import Workload
 
 __all__ = ["check", "workload"]
@@ -49,7 +48,7 @@ def workload(
     ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`.
     """
     fit = _checked_fit(trainer, model, train_dataloaders, val_dataloaders, datamodule)
-    return _workload(fit, weight=weight, split=split, name=name)
+    return _workload(fit, may_split=False, weight=weight, split=split, name=name)
 
 
 def check(
@@ -74,7 +73,8 @@ def check(
     """
     fit = _checked_fit(trainer, model, train_dataloaders, val_dataloaders, datamodule)
     prober = prober_for(trainer.strategy.root_device, prober)
-    work, wanted = _workload(fit, weight=weight, split=split, name=name), fit.training.batch_size
+    work = _workload(fit, may_split=too_big == "split", weight=weight, split=split, name=name)
+    wanted = fit.training.batch_size
     if wanted is None:
         raise InvalidWorkload(
             "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
@@ -86,14 +86,15 @@ def check(
             'Pass too_big="shrink" or "prune".'
         )
     amendments = Amendments.afresh(trainer)
-    plan = check_workload(trial, work, wanted, too_big, prober)
+    eval_size = fit.validation.batch_size if work.evaluate else 0
+    plan = check_with_validation(trial, work, wanted, too_big, prober, eval_size)
     if plan.accumulation_steps > 1:
         internals.split_batches(
             trainer, amendments, partial(weighted_chunks, work, most=plan.micro_batch_size)
         )
     elif plan.batch_size < wanted:
         internals.edit_loader(trainer, amendments, "train", partial(with_batch_size, plan.batch_size))
-    if work.evaluate and (size := lowered_eval_batch(plan, wanted, fit.validation.batch_size, too_big)):
+    if size := lowered_eval_batch(plan, eval_size, too_big):
         internals.edit_loader(trainer, amendments, "val", partial(with_batch_size, size))
     return plan
 
@@ -104,17 +105,24 @@ def _checked_fit(trainer: Any, model: Any, training: Any, validation: Any, datam
         raise InvalidWorkload(
             f"The trainer uses {type(trainer.strategy).__name__}. {DISTRIBUTED} Pass it devices=1."
         )
+    fit = set_up(trainer, model, training, validation, datamodule)
+    has_frozen_weights = not all(parameter.requires_grad for parameter in fit.model.parameters())
     for callback in trainer.callbacks:
+        if has_frozen_weights and isinstance(callback, pl.callbacks.BaseFinetuning):
+            warn(
+                f"{type(callback).__name__} may unfreeze layers, and the probe runs no callbacks. Check the "
+                "model with those layers trainable, and freeze them in freeze_before_training."
+            )
         if _CALLBACKS_THAT_HOLD_WEIGHTS.intersection(kind.__name__ for kind in type(callback).__mro__):
             warn(
                 f"{type(callback).__name__} keeps a copy of the weights, and the probe runs no callbacks. "
                 "Lower the budget by that much."
             )
-    return set_up(trainer, model, training, validation, datamodule)
+    return fit
 
 
-def _workload(fit: Fit, **options: Any) -> Workload:
-    rehearsal = Rehearsal(fit)
+def _workload(fit: Fit, *, may_split: bool, **options: Any) -> Workload:
+    rehearsal = Rehearsal(fit, may_split=may_split)
     is_validated = fit.validation is not None and stands_for(fit.training, fit.validation)
     return Workload(
         fit.model,

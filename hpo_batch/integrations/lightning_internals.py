@@ -2,10 +2,14 @@
 
 import copy
 import numbers
+import shutil
+import tempfile
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 from unittest import mock
@@ -15,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from hpo_batch.errors import UsageError
 from hpo_batch.integrations.amendments import Amendments
+from hpo_batch.integrations.lightning_outputs import JoinedOutputs
 from hpo_batch.workload.batch import map_tensors
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -54,6 +59,10 @@ class Settings:
     accumulates: bool
     has_logger: bool
     arguments: dict[str, Any]
+    folder: str = field(default_factory=partial(tempfile.mkdtemp, prefix="hpo-batch-"))  # for what hooks save
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
     @classmethod
     def of(cls, trainer: Any) -> "Settings":
@@ -88,20 +97,20 @@ class Settings:
     def autocast(self) -> torch.dtype | None:
         return _AUTOCAST.get(self.precision.precision)
 
-    def quiet_trainer(self, device: torch.device) -> Any:
+    def quiet_trainer(self, device: torch.device, folder: str) -> Any:
         precision = copy.copy(self.precision)
         if hasattr(precision, "device"):
             precision.device = device.type
         pl = self.package
-        alone = import_module(
-            f"{pl.__name__}.plugins.environments"
-        ).LightningEnvironment()  # also under Slurm
+        environments = import_module(f"{pl.__name__}.plugins.environments")
+        folders = dict.fromkeys(("log_dir", "root_dir", "save_dir"), folder)
+        logger = type("DummyLogger", (pl.loggers.logger.DummyLogger,), folders)
         with mock.patch.object(pl.utilities.rank_zero.rank_zero_module.log, "disabled", True):
             return self.kind(
                 accelerator=device.type,
                 devices=1 if device.index is None else [device.index],
-                plugins=[precision, alone],
-                logger=pl.loggers.logger.DummyLogger() if self.has_logger else False,
+                plugins=[precision, environments.LightningEnvironment()],  # also under Slurm
+                logger=logger() if self.has_logger else False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
@@ -113,7 +122,8 @@ class Stage:
     """A module attached to a trainer of our own, whose loops we run one batch at a time."""
 
     def __init__(self, settings: Settings, model: Any, datamodule: Any, device: torch.device) -> None:
-        self.trainer = trainer = settings.quiet_trainer(device)
+        self._folder = tempfile.mkdtemp(dir=settings.folder)
+        self.trainer = trainer = settings.quiet_trainer(device, self._folder)
         self.device, self._pl = device, settings.package
         self.module = self._pl.utilities.compile._maybe_unwrap_optimized(model)
         self._loop, self._call = trainer.fit_loop.epoch_loop, self._pl.trainer.call
@@ -137,14 +147,17 @@ class Stage:
         if self.trainer.datamodule is not None:
             self.trainer.datamodule.trainer = None
 
-    def start(self, batch_size: int) -> list[torch.optim.Optimizer]:
+    def start(self, batch_size: int, loaders: dict[str, Any]) -> list[torch.optim.Optimizer]:
+        """`loaders` has those that the module looks into, by the trainer's names for them."""
         trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
         for part in self.module.modules():
             if isinstance(part, self._pl.LightningModule):
                 vars(part).update(_device=self.device, log=self._log)
         loader: DataLoader[int] = DataLoader(range(batch_count * batch_size), batch_size)  # type: ignore[arg-type]
-        trainer.fit_loop._combined_loader = self._pl.utilities.CombinedLoader(loader)
-        trainer.fit_loop.max_batches = batch_count
+        for loop, name in ((trainer.fit_loop, "train_dataloader"), (self._loop.val_loop, "val_dataloaders")):
+            loop._combined_loader = self._pl.utilities.CombinedLoader(loaders.get(name, loader))
+        trainer.fit_loop.max_batches, self._loop.val_loop._max_batches = batch_count, [batch_count]
+        trainer._default_root_dir = self._folder
         trainer.strategy.setup_optimizers(trainer)
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self.hook(hook)
@@ -227,7 +240,7 @@ def split_batches(
         zero_grad, backward = whole._zero_grad_fn, whole._backward_fn
 
         def run_chunks(*_: Any, **__: Any) -> Any:
-            losses, result = [], None
+            losses, outputs, result = [], JoinedOutputs(), None
             for turn, (chunk, share) in enumerate(cut(arguments["batch"])):
                 result, chunk = None, transfer(chunk)
                 trainer._results.batch, trainer._results.batch_size = chunk, None  # self.log weighs by it
@@ -238,8 +251,9 @@ def split_batches(
                     dtype = torch.promote_types(result.loss.dtype, torch.float32)
                     backward(result.closure_loss.to(dtype) * share)
                     losses.append(result.loss.to(dtype) * share)
+                    outputs.add(result.extra, chunk, share)
             assert result is not None
-            result.loss = torch.stack(losses).sum(0) if losses else None
+            result.loss, result.extra = torch.stack(losses).sum(0) if losses else None, outputs.whole()
             return result
 
         whole.closure = torch.enable_grad()(run_chunks)

@@ -1,5 +1,6 @@
 """Lightning's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
 
+import copy
 from collections.abc import Iterator
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -10,40 +11,55 @@ from torch.optim import Optimizer
 
 from hpo_batch.integrations import lightning_internals as internals
 from hpo_batch.integrations.lightning_internals import Stage
+from hpo_batch.integrations.lightning_outputs import per_sample
 from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
+from hpo_batch.workload.batch import tensors_of
 
 if TYPE_CHECKING:
     from hpo_batch.integrations.lightning_setup import Fit
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
+_PARTS_OF_A_LOADER = {"dataset", "sampler", "batch_sampler"}
+_MOST_SKIPPED = 16
 
 
 class Rehearsal:
-    """Attributes:
-    has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
+    """Args:
+        may_split: Leave room for the whole batch's outputs, which a split fit gathers from its chunks.
+
+    Attributes:
+        has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
     """
 
-    def __init__(self, fit: "Fit") -> None:
+    def __init__(self, fit: "Fit", *, may_split: bool) -> None:
         pl, module = fit.settings.package, internals.uncompiled(fit.model)
         is_custom = internals.overrides(pl, module, "backward")
         self.has_plain_backward = module.automatic_optimization and not is_custom
         self._settings, self._batch_size = fit.settings, fit.training.batch_size or 1
-        # A data module holds the data sets, so it travels only if the step needs it.
+        # A data module and the loaders hold the data sets, so they travel only if the step needs them.
+        names = _names_used_by(module)
         has_hooks = any(internals.overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
-        self._datamodule = fit.datamodule if has_hooks or "datamodule" in _names_used_by(module) else None
+        self._datamodule = fit.datamodule if has_hooks or "datamodule" in names else None
+        self._loaders = {
+            name: _idle(loader)
+            for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", fit.validation))
+            if name in names and names & _PARTS_OF_A_LOADER and loader is not None
+        }
+        self._may_split = may_split
         self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
         self._stage: Any = None
         self._trained = self._validated = 0
         self._batch: Any = None
         self._outputs: Any = None
+        self._gathered: torch.Tensor | None = None
 
     def start(self, model: nn.Module) -> Optimizer | list[Optimizer]:
         device = device_of(model)
         for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
             part.training = name not in self._in_eval_mode
         self._stage = Stage(self._settings, model, self._datamodule, device)
-        optimizers: list[Optimizer] = self._stage.start(self._batch_size)
+        optimizers: list[Optimizer] = self._stage.start(self._batch_size, self._loaders)
         if self.has_plain_backward:
             return driven_by(optimizers[0], step=self._update, zero_grad=self._zero_grad)
         return optimizers
@@ -51,10 +67,14 @@ class Rehearsal:
     def loss(self, model: nn.Module, batch: Any) -> Any:
         require_started(self._stage)
         with own_precision(self._stage.device):
-            self._begin(batch)
-            loss, self._outputs = self._stage.forward(self._batch, self._trained)
-            if loss is not None:
-                self._stage.hook("on_before_backward", loss)
+            for _ in range(_MOST_SKIPPED):
+                self._begin(batch)
+                loss, self._outputs = self._stage.forward(self._batch, self._trained)
+                if loss is not None:
+                    self._stage.hook("on_before_backward", loss)
+                    self._leave_room_for_outputs()
+                    break
+                self._end()  # a step that returns None skips its batch
         return loss
 
     def step(self, model: nn.Module, batch: Any, optimizers: object) -> None:
@@ -82,9 +102,15 @@ class Rehearsal:
         self._batch = self._stage.transfer(batch)
         self._stage.hook("on_train_batch_start", self._batch, self._trained)
 
+    def _leave_room_for_outputs(self) -> None:
+        if self._may_split and self._gathered is None and (rows := per_sample(self._outputs, self._batch)):
+            samples = min(part.shape[0] for part in tensors_of(self._batch) if part.ndim)
+            size_bytes = sum(part.nbytes for part in rows.values()) // samples * self._batch_size
+            self._gathered = torch.empty(size_bytes, dtype=torch.uint8, device=self._stage.device)
+
     def _end(self) -> None:
         self._stage.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
-        self._batch = self._outputs = None
+        self._batch = self._outputs = self._gathered = None
         self._trained += 1
 
     def _zero_grad(self) -> None:
@@ -95,6 +121,8 @@ class Rehearsal:
 
     def _update(self) -> None:
         self._stage.hook("on_after_backward")
+        if self._gathered is not None:
+            self._gathered = self._gathered.clone()  # the rows are concatenated
         done: list[torch.Tensor] = [self._outputs["loss"]]
 
         def closure() -> Any:
@@ -103,6 +131,14 @@ class Rehearsal:
 
         self._stage.optimizer_step(self._trained, closure)
         self._end()
+
+
+def _idle(loader: Any) -> Any:
+    """Without the persistent workers of an earlier fit."""
+    if getattr(loader, "_iterator", None) is not None:
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return loader
 
 
 def _names_used_by(module: nn.Module) -> set[str]:

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from optuna.trial import BaseTrial
+from torch.utils.data import IterableDataset
 
-from hpo_batch.errors import InvalidWorkload, UsageError
+from hpo_batch.errors import InvalidWorkload, UsageError, warn
 from hpo_batch.integrations.admission import (
     DISTRIBUTED,
     lowered_eval_batch,
@@ -19,13 +20,13 @@ from hpo_batch.integrations.amendments import Amendments
 from hpo_batch.integrations.extras import require
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study.check import TooBig
-from hpo_batch.study.check import check as check_workload
+from hpo_batch.study.check import TooBig, check_with_validation
 from hpo_batch.study.guard import guard
 from hpo_batch.workload.untouched import generators_kept
 from hpo_batch.workload.workload import Workload
 
-require("transformers", "transformers")
+# Earlier releases apply a trial's hp_space before they build its model.
+require("transformers", "transformers", oldest=(5, 3))
 require("transformers", "accelerate")
 
 from transformers import Trainer  # noqa: E402
@@ -150,7 +151,8 @@ def _workload(trainer: Trainer, model: Any, *, is_prepared: bool, weight: Any, *
     twin = internals.understudy(trainer, model)
     with generators_kept():
         training, validation = internals.loaders_of(twin, trainer.train_dataset, trainer.eval_dataset)
-    rehearsal = Rehearsal(twin, is_prepared=is_prepared)
+    is_stream = isinstance(training.dataset, IterableDataset)
+    rehearsal = Rehearsal(twin, is_prepared=is_prepared, is_stream=is_stream)
     # How long a generated answer gets depends on the weights, so a few steps cannot vouch for it.
     is_validated = not getattr(twin.args, "predict_with_generate", False) and stands_for(training, validation)
     return Workload(
@@ -175,13 +177,19 @@ def _admit(
             'Pass too_big="shrink" or "prune".'
         )
     amendments = Amendments.afresh(trainer)
-    wanted = trainer.args.per_device_train_batch_size
-    plan = check_workload(trial, work, wanted, too_big, prober)
+    wanted = internals.batch_size_of(trainer)
+    if wanted != trainer.args.per_device_train_batch_size and not trainer.args.auto_find_batch_size:
+        warn(
+            f"The Trainer trains at batch {wanted}, which it was made with, and ignores a later change of "
+            "per_device_train_batch_size. Make a new Trainer for another size."
+        )
+    wanted_eval = trainer.args.per_device_eval_batch_size
+    plan = check_with_validation(trial, work, wanted, too_big, prober, wanted_eval)
     if plan.accumulation_steps > 1:
         internals.split_batches(
             trainer, amendments, partial(weighted_chunks, work, most=plan.micro_batch_size)
         )
-    eval_size = lowered_eval_batch(plan, wanted, trainer.args.per_device_eval_batch_size, too_big)
+    eval_size = lowered_eval_batch(plan, wanted_eval, too_big)
     if eval_size or plan.batch_size < wanted:
         trainer.args = copy.copy(trainer.args)  # other trainers may share the original
     if plan.batch_size < wanted:

@@ -90,9 +90,16 @@ def shifts_labels(trainer: Trainer) -> bool:
     """The Trainer's own flag misses the causal models that name no loss type, as GPT-2."""
     if getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
         return False
-    names = {kind.__name__ for kind in type(trainer.model).__mro__}
+    is_adapter = hasattr(trainer.model, "get_base_model")  # as peft's models are
+    model = trainer.model.get_base_model() if is_adapter else trainer.model
+    names = {kind.__name__ for kind in type(model).__mro__}
     is_causal = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
     return is_causal or getattr(trainer, "_loss_shifts_labels", False)
+
+
+def batch_size_of(trainer: Trainer) -> int:
+    """The Trainer copies it from its arguments when it is made, and misses a later change to them."""
+    return int(trainer._train_batch_size)
 
 
 def set_batch_size(trainer: Trainer, amendments: Amendments, size: int) -> None:

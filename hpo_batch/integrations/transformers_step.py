@@ -7,7 +7,7 @@ import torch
 from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.optim import Optimizer
-from transformers import Trainer
+from transformers import Trainer, get_constant_schedule
 
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.integrations import transformers_internals as internals
@@ -37,18 +37,19 @@ class LabelCount:
 class Rehearsal:
     """Args:
         is_prepared: `train` has already done its part to the model, as it has within a search.
+        is_stream: The data set is iterable, so accelerate concatenates each batch into a copy.
 
     Attributes:
         has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
     """
 
-    def __init__(self, twin: Trainer, *, is_prepared: bool) -> None:
+    def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool) -> None:
         self.has_plain_backward = getattr(twin.training_step, "__func__", None) is Trainer.training_step
         self.autocast = (
             _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
         )
         self.label_count = LabelCount(internals.shifts_labels(twin))
-        self._trainer, self._is_prepared = twin, is_prepared
+        self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
         self._passes = twin.args.gradient_accumulation_steps
         self._model: Any = None
         self._batch_bytes = 0
@@ -67,6 +68,7 @@ class Rehearsal:
             backend = args.torch_compile_backend or "inductor"
             self._model = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
         trainer.create_optimizer()
+        trainer.lr_scheduler = get_constant_schedule(trainer.optimizer)  # a subclass may log its rate
         if hasattr(trainer.optimizer, "train"):  # schedule-free optimizers
             trainer.optimizer.train()
         return driven_by(trainer.optimizer, step=self._update, zero_grad=lambda: None)
@@ -95,7 +97,7 @@ class Rehearsal:
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
         is_on_host = self._trainer.args.device.type == "cpu"  # where the loader reads one batch ahead
         self._waiting = None
-        self._waiting = self._room_for(self._passes - 1 + is_on_host)
+        self._waiting = self._room_for(self._passes - 1 + is_on_host + self._is_stream)
         count = self._trainer.get_batch_samples(iter([batch]), 1, self._trainer.args.device)[1]
         # A real split gives each chunk a count in proportion to its weight.
         return None if count is None else self.label_count(batch)

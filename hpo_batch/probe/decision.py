@@ -52,17 +52,20 @@ def decide(
     sizes: Sequence[int],
     *,
     split: bool = False,
+    eval_size: int = 0,
     origin: Origin = _NOBODY,
     memo: TraceMemo | None = None,
 ) -> Decision:
     """Args:
     sizes: The acceptable batch sizes, ascending. The last is the one wanted.
     split: Whether the wanted size may be trained in chunks.
+    eval_size: A validation batch to probe too, if it is larger than the wanted size.
     """
     settings, started = replace(settings_of(prober), memo=memo), time.perf_counter()
     if split and getattr(work, "step", None):
         raise UsageError('too_big="split" needs a workload with loss=, since a custom step= cannot be split.')
-    decision = inquire(settings, work, origin, partial(_decide, work=work, sizes=sizes, split=split))
+    ask = partial(_decide, work=work, sizes=sizes, split=split, eval_size=eval_size)
+    decision = inquire(settings, work, origin, ask)
     return replace(decision, seconds=time.perf_counter() - started)
 
 
@@ -108,7 +111,7 @@ def held_bytes(prober: Prober | None, expected_bytes: int | None = None) -> int:
     return device.held_bytes()
 
 
-def _decide(inquiry: Inquiry, work: Workload, sizes: Sequence[int], split: bool) -> Decision:
+def _decide(inquiry: Inquiry, work: Workload, sizes: Sequence[int], split: bool, eval_size: int) -> Decision:
     wanted = sizes[-1]
     whole = find_within_data(inquiry, Task(), wanted, is_required=True)
     if whole.max_batch == wanted:
@@ -122,7 +125,7 @@ def _decide(inquiry: Inquiry, work: Workload, sizes: Sequence[int], split: bool)
     draft = Decision(
         outcome="fits",
         plan=None,
-        limit=inquiry.limit(whole, find_eval_batch(inquiry, work, whole, wanted)),
+        limit=inquiry.limit(whole, find_eval_batch(inquiry, work, whole, max(wanted, eval_size))),
         need_bytes=0,
         wanted_bytes=whole.peak_bytes if whole.max_batch == wanted else _over(inquiry, whole, wanted),
         message="",

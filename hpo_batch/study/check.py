@@ -16,7 +16,7 @@ from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.probes import TrialProbes, public_attrs
 from hpo_batch.study.recipe import checked_prober
 from hpo_batch.study.report import OUTCOME
-from hpo_batch.study.sizes import sizes_up_to
+from hpo_batch.study.sizes import sizes_to_shrink_to, sizes_up_to
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
 
@@ -45,10 +45,22 @@ def check(
         DoesNotFit: The same, when ``trial`` is ``None``.
         DeviceBusy: Others held the memory for longer than we wait.
     """
+    return check_with_validation(trial, work, batch_size, too_big, prober, eval_size=0)
+
+
+def check_with_validation(
+    trial: BaseTrial | None,
+    work: Workload,
+    batch_size: int,
+    too_big: TooBig,
+    prober: Prober | None,
+    eval_size: int,
+) -> Plan:
+    """:func:`check` for a trainer, whose validation batch is known and may be the larger one."""
     _check_arguments(trial, work, too_big)
     wanted = positive_int(batch_size, "batch_size")
-    sizes = range(1 if too_big == "shrink" else wanted, wanted + 1)
-    return _admit(trial, work, sizes, too_big, checked_prober(prober))
+    sizes = sizes_to_shrink_to(wanted, work) if too_big == "shrink" else range(wanted, wanted + 1)
+    return _admit(trial, work, sizes, too_big, checked_prober(prober), eval_size=eval_size)
 
 
 def suggest_batch(
@@ -68,7 +80,7 @@ def suggest_batch(
 
     The sampler chooses ``<name>_request`` from a range that never changes. The largest allowed value up to
     the request that fits is recorded as ``name``, so ``best_params`` holds what really trained. A value
-    enqueued under ``name`` is never lowered. With ``trial=None`` the request is the largest allowed value.
+    fixed under ``name`` is never lowered. With ``trial=None`` the request is the largest allowed value.
     The other arguments and the errors are those of :func:`check`.
     """
     _check_arguments(trial, work, too_big)
@@ -98,15 +110,18 @@ def _admit(
     too_big: TooBig,
     prober: Prober,
     refusal_note: str = "",
+    eval_size: int = 0,
 ) -> Plan:
     if isinstance(trial, Trial):
         probes = TrialProbes(RunningTrial.of_live(trial), prober, "check")
         with probes.noting_busy(), probes.timed():
-            answer, plan = probes.ask(work, sizes, trial.params, split=too_big == "split")
+            answer, plan = probes.ask(
+                work, sizes, trial.params, split=too_big == "split", eval_size=eval_size
+            )
         probes.conclude(answer, "" if plan else refusal_note)
         decision = answer.decision
     else:
-        decision = decide(prober, work, sizes, split=too_big == "split")
+        decision = decide(prober, work, sizes, split=too_big == "split", eval_size=eval_size)
         plan = decision.plan
         if trial is not None:
             _mark_studyless(trial, decision)

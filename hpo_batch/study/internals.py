@@ -82,7 +82,7 @@ class RunningTrial:
 def given_params(trial: BaseTrial) -> dict[str, Any]:
     """What was enqueued, fixed or suggested before now."""
     if isinstance(trial, Trial):
-        return RunningTrial.of_live(trial).enqueued_params | trial.params
+        return RunningTrial.of_live(trial).settled_params
     return dict(trial._params if isinstance(trial, FixedTrial) else trial.params)
 
 

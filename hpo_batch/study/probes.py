@@ -62,12 +62,20 @@ class TrialProbes:
         self._attempts = 0
 
     def ask(
-        self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any], *, split: bool = False
+        self,
+        work: Workload,
+        sizes: Sequence[int],
+        params: Mapping[str, Any],
+        *,
+        split: bool = False,
+        eval_size: int = 0,
     ) -> tuple[Answer, Plan | None]:
         origin = Origin(
             study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
         )
-        decision = decide(self._prober, work, sizes, split=split, origin=origin, memo=self.memo)
+        decision = decide(
+            self._prober, work, sizes, split=split, eval_size=eval_size, origin=origin, memo=self.memo
+        )
         self._attempts += len(decision.limit.attempts)
         size = decision.plan.micro_batch_size if decision.plan else 0
         return Answer(replace(decision, plan=None), size, self._prober, origin), decision.plan

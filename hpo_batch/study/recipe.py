@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import cloudpickle
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import FixedTrial, FrozenTrial
+from optuna.trial import FixedTrial
 from torch import nn
 
 from hpo_batch.errors import UsageError
 from hpo_batch.probe.prober import Prober
+from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.sizes import sizes_up_to
 from hpo_batch.units import positive_int
 from hpo_batch.workload.untouched import generators_kept
@@ -33,9 +34,10 @@ class NoBatchSize(UsageError):
 class StandIn(FixedTrial):
     """A trial that writes nowhere. It answers from ``settled``, and else from ``draw``."""
 
-    def __init__(self, trial: FrozenTrial, settled: Mapping[str, Any], draw: Draw | None = None) -> None:
-        super().__init__({}, trial.number)
-        self.user_attrs.update(trial.user_attrs)
+    def __init__(self, trial: RunningTrial, settled: Mapping[str, Any], draw: Draw | None = None) -> None:
+        super().__init__({}, trial.frozen.number)
+        self.study = trial.study
+        self.user_attrs.update(trial.frozen.user_attrs)
         self.params.update(settled)
         self.drawn: dict[str, Any] = {}
         self.draw = draw

@@ -137,7 +137,7 @@ class Redraws:
             is_usable = name in preferred and contains(distribution, preferred[name])
             return preferred[name] if is_usable else draw(name, distribution)
 
-        return StandIn(self._trial.frozen, self._settled, answer)
+        return StandIn(self._trial, self._settled, answer)
 
     def _write_params(self, candidate: Candidate) -> None:
         """TPE stops sampling jointly any parameter that a pruned trial lacks."""

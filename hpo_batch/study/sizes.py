@@ -1,11 +1,15 @@
-"""The batch sizes that a parameter's distribution allows."""
+"""The batch sizes that a trial may be lowered to."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from torch import nn
+from torch.utils.data import DataLoader
 
+from hpo_batch.device.private import batch_norms
 from hpo_batch.errors import UsageError
 from hpo_batch.units import positive_int
+from hpo_batch.workload.workload import Workload
 
 
 def sizes_up_to(wanted: object, distribution: BaseDistribution, name: str) -> Sequence[int]:
@@ -22,3 +26,14 @@ def sizes_up_to(wanted: object, distribution: BaseDistribution, name: str) -> Se
         return [*sorted(size for size in choices if size < last), last]
     sizes = range(positive_int(distribution.low, f"The low end of {name!r}"), last + 1, distribution.step)
     return sizes if last in sizes else [*sizes, last]
+
+
+def sizes_to_shrink_to(wanted: int, work: Workload) -> Sequence[int]:
+    """All up to ``wanted``, but for those that end an epoch on a lone sample, on which BatchNorm raises."""
+    data, sizes = work.data, range(1, wanted + 1)
+    if isinstance(data, DataLoader):
+        data = None if data.drop_last else data.dataset
+    if not (isinstance(data, Sized) and isinstance(work.model, nn.Module) and batch_norms(work.model)):
+        return sizes
+    length = len(data)
+    return [size for size in sizes if size == wanted or length % size != 1]

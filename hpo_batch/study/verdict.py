@@ -11,7 +11,7 @@ from hpo_batch.study.recipe import Recipe, StandIn
 
 def refusal_of(recipe: Recipe, probes: TrialProbes, params: Mapping[str, Any]) -> str | None:
     """Why the trial cannot train, or ``None`` if it can. Raises ``NotYetSuggested`` if that is still open."""
-    trial = StandIn(probes.trial.frozen, params)
+    trial = StandIn(probes.trial, params)
     try:
         with probes.timed():
             answer = recipe.use(trial, lambda work: probes.ask(work, recipe.sizes(trial), trial.params)[0])

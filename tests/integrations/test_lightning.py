@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import lightning.pytorch as pl
 import optuna
 import pytest
@@ -176,15 +179,20 @@ def test_a_second_check_takes_back_the_first_plan(prober):
     assert ours.train_dataloader.batch_size == 64
 
 
-def test_validation_that_needs_more_is_lowered_or_warned_of(prober):
-    data, tight = (loader(32, count=96), loader(32, count=40)), prober(4 * MIB, margin=0.05)
+@pytest.mark.parametrize("training_size", [32, 2])
+def test_validation_that_needs_more_is_lowered_or_warned_of(prober, training_size):
+    data, tight = (
+        (loader(training_size, count=3 * training_size), loader(32, count=40)),
+        prober(4 * MIB, margin=0.05),
+    )
     ours, models = trainer(), []
     with pytest.warns(HpoBatchWarning, match="validation at batch 32 does not"):
         check(None, ours, Validated(), *data, prober=tight)
     plan = check(None, ours, Validated(), *data, too_big="split", prober=tight)
 
     assert peak_of(lambda: (models.append(Validated()), ours.fit(models[0], *data))) <= 4 * MIB
-    assert plan.micro_batch_size == 32 > plan.limit.eval_batch == max(models[0].sizes)
+    assert plan.micro_batch_size == training_size
+    assert 32 > plan.limit.eval_batch == max(models[0].sizes)
 
 
 def test_validation_on_heavier_or_other_samples_is_not_vouched_for():
@@ -215,6 +223,66 @@ def test_a_compiled_module_with_its_own_loader_is_probed_and_left_alone(prober):
     plan = check(None, trainer(), torch.compile(model, backend="eager"), prober=prober())
     assert (plan.batch_size, plan.limit.attempts) == (4, (4,))
     assert before.items() <= vars(model).items() and "training_step" not in vars(model)
+
+
+@pytest.mark.parametrize("has_logger", [True, False])
+def test_hooks_find_their_loaders_and_save_to_a_folder_that_is_thrown_away(prober, tmp_path, has_logger):
+    class Curious(Tagger):
+        def on_train_start(self):
+            Path(self.logger.log_dir if has_logger else self.trainer.log_dir, "pictures").mkdir()
+            (tmp_path / "where").write_text(self.trainer.log_dir)
+            self.shapes = {labels.shape for _, labels in self.trainer.train_dataloader.dataset}
+
+        def validation_step(self, batch, batch_idx):
+            assert len(self.trainer.val_dataloaders.dataset) == 5
+            assert batch_idx < self.trainer.num_val_batches[0]
+
+    logs = tmp_path / "logs"
+    ours = trainer(default_root_dir=logs, logger=has_logger and pl.loggers.CSVLogger(logs))
+    limit = check(None, ours, Curious(8), loader(4, count=9), loader(4, count=5), prober=prober()).limit
+    gc.collect()
+    assert limit.max_batch == limit.eval_batch == 4
+    assert not logs.exists() and not Path((tmp_path / "where").read_text()).exists()
+
+
+def test_a_step_that_skips_some_batches_is_measured_on_the_others(prober):
+    class Skipping(Tagger):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) if batch_idx % 2 else None
+
+    data = loader()
+    limit = check(None, trainer(), Skipping(), data, prober=prober()).limit
+    assert peak_of(lambda: trainer().fit(Skipping(), data)) - SCALARS <= limit.peak_bytes
+
+
+def test_a_split_fit_hands_on_the_whole_batchs_outputs_within_the_budget(prober):
+    class Module(Tagger):
+        def training_step(self, batch, batch_idx):
+            hidden = self.net[:2](batch[0]).detach()
+            return {
+                "loss": self.loss(batch),
+                "hidden": hidden,
+                "tags": batch[1].flatten(),
+                "mean": hidden.mean(),
+            }
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert len(outputs["hidden"]) == len(batch[0])
+            assert torch.equal(outputs["tags"], batch[1].flatten())
+            assert torch.allclose(outputs["mean"], outputs["hidden"].mean())
+
+    ours, data = trainer(), loader(128)
+    plan = check(None, ours, Module(), data, too_big="split", prober=prober(4 * MIB))
+    assert plan.accumulation_steps > 1
+    assert peak_of(lambda: ours.fit(Module(), data)) <= 4 * MIB
+
+
+def test_a_callback_that_unfreezes_layers_is_warned_of():
+    model, ours = Tagger(8), trainer(callbacks=[pl.callbacks.BackboneFinetuning()])
+    workload(ours, model, loader())  # nothing is frozen yet, so the probe sees the heaviest stage
+    model.net[0].requires_grad_(False)
+    with pytest.warns(HpoBatchWarning, match="BackboneFinetuning may unfreeze"):
+        workload(ours, model, loader())
 
 
 def test_a_callback_that_copies_the_weights_is_warned_of():

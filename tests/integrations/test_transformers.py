@@ -6,12 +6,14 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 import hpo_batch as hb
+from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.integrations.transformers import check, hyperparameter_search, workload
 from tests.integrations.comparisons import SCALARS, assert_same_bits, assert_same_training, generator_states
 from tests.integrations.transformers_models import (
     LONGEST,
     OwnMean,
     Recorder,
+    Stream,
     TwoViews,
     bert,
     collate_with_classes,
@@ -33,12 +35,19 @@ pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning
         {"arguments": {"gradient_accumulation_steps": 2, "bf16": True}},
         {"arguments": {"gradient_checkpointing": True}, "kind": OwnMean},
         {"kind": TwoViews},
+        {"arguments": {"max_steps": 3}, "train_dataset": Stream(texts(shortest=LONGEST - 1))},
     ],
-    ids=["sgd and a loss function", "accumulated in bf16", "checkpointed compute_loss", "training_step"],
+    ids=[
+        "sgd and a loss function",
+        "accumulated in bf16",
+        "checkpointed compute_loss",
+        "training_step",
+        "stream",
+    ],
 )
 def test_the_measured_peak_is_that_of_real_training_and_is_remembered(prober, tmp_path, options):
     def make():
-        return trainer(tmp_path, gpt(), train_dataset=texts(shortest=LONGEST - 1), **options)
+        return trainer(tmp_path, gpt(), **{"train_dataset": texts(shortest=LONGEST - 1)} | options)
 
     limit = check(None, make(), prober=prober()).limit
 
@@ -122,6 +131,35 @@ def test_shrinking_lowers_both_batches_on_a_copy_of_the_arguments(prober, tmp_pa
     assert (shared.per_device_train_batch_size, shared.per_device_eval_batch_size) == (16, 16)
     check(None, ours, too_big="shrink", prober=prober())
     assert ours.get_train_dataloader().total_batch_size == ours.args.per_device_eval_batch_size == 16
+
+
+def test_the_size_checked_is_the_one_that_trains_after_the_arguments_were_changed(prober, tmp_path):
+    ours = trainer(tmp_path, gpt(8))
+    ours.args.per_device_train_batch_size = 2
+    with pytest.warns(HpoBatchWarning, match="trains at batch 16"):
+        plan = check(None, ours, prober=prober())
+    assert plan.limit.max_batch == ours.get_train_dataloader().total_batch_size == 16
+
+
+def test_a_column_that_is_dropped_does_not_keep_validation_from_being_probed(tmp_path):
+    wordy = [row | {"source": "a much longer name"} for row in texts(8)]
+    assert workload(trainer(tmp_path, gpt(8), eval_dataset=wordy)).evaluate is not None
+
+
+def test_an_adapter_around_a_causal_model_weighs_chunks_by_the_labels_that_it_predicts(tmp_path):
+    class Adapter(torch.nn.ModuleList):
+        def get_base_model(self):  # as peft has it
+            return self[0]
+
+    weight = workload(
+        trainer(
+            tmp_path,
+            Adapter([gpt(8)]),
+            arguments={"remove_unused_columns": False},
+            train_dataset=[{"input_ids": [1]}],
+        )
+    ).weight
+    assert weight({"labels": torch.ones(2, 3)}) == 4
 
 
 def test_the_workload_has_the_trials_model_and_an_overridden_loader(tmp_path):

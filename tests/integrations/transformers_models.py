@@ -22,6 +22,14 @@ def texts(count=64, shortest=4):
     return [{"input_ids": ids, "source": "made up"} for ids in tokens]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def collate(rows):
     assert set(rows[0]) == {"input_ids"}, "unused columns are removed first"
     ids = pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
@@ -64,7 +72,7 @@ class OwnMean(Trainer):
     """Its loss ignores the count of labels, as many overrides do."""
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        labels = inputs.pop("labels")
+        labels, self.last_rate = inputs.pop("labels"), self.lr_scheduler.get_last_lr()
         logits = model(**inputs).logits.double()
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).float()
 

@@ -11,7 +11,18 @@ from optuna.trial import FixedTrial, TrialState
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning, UsageError
 from hpo_batch.study.internals import HAS_CONSTRAINTS
-from tests.study.space import HUGE, SIZES, SMALL, TIGHT, outcomes, really_fits, suggest_width, work
+from tests.study.space import (
+    HUGE,
+    SIZES,
+    SMALL,
+    TIGHT,
+    batch_of,
+    loss,
+    outcomes,
+    really_fits,
+    suggest_width,
+    work,
+)
 
 with_constraints = pytest.mark.skipif(not HAS_CONSTRAINTS, reason="constraints are new in Optuna 5")
 
@@ -64,6 +75,19 @@ def test_outside_a_study_a_refusal_is_an_error(prober):
     assert hb.suggest_batch(None, work(TIGHT), choices=SIZES, prober=prober).batch_size == 64
     with pytest.raises(hb.DoesNotFit, match="needs"):
         hb.check(None, work(HUGE), 8, prober=prober)
+
+
+def test_a_shrunk_epoch_does_not_end_on_a_lone_sample_for_batch_norm(prober):
+    model = work(TIGHT).model.append(torch.nn.BatchNorm1d(10))
+
+    def shrunk(length):
+        data = torch.utils.data.TensorDataset(*batch_of(length))
+        workload = hb.Workload(model, data, loss=loss, optimizer=torch.optim.Adam)
+        return hb.check(None, workload, 256, "shrink", prober).batch_size
+
+    largest = shrunk(512)
+    assert largest < 256
+    assert 0 < abs(shrunk(8 * largest + 1) - largest) < largest / 10
 
 
 def test_a_check_keeps_no_model_alive(prober):
@@ -119,6 +143,14 @@ class TestSuggestBatch:
         trial = one_trial(objective, {"batch_size": size})
         assert (trial.state, trial.params) == (state, {"batch_size_request": size, "batch_size": size})
         assert trial.value == size or "not lowered" in trial.user_attrs["hpo_batch:message"]
+
+    @pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+    def test_a_size_that_the_sampler_fixes_trains_as_it_is(self, prober):
+        def objective(trial):
+            return hb.suggest_batch(trial, work(TIGHT), 8, 256, log=True, prober=prober).batch_size
+
+        sampler = optuna.samplers.PartialFixedSampler({"batch_size": 9}, optuna.samplers.RandomSampler(0))
+        assert one_trial(objective, sampler=sampler).value == 9
 
     def test_the_best_trial_can_be_run_again(self, prober):
         def objective(trial):

@@ -33,8 +33,8 @@ def test_fixed_values_are_visible_before_they_are_suggested():
     study = optuna.create_study(sampler=PartialFixedSampler({"a": 1, "b": 1}, inner))
     study.enqueue_trial({"b": 2})
     trial = study.ask()
-    assert RunningTrial.of_live(trial).settled_params == {"a": 1, "b": 2}
-    assert internals.given_params(trial) == internals.given_params(FixedTrial({"b": 2})) == {"b": 2}
+    assert internals.given_params(trial) == {"a": 1, "b": 2}
+    assert internals.given_params(FixedTrial({"b": 2})) == {"b": 2}
     assert list(internals.samplers_in(study.sampler)) == [study.sampler, inner]
 
 

@@ -53,6 +53,13 @@ def test_a_step_that_depends_on_the_batch_size_is_confirmed_at_the_lowered_size(
     assert study.best_params == {"batch_size": 8}
 
 
+def test_the_workload_may_read_its_study(prober):
+    study = study_with(prober, workload=lambda trial: work(trial.study.user_attrs["width"]), batch_size=8)
+    study.set_user_attr("width", HUGE)
+    study.optimize(objective, n_trials=1)
+    assert outcomes(study) == ["too_big"]
+
+
 def test_threads_share_one_prober_and_its_workers(prober):
     study = study_with(prober, FirstAnswers(width=TIGHT))
     study.optimize(hb.guard(objective), n_trials=4, n_jobs=2)
