@@ -1,9 +1,11 @@
 """A step's memory as a function of the batch size, fitted allocation by allocation."""
 
 import json
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 from hpo_batch.memory.allocator import peak_live, peak_reserved
@@ -12,8 +14,10 @@ from hpo_batch.records import Breakdown, Observation
 _FORMAT = 1
 # Fit is not monotone under a caching allocator, so this many sizes below an answer are replayed too.
 _SIZES_CHECKED_BELOW = 16
+# A byte for each set of three samples. Anything less is rounding, or a bend.
+_LEAST_CUBIC = 1 / 6
 
-Polynomial = tuple[float, float, float]
+Polynomial = tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,7 @@ class Curve:
     Attributes:
         caching: Whether CUDA's caching allocator serves the requests. If not, the need is their sum.
         resident: Weights, gradients and optimizer state.
-        polynomials: The distinct sizes, each as its constant, linear and quadratic coefficient.
+        polynomials: The distinct sizes, each as its coefficients from the constant up: three, or four.
         events: An index into ``polynomials`` allocates; ``~k`` frees allocation number ``k``.
         anchors: Batch sizes with their known peak of live bytes, through which the curve is bent.
     """
@@ -43,7 +47,7 @@ class Curve:
         smallest, *larger = sorted(traces)
         order = _order(traces[smallest])
         alike = [smallest, *(size for size in larger if _order(traces[size]) == order)]
-        sizes = alike if len(alike) <= 3 else [*alike[:2], alike[-1]]
+        sizes = alike if len(alike) <= 4 else [*alike[:2], *alike[-2:]]
         if len(sizes) > 1:
             table: dict[tuple[int, ...], int] = {}
             events = tuple(
@@ -115,7 +119,7 @@ class Curve:
 
     def requests(self, batch_size: int) -> list[int]:
         """The events at one size, in the form that :func:`peak_reserved` replays."""
-        sizes = [max(round(c + batch_size * (b + batch_size * a)), 0) for c, b, a in self.polynomials]
+        sizes = [max(round(_value(polynomial, batch_size)), 0) for polynomial in self.polynomials]
         return [sizes[event] if event >= 0 else event for event in self.events]
 
     def to_json(self) -> str:
@@ -139,7 +143,7 @@ class Curve:
             curve = cls(
                 caching=bool(document["caching"]),
                 resident=Breakdown(**{part: int(size) for part, size in document["resident"].items()}),
-                polynomials=tuple((float(c), float(b), float(a)) for c, b, a in document["polynomials"]),
+                polynomials=tuple(tuple(map(float, polynomial)) for polynomial in document["polynomials"]),
                 events=tuple(int(event) for event in document["events"]),
                 anchors=tuple((int(size), int(peak)) for size, peak in document["anchors"]),
             )
@@ -163,8 +167,22 @@ def _order(events: Sequence[int]) -> list[int]:
     return [min(event, 0) for event in events]
 
 
-def _through(sizes: Sequence[int], values: Sequence[int]) -> Polynomial:
-    """Newton's form through two or three points; a parabola that would turn down becomes a line."""
+def _value(polynomial: Polynomial, size: int) -> float:
+    constant, linear, quadratic, cubic = polynomial if len(polynomial) == 4 else (*polynomial, 0.0)
+    return constant + size * (linear + size * (quadratic + size * cubic))
+
+
+def _through(sizes: Sequence[int], values: Sequence[float]) -> Polynomial:
+    """Newton's form through two to four points; a parabola that would turn down becomes a line."""
+    if len(sizes) == 4:
+        points = list(zip(sizes, values, strict=True))
+        cubic = float(
+            sum(Fraction(y) / math.prod(x - other for other in sizes if other != x) for x, y in points)
+        )
+        cubic = cubic if cubic >= _LEAST_CUBIC else 0.0
+        del points[2]
+        rest = _through([x for x, _ in points], [y - cubic * x**3 for x, y in points])
+        return (*rest, cubic) if cubic else rest
     slope = (values[1] - values[0]) / (sizes[1] - sizes[0])
     curvature = 0.0
     if len(sizes) == 3:

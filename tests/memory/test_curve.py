@@ -24,6 +24,15 @@ def test_each_allocation_is_fitted_so_a_peak_that_moves_is_followed():
     assert curve.largest(10, 65536) == 0
 
 
+def test_a_fourth_size_finds_a_cube_and_invents_none():
+    def triplets(size):
+        return [*two_peaks(size), size**3]
+
+    curve = Curve.from_json(fit(triplets, (2, 3, 20, 100)).to_json())
+    assert curve.live_bytes(700) == peak_live(triplets(700))
+    assert fit(two_peaks, (2, 3, 20, 100)) == fit(two_peaks, (2, 3, 100))
+
+
 def test_a_trace_of_another_order_bends_the_curve():
     def chunked(size):
         return [1000, *(event for i in range(-(-size // 64)) for event in (100 * min(size, 64), ~(i + 1)))]
