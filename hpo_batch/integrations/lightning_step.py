@@ -1,6 +1,7 @@
 """Lightning's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
 
 import copy
+import dis
 from collections.abc import Iterator
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
 _PARTS_OF_A_LOADER = {"dataset", "sampler", "batch_sampler"}
+_BATCH_INDEX_POSITIONS = {"training_step": 2, "on_train_batch_start": 2, "on_train_batch_end": 3}
 _MOST_SKIPPED = 16
 
 
@@ -50,6 +52,8 @@ class Rehearsal:
         self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
         self._stage: Any = None
         self._trained = self._validated = 0
+        # The probe looks further ahead in a step that counts, and sees no framework's counters.
+        self._clock, self._tick = [0], "global_step" in names or _reads_the_batch_index(module)
         self._batch: Any = None
         self._outputs: Any = None
         self._gathered: torch.Tensor | None = None
@@ -112,6 +116,7 @@ class Rehearsal:
         self._stage.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
         self._batch = self._outputs = self._gathered = None
         self._trained += 1
+        self._clock[0] += self._tick
 
     def _zero_grad(self) -> None:
         if self._settings.accumulates:  # every pass but an update's first adds to gradients that are there
@@ -142,12 +147,23 @@ def _idle(loader: Any) -> Any:
 
 
 def _names_used_by(module: nn.Module) -> set[str]:
+    return {name for code in _users_code(module) for name in (*code.co_names, *_texts(code))}
+
+
+def _reads_the_batch_index(module: nn.Module) -> bool:
+    return any(
+        instruction.opname.startswith("LOAD") and index in instruction.argrepr.split(", ")
+        for code in _users_code(module)
+        if (position := _BATCH_INDEX_POSITIONS.get(code.co_name))
+        for index in code.co_varnames[position : min(position + 1, code.co_argcount)]
+        for instruction in dis.get_instructions(code)
+    )
+
+
+def _users_code(module: nn.Module) -> Iterator[CodeType]:
     kinds = {kind for part in module.modules() for kind in type(part).__mro__}
     theirs = (kind for kind in kinds if kind.__module__.partition(".")[0] not in _FRAMEWORKS)
-    members = (member for kind in theirs for member in vars(kind).values())
-    return {
-        name for member in members for code in _code_of(member) for name in (*code.co_names, *_texts(code))
-    }
+    return (code for kind in theirs for member in vars(kind).values() for code in _code_of(member))
 
 
 def _code_of(member: object) -> Iterator[CodeType]:

@@ -14,6 +14,7 @@ from hpo_batch.probe.worker.parcel import Parcel
 from hpo_batch.records import Breakdown
 from hpo_batch.workload.equivalence import split_difference
 from hpo_batch.workload.feed import Feed, ShortBatch
+from hpo_batch.workload.luck import Script
 from hpo_batch.workload.split import require_splittable
 from hpo_batch.workload.training import Task, Training, build_model
 from hpo_batch.workload.untouched import seed_generators
@@ -24,6 +25,7 @@ from hpo_batch.workload.workload import Workload
 class Order:
     task: Task
     size: int
+    script: Script
     allowed_bytes: int
     cargo: str | bytes
     compiled: bool
@@ -69,7 +71,8 @@ def _run(parcel: Parcel, device: Device, order: Order, result: Attempt) -> None:
         for size in (order.task.other_size, 5):  # another axis may have the batch's length by chance
             require_splittable(work, feed.batch(size), size)
     training = Training(work, build_model(work).to(device.name), device.name, order.follows_data)
-    with no_collections(), closing(training.steps(order.task, order.size, feed.batches)) as steps:
+    steps = training.steps(order.task, order.size, feed.batches, order.script)
+    with no_collections(), closing(steps):
         run = Run(
             steps=steps,
             before=[*training.tensors(), *touched],

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import io
 import logging
+import math
 from bisect import bisect_left
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
@@ -18,6 +19,7 @@ from hpo_batch.errors import UsageError, WorkerLost
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe.attempt import Attempt, Order, attempt
+from hpo_batch.probe.survey import heaviest_trace
 from hpo_batch.probe.tracing import Trace, trace
 from hpo_batch.probe.worker.launch import warm_up
 from hpo_batch.probe.worker.parcel import Packer, own_tensors
@@ -25,6 +27,7 @@ from hpo_batch.probe.worker.runner import InlineRunner, ProcessRunner, TimedOut
 from hpo_batch.probe.worker.scratch import scratch_file
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.workload.feed import open_feed
+from hpo_batch.workload.luck import Script
 from hpo_batch.workload.training import Task
 from hpo_batch.workload.workload import Workload
 
@@ -32,7 +35,7 @@ from hpo_batch.workload.workload import Workload
 BASE_SIZE = 2
 MOST_SAMPLES_IN_A_BATCH = 65_536
 _LARGEST_SECOND_TRACE = 512
-_MOST_TRACES_IN_A_CURVE = 7
+_MOST_TRACES_IN_A_CURVE = 8
 
 # For calls in quick succession: a parcel that is the same to the byte need not be traced again.
 TraceMemo = dict[bytes, dict[Task, dict[int, Trace]]]
@@ -76,14 +79,11 @@ class Bench:
 
     def trace(self, task: Task, size: int) -> Trace:
         traces = self._traces.setdefault(task, {})
+        if not traces:
+            base = partial(self._trace, task, BASE_SIZE)
+            traces[BASE_SIZE] = base(()) if task.mode == "eval" else heaviest_trace(base)
         if size not in traces:
-            logger.info("Tracing %s at batch %d", task.mode, size)
-            try:
-                traces[size] = self._tracer.call(trace, target=self._target, task=task, size=size)
-            except TimedOut:
-                raise
-            except WorkerLost as lost:  # a custom kernel can crash on a tensor that has no memory
-                traces[size] = _blank_trace(self._work, str(lost))
+            traces[size] = self._trace(task, size, traces[BASE_SIZE].script)
         return traces[size]
 
     def curve(self, task: Task, up_to: int) -> Curve:
@@ -107,6 +107,8 @@ class Bench:
             or abs(peak_live(found.events) - curve.live_bytes(size)) <= curve.live_bytes(size) / 200
         ):
             return None
+        if len(self._traces[task]) == 3:  # a parabola goes through any three points, also a triplet loss's
+            self.trace(task, math.isqrt(size * (BASE_SIZE + 1)))
         better = self.curve(task, size)
         return None if better == curve else better
 
@@ -130,6 +132,7 @@ class Bench:
         order = Order(
             task=task,
             size=size,
+            script=base.script,
             allowed_bytes=allowed_bytes,
             cargo=self._cargo,
             compiled=base.compiled,
@@ -148,6 +151,15 @@ class Bench:
                 if self._inline:
                     gc.collect()
                     device.release_cache()
+
+    def _trace(self, task: Task, size: int, script: Script) -> Trace:
+        logger.info("Tracing %s at batch %d", task.mode, size)
+        try:
+            return self._tracer.call(trace, target=self._target, task=task, size=size, script=script)
+        except TimedOut:
+            raise
+        except WorkerLost as lost:  # a custom kernel can crash on a tensor that has no memory
+            return _blank_trace(self._work, str(lost))
 
     @cached_property
     def _cargo(self) -> str | bytes:

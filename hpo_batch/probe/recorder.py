@@ -22,6 +22,7 @@ from hpo_batch.device.private import (
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.probe.guesses import guess
 from hpo_batch.probe.shortcuts import Shortcut, Unusual, key_of, shortcut_for
+from hpo_batch.workload.luck import may_choose_a_path
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
 _DIGEST_VERSION = b"hpo-batch trace 1"
@@ -31,6 +32,8 @@ _MOST_GUESSES = 20_000
 
 aten = torch.ops.aten
 _DEVICE_QUERY = torch.ops.prim.device.default
+_DRAWS = {aten.rand, aten.randint, aten.uniform_}
+_UNIFORM = aten.uniform_.default
 _ALL_TRUE = aten._is_all_true.default
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
@@ -44,6 +47,8 @@ class Recorder(UncompiledMode):
     events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
     guesses: How often a value had to be made up.
     optional: The numbers of the allocations that a kernel can do without.
+    step_ends: For each finished step, the number of events until then.
+    drew_a_number: Whether torch drew a random number that may choose a path.
     """
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
@@ -51,6 +56,8 @@ class Recorder(UncompiledMode):
         self.events: list[int] = []
         self.guesses = 0
         self.optional: set[int] = set()
+        self.step_ends: list[int] = []
+        self.drew_a_number = False
         self._target, self._device_type = target, torch.device(target.name).type
         self._mode = mode
         self._known: dict[object, tuple[str, Shortcut | None]] = {}
@@ -90,6 +97,10 @@ class Recorder(UncompiledMode):
         self._allocations += 1
         return self._allocations - 1
 
+    def end_step(self) -> None:
+        self._settle_frees()
+        self.step_ends.append(len(self.events))
+
     def stop(self) -> None:
         self._live.clear()
         self._settle_frees()
@@ -121,6 +132,8 @@ class Recorder(UncompiledMode):
                 self._known[key] = outline, shortcut
         if shortcut:  # also the first time, so that what torch has cached cannot show in the digest
             result = shortcut.results(inputs, self._mode)
+        if op.overloadpacket in _DRAWS and may_choose_a_path(result, in_place=op is _UNIFORM):
+            self.drew_a_number = True
         self._count_results(op, args, list(result) if isinstance(result, list | tuple) else [result])
         return result
 

@@ -20,7 +20,9 @@ from hpo_batch.probe.recorder import Recorder, TraceTooLong
 from hpo_batch.probe.worker.parcel import Parcel
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.workload.batch import tensors_of
+from hpo_batch.workload.counters import counts_near
 from hpo_batch.workload.feed import Feed, ShortBatch
+from hpo_batch.workload.luck import Script
 from hpo_batch.workload.training import Task, Training
 from hpo_batch.workload.untouched import host_generators, seed_generators, states_of
 from hpo_batch.workload.workload import Workload
@@ -40,6 +42,12 @@ class Trace:
     has_batch_norm: bool = False
     touched: frozenset[int] = frozenset()  # the parcel's storages that the steps used: a teacher, an EMA copy
     optional: frozenset[int] = frozenset()  # the allocations that a kernel can do without
+    script: Script = ()
+    step_ends: tuple[int, ...] = ()  # for each finished step, the number of events until then
+    batch_count: int = 1  # the steps take this many batches in turn
+    keeps_count: bool = False
+    draws_on_host: bool = False  # from Python's or NumPy's generators
+    draws_in_torch: bool = False  # a single number, and it reads values
 
     @property
     def is_cut_short(self) -> bool:
@@ -50,13 +58,15 @@ class Trace:
         return not (self.error or self.guessed or self.compiled)
 
 
-def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int) -> Trace:
+def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int, script: Script) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
     seed_generators(0)
     recorder, faker = Recorder(target, _fake_mode()), Faker(_fake_mode(), target.name)
     compiled: list[None] = []
     training, error, randomness, batch, draws_sizes = None, "", None, None, False
     generators: list[Any] = []
+    counts: list[object] = []
+    batch_count = 1
     with target.tracing(), no_collections(), _quiet_fakes(), faker.copyable():
         work, feed, storages = parcel.open_fake(_fake_mode(), target.name)
         try:
@@ -64,11 +74,11 @@ def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int) -> Trac
             _note_structure(recorder, work, feed, model, task)
             draws_sizes = feed.draws_sizes
             batches = {count: faker.batches(feed, count) for count in {size, task.other_size or size}}
-            batch = batches[size][0]
+            batch, batch_count = batches[size][0], len(batches[task.other_size or size])
             with _fake_mode():
                 training = Training(work, model, target.name)
             faker.count_steps_as_constants(training.optimizers)
-            steps = training.steps(task, size, batches.__getitem__)
+            steps = training.steps(task, size, batches.__getitem__, script)
             recorder.leave_out(training.on_host)
             recorder.count(tensor for tensor in training.tensors() if not is_lazy(tensor))
             for workspace_bytes in target.workspaces():
@@ -80,8 +90,11 @@ def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int) -> Trac
                 stack.enter_context(compiler_switched_off(lambda: compiled.append(None)))
                 for context in (faker.lazy_modules(), _fake_mode(), recorder):
                     stack.enter_context(context)
-                for _, step in zip(range(_MOST_TRACED_STEPS), steps, strict=False):
+                for _, step in zip(range(_MOST_TRACED_STEPS + len(script)), steps, strict=False):
                     step()
+                    recorder.end_step()
+                    if not script and len(recorder.step_ends) in (2, 3):  # caches fill in the first
+                        counts.append(_counts(work, training))
                 if next(steps, None):
                     raise TraceTooLong("an optimizer does not step")
         except ShortBatch:
@@ -94,7 +107,8 @@ def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int) -> Trac
         finally:
             touched = frozenset(index for index, storage in storages.items() if recorder.knows(storage))
             recorder.stop()
-    guessed = bool(recorder.guesses) or draws_sizes or randomness not in (None, states_of(generators))
+    draws_on_host = randomness not in (None, states_of(generators))
+    guessed = bool(recorder.guesses or draws_sizes or draws_on_host or any(script))
     recorder.note(bool(error), guessed, bool(compiled))
     return Trace(
         digest=recorder.digest(),
@@ -107,6 +121,12 @@ def trace(parcel: Parcel, *, target: TraceTarget, task: Task, size: int) -> Trac
         has_batch_norm=bool(training and training.has_batch_norm()),
         touched=touched,
         optional=frozenset(recorder.optional),
+        script=script,
+        step_ends=tuple(recorder.step_ends),
+        batch_count=batch_count,
+        keeps_count=counts[:1] != counts[-1:],
+        draws_on_host=draws_on_host,
+        draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
     )
 
 
@@ -140,6 +160,11 @@ def _quiet_fakes() -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
+
+
+def _counts(work: Workload, training: Training) -> list[object]:
+    states = [next(iter(optimizer.state.values()), None) for optimizer in training.optimizers]
+    return counts_near(work.loss, work.step, *training.model.modules(), *training.optimizers, *states)
 
 
 def _note_structure(recorder: Recorder, work: Workload, feed: Feed, model: nn.Module, task: Task) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.records import Breakdown, Mode
 from hpo_batch.workload.batch import copy_to, tensors_of
+from hpo_batch.workload.luck import Script, run_with_luck
 from hpo_batch.workload.split import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.workload.workload import Workload, parameters_of, refuse_distributed
 
@@ -97,8 +99,8 @@ class Training:
         for optimizer in self.optimizers:
             optimizer.state.clear()
 
-    def steps(self, task: Task, size: int, batches: Callable[[int], Sequence[Any]]) -> Steps:
-        """Steps to be run in turn, until every optimizer has made three updates and every batch has run.
+    def steps(self, task: Task, size: int, batches: Callable[[int], Sequence[Any]], script: Script) -> Steps:
+        """Steps to be run in turn: the script, each batch, and three updates by every optimizer.
 
         The batches are made at once and listed in `on_host`, so that a measurement can leave them out.
         """
@@ -109,8 +111,8 @@ class Training:
         if task.mode == "eval":
             return self._evaluations(others, sized, count)
         if task.mode == "split":
-            return self._updating(partial(self._split_step, size), others, count)
-        return self._updating(self._step, sized, count)
+            return self._updating(partial(self._split_step, size), others, count, script)
+        return self._updating(self._step, sized, count, script)
 
     def _evaluations(self, small: Sequence[Any], batches: Sequence[Any], count: int) -> Steps:
         def first() -> None:
@@ -123,13 +125,15 @@ class Training:
         yield first
         yield from (partial(self._evaluate, batches[turn % len(batches)]) for turn in range(1, count))
 
-    def _updating(self, step: Callable[[Any], None], batches: Sequence[Any], count: int) -> Steps:
+    def _updating(
+        self, step: Callable[[Any], None], batches: Sequence[Any], count: int, script: Script = ()
+    ) -> Steps:
         with self._watching_updates():
-            for turn in range(_MOST_STEPS):
+            for turn, luck in zip_longest(range(max(_MOST_STEPS, len(script))), script):
                 for part in self._frozen:
                     part.training = turn % 2 == 0
-                yield partial(step, batches[turn % len(batches)])
-                if turn + 1 >= count and min(self._updates) >= min(count, _UPDATES):
+                yield partial(run_with_luck, partial(step, batches[turn % len(batches)]), luck)
+                if turn + 1 >= max(count, len(script)) and min(self._updates) >= min(count, _UPDATES):
                     return
         if not min(self._updates):
             idle = type(self.optimizers[self._updates.index(0)]).__name__

@@ -62,6 +62,21 @@ def test_the_measured_peak_is_that_of_a_real_fit_and_is_remembered(prober, make,
     assert check(None, trainer(**options), make(), data, prober=prober()).limit.attempts == ()
 
 
+@pytest.mark.parametrize("counter", ["batch_idx", "global_step"])
+def test_a_penalty_on_every_eighth_batch_is_measured(prober, counter):
+    class ByIndex(Tagger):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + (self.loss(batch) if batch_idx % 8 == 7 else 0)
+
+    class ByStep(Tagger):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + (self.loss(batch) if self.global_step % 8 == 7 else 0)
+
+    make, data = ByIndex if counter == "batch_idx" else ByStep, loader(16, count=160)
+    limit = check(None, trainer(), make(), data, prober=prober()).limit
+    assert limit.peak_bytes >= peak_of(lambda: trainer().fit(make(), data)) - SCALARS
+
+
 def test_accumulation_by_a_callback_counts_as_accumulation(prober):
     def signature(**options):
         return prober().probe(workload(trainer(**options), Tagger(8), loader()), up_to=2).signature

@@ -64,6 +64,14 @@ def test_a_step_that_no_trace_can_follow():
     assert_safe_and_full(workload(loss=loss), 8)
 
 
+def test_a_loss_over_all_triplets():
+    def loss(model, batch):
+        distances = torch.cdist(*[model(batch[0])] * 2, p=1)
+        return (distances[:, :, None] - distances[:, None, :] + 1).relu().mean()
+
+    assert len(assert_safe_and_full(workload(loss=loss), 32)[1].attempts) <= 2
+
+
 def test_a_teacher_in_a_closure_counts():
     teacher = mlp(16, 1024, 1024, 4).requires_grad_(False)
     work = workload(loss=lambda model, batch: F.mse_loss(model(batch[0]), teacher(batch[0])))
