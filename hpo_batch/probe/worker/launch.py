@@ -27,6 +27,7 @@ _READ_AT_IMPORT = (
     "CUDA_VISIBLE",
 )
 _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _START_SECONDS = 600
 _MOST_MODULES = 1000  # their names must fit in one request
 
@@ -195,6 +196,8 @@ def _python(entry: str, **options: Any) -> "subprocess.Popen[bytes]":
     path = [os.path.abspath(folder) if os.path.isdir(folder or ".") else folder for folder in sys.path]
     # A set's order must be the same in every worker. NVML can tell whether there is a GPU without CUDA.
     environ = os.environ | {"PYTHONHASHSEED": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    # A new process faults in every page that a step touches. The user's own tunables come last, and win.
+    environ["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, environ.get("GLIBC_TUNABLES")]))
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, path))!r}; {entry}"]
     try:
         # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the job.
