@@ -34,19 +34,28 @@ def heaviest_trace(trace: Callable[[Script], Trace]) -> Trace:
         return plain
     lucks = _MANY_LUCKS if plain.draws_on_host else _FEW_LUCKS if plain.draws_in_torch else ()
     survey = trace(_script(plain, lucks))
-    steps = list(_steps(survey.events, survey.step_ends))[1:]  # the first builds the optimizer's state
-    weights = _weights(steps, plain.batch_count)
-    count = 0
-    if weights[plain.batch_count :] != weights[: -plain.batch_count]:
-        count = max(2 + measure.index(max(measure)) for measure in zip(*weights, strict=True))
-    if survey.draws_in_torch:  # it still reads values, so only real steps can show where a luck leads
-        count = max(count, 1 + len(_FEW_LUCKS) * plain.batch_count)
-    if survey.error and not survey.is_cut_short:  # likewise for a step that fakes cannot follow
-        count = len(survey.step_ends) + 1
-    if not count or (count <= len(plain.step_ends) and not lucks):
+    count = _steps_to_run(survey)
+    if not count:
         return plain
-    heaviest = trace(survey.script[: max(count, len(plain.step_ends))])
+    if plain.keeps_count:  # a count that a class or a library holds is at another phase in each worker
+        count = len(survey.step_ends if survey.is_cut_short else survey.script)
+    script = survey.script[: max(count, len(plain.step_ends))]
+    heaviest = survey if script == survey.script else trace(script)
     return plain if heaviest.is_cut_short else heaviest
+
+
+def _steps_to_run(survey: Trace) -> int:
+    """Up to the last that sets a record. Zero if all are alike."""
+    if survey.error and not survey.is_cut_short:  # only a real step can show what the next one needs
+        return len(survey.step_ends) + 1
+    steps = list(_steps(survey.events, survey.step_ends))[1:]  # the first builds the optimizer's state
+    weights = _weights(steps, survey.batch_count)
+    count = 0
+    if weights[survey.batch_count :] != weights[: -survey.batch_count]:
+        count = max(2 + measure.index(max(measure)) for measure in zip(*weights, strict=True))
+    if survey.draws_in_torch:  # it still reads values, so the trace cannot tell where a luck leads
+        count = max(count, 1 + len(_FEW_LUCKS) * survey.batch_count)
+    return count
 
 
 def _script(plain: Trace, lucks: Sequence[Luck]) -> Script:

@@ -73,6 +73,20 @@ def test_a_heavy_step_that_comes_now_and_then_decides(build, period):
     assert (again.max_batch, again.attempts) == (limit.max_batch, ())
 
 
+class CountedByItsClass(Lazy):
+    made = 0
+
+    def forward(self, x):
+        self.calls = type(self).made
+        type(self).made += 1
+        return super().forward(x)
+
+
+def test_a_count_that_outlasts_a_trace():
+    work = workload(CountedByItsClass(10))
+    assert 0.85 <= share_used(work, hb.Prober(budget=BUDGET_BYTES).probe(work)) <= 1
+
+
 def test_a_later_step_that_no_trace_can_follow_is_run():
     def build():
         calls = itertools.count(1)
