@@ -51,11 +51,13 @@ class FakeGpu:
             total_memory=self.capacity_bytes,
             uuid=self.uuid,
             major=8,
+            minor=0,
             is_integrated=self.integrated,
         )
         replies = {
             "get_device_properties": lambda index: properties,
             "device_count": lambda: 1,
+            "is_available": lambda: False,  # or a CUDA build's optimizers would call the absent driver
             "device": lambda index: process.watching(),
             "synchronize": lambda index: process.start(),
             "mem_get_info": lambda index: process.start() or (self.free_bytes(), self.capacity_bytes),
