@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader
 
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.prober import Prober
-from hpo_batch.study.recipe import checked_prober
+from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.workload.feed import open_feed
 from hpo_batch.workload.split import shares_of, split_batch
 from hpo_batch.workload.workload import Workload
@@ -62,5 +61,5 @@ def lowered_eval_batch(plan: Plan, eval_size: int, too_big: str) -> int | None:
 def weighted_chunks(work: Workload, batch: Any, most: int) -> Iterator[tuple[Any, float]]:
     """Each chunk with its share of the batch's mean. The mean over no tokens is NaN, so those are skipped."""
     chunks = split_batch(work, batch, most)
-    shares = shares_of(work, chunks) if len(chunks) > 1 else [1.0]
+    shares = shares_of(work, chunks)
     return ((chunk, share) for chunk, share in zip(chunks, shares, strict=True) if share)

@@ -53,7 +53,7 @@ class Plan:
             raise UsageError(
                 "Chunks of 2 leave one sample of this batch to BatchNorm. Pass drop_last=True to the loader."
             )
-        shares = shares_of(work, chunks) if len(chunks) > 1 else [1.0]
+        shares = shares_of(work, chunks)
         device = next(model.parameters()).device
         return backward_in_chunks(
             work, model, chunks, shares, device, scaler.scale if scaler else lambda loss: loss

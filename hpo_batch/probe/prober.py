@@ -95,10 +95,16 @@ def find_limit(prober: Prober, work: Workload, up_to: int | None, origin: Origin
     return inquire(settings_of(prober), work, origin, ask)
 
 
+def checked_prober(prober: object) -> Prober:
+    if prober is None:
+        return Prober()
+    if not isinstance(prober, Prober):
+        raise UsageError(f"prober must be a hb.Prober(...) or None, not a {type(prober).__name__}.")
+    return prober
+
+
 def settings_of(prober: Prober | None) -> Settings:
-    if not isinstance(prober, Prober | None):
-        raise UsageError(f"prober must be a hb.Prober or None, not {type(prober).__name__}.")
-    return (prober or Prober())._settings
+    return checked_prober(prober)._settings
 
 
 def _is_number(value: object) -> bool:

@@ -12,7 +12,7 @@ from optuna.trial import FixedTrial
 from torch import nn
 
 from hpo_batch.errors import UsageError
-from hpo_batch.probe.prober import Prober
+from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.sizes import sizes_up_to
 from hpo_batch.units import positive_int
@@ -125,14 +125,6 @@ class Recipe:
                 "Suggest it there, or pass batch_size= with its name or with a fixed number."
             )
         return [positive_int(trial.params[name], f"The batch size {name!r}")]
-
-
-def checked_prober(prober: object) -> Prober:
-    if prober is None:
-        return Prober()
-    if not isinstance(prober, Prober):
-        raise UsageError(f"prober must be a hb.Prober(...) or None, not a {type(prober).__name__}.")
-    return prober
 
 
 def _unpickled(workload: bytes, batch_size: str | int, prober: Prober | None) -> Recipe:

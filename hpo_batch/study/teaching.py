@@ -83,8 +83,8 @@ def inform_sampler(study: Study) -> None:
     sampler = study.sampler
     if internals.is_or_wraps(sampler, InformedSampler):
         return
-    is_tpe = internals.is_or_wraps(sampler, TPESampler)
-    if is_gp(sampler) or (is_tpe and _false_lessons(study.get_trials(deepcopy=False))):
+    trials = study.get_trials(deepcopy=False) if internals.is_or_wraps(sampler, TPESampler) else []
+    if is_gp(sampler) or _false_lessons(trials, _largest_budget(trials)):
         study.sampler = InformedSampler(sampler)
 
 
@@ -106,9 +106,8 @@ def _largest_budget(trials: list[FrozenTrial]) -> int:
     return max([0, *under_way, *(budget for _, budget in budgets[-_LATEST_TRIALS:])])
 
 
-def _false_lessons(trials: list[FrozenTrial]) -> set[int]:
+def _false_lessons(trials: list[FrozenTrial], budget_bytes: int) -> set[int]:
     """The pruned trials that say nothing about what the study as a whole can train."""
-    budget_bytes = _largest_budget(trials)
     return {
         trial.number
         for trial in trials
@@ -120,8 +119,8 @@ def _false_lessons(trials: list[FrozenTrial]) -> set[int]:
 
 
 def _history_for_tpe(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    hidden = _false_lessons(trials)
     budget_bytes, shown = _largest_budget(trials), []
+    hidden = _false_lessons(trials, budget_bytes)
     for trial in trials:
         for params, need_bytes in _set_aside_by(trial):
             if need_bytes is not None and need_bytes > budget_bytes:

@@ -24,7 +24,7 @@ def split_difference(work: Workload, model: nn.Module, batch: Any, size: int, de
     def gradient(chunks: list[Any], seed: int) -> list[torch.Tensor]:
         seed_generators(seed)
         model.zero_grad()
-        shares = shares_of(work, chunks) if len(chunks) > 1 else [1.0]
+        shares = shares_of(work, chunks)
         backward_in_chunks(work, model, chunks, shares, device)
         found = (torch.zeros(()) if p.grad is None else p.grad for p in model.parameters())
         return [tensor.to_dense().cpu() for tensor in found]

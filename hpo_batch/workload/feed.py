@@ -1,7 +1,6 @@
 """Make the heaviest batches of a size. A feed is opened by the caller, and used in the worker."""
 
 import itertools
-import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.workload.batch import copy_sample, shapes_of
-from hpo_batch.workload.ranking import Shapes
+from hpo_batch.workload.ranking import Shapes, element_count
 from hpo_batch.workload.scan import Collate, reading, scan
 from hpo_batch.workload.untouched import host_generators, state_kept, states_of
 from hpo_batch.workload.workload import is_dataset
@@ -194,4 +193,4 @@ def _fetch(dataset: Any, collate: Collate, size: int) -> Any:
 
 
 def _elements(batch: Any) -> int:
-    return sum(map(math.prod, shapes_of(batch).values()))
+    return element_count(shapes_of(batch))

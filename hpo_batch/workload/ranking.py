@@ -50,7 +50,7 @@ class Ranking:
             return
         entry = Tier(position, shapes, copy_sample(sample))
         self.is_uniform = self.seen == 1
-        if self._lightest is None or _elements(shapes) < _elements(self._lightest.shapes):
+        if self._lightest is None or element_count(shapes) < element_count(self._lightest.shapes):
             self._lightest = entry
         for part, shape in shapes.items():
             for axis, length in enumerate(shape):
@@ -58,7 +58,7 @@ class Ranking:
                 if record is None or length > record.shapes[part][axis]:
                     self._longest[part, axis] = entry
                 self._shortest[part, axis] = min(length, self._shortest.get((part, axis), length))
-        if tier is None or _elements(shapes) > _elements(tier.shapes):
+        if tier is None or element_count(shapes) > element_count(tier.shapes):
             self._tiers[key] = entry
         if tier:
             self._tiers[key].count = tier.count + 1
@@ -83,7 +83,7 @@ class Ranking:
 
     def records(self) -> list[Tier]:
         longest = dict.fromkeys(self._longest[axis] for axis in self._varying_axes())
-        return sorted(longest, key=lambda tier: _elements(tier.shapes), reverse=True)
+        return sorted(longest, key=lambda tier: element_count(tier.shapes), reverse=True)
 
     def lightest(self) -> Tier | None:
         return None if self.is_uniform else self._lightest
@@ -96,7 +96,7 @@ class Ranking:
 
     def _rankings(self) -> list[list[Tier]]:
         tiers = sorted(
-            self._tiers.values(), key=lambda t: (_elements(t.shapes), [*t.shapes.values()]), reverse=True
+            self._tiers.values(), key=lambda t: (element_count(t.shapes), [*t.shapes.values()]), reverse=True
         )
         rankings = [tiers[:_MOST_TIERS]]
         for part in dict.fromkeys(part for part, _ in self._varying_axes()):
@@ -109,10 +109,10 @@ class Ranking:
         if self._peer_count < _MOST_PEERS and self._peer_bytes < _MOST_PEER_BYTES:
             tier.peers.append(copy_sample(sample))
             self._peer_count += 1
-            self._peer_bytes += 4 * _elements(tier.shapes)
+            self._peer_bytes += 4 * element_count(tier.shapes)
 
 
-def _elements(shapes: Shapes) -> int:
+def element_count(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 

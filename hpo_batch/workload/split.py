@@ -91,6 +91,8 @@ def checked_loss(work: Workload, model: Any, batch: Any, device: torch.device) -
 
 def shares_of(work: Workload, chunks: Sequence[Any]) -> list[float]:
     """Each chunk's share of the whole batch's mean."""
+    if len(chunks) <= 1:
+        return [1.0]
     weights = [float((work.weight or sample_count)(chunk)) for chunk in chunks]
     if not all(0 <= weight < math.inf for weight in weights):
         raise InvalidWorkload(
