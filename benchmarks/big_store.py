@@ -8,14 +8,14 @@ from collections import defaultdict
 
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Breakdown, Description, Environment, Limit, Observation, Origin
-from hpo_batch.store import current, merge, schema
+from hpo_batch.store import results, schema, upsert
 from hpo_batch.store.database import Database
-from hpo_batch.store.exchange import Known, Report
+from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.store.rows import rows_of
 from hpo_batch.units import GIB, MIB
 
 OBSERVATIONS_PER_MODEL = 10
-CARDS = [
+GPUS = [
     Environment(kind="cuda", device=device, capacity_bytes=gib * GIB, settings={"torch": "2.13.0"})
     for device, gib in (("Tesla T4", 16), ("RTX 4090", 24), ("A100-40GB", 40), ("H100-80GB", 80))
 ]
@@ -24,7 +24,7 @@ _MODELS_AT_ONCE = 5000
 
 def key_of(number: int) -> tuple[str, Environment]:
     """The signature and the card of a model. Each signature is on every card."""
-    return hashlib.sha256(str(number // len(CARDS)).encode()).hexdigest(), CARDS[number % len(CARDS)]
+    return hashlib.sha256(str(number // len(GPUS)).encode()).hexdigest(), GPUS[number % len(GPUS)]
 
 
 def fill(store: str | os.PathLike[str], observations: int) -> None:
@@ -44,16 +44,16 @@ def fill(store: str | os.PathLike[str], observations: int) -> None:
                 stamp = {"host": f"node-{number % 32}", "username": f"user-{number % 8}"}
                 stamp["created_us"] = now_us - number * 60_000_000
                 for name, rows in rows_of(report_of(number)).items():
-                    if name != schema.environments.name or number < len(CARDS):
+                    if name != schema.environments.name or number < len(GPUS):
                         tables[name] += [row | {k: v for k, v in stamp.items() if k in row} for row in rows]
-            for table in merge.DATA_TABLES:
-                merge.merge(connection, table, tables[table.name])
+            for table in upsert.DATA_TABLES:
+                upsert.merge(connection, table, tables[table.name])
             models = [(row["signature"], row["environment"]) for row in tables[schema.models.name]]
-            current.rebuild(connection, models)
+            results.rebuild(connection, models)
 
 
-def report_of(number: int) -> Report:
-    (signature, card), architecture = key_of(number), number // len(CARDS)
+def report_of(number: int) -> ProbeReport:
+    (signature, card), architecture = key_of(number), number // len(GPUS)
     draw = random.Random(architecture)
     params = {"width": 2 ** draw.randint(5, 11), "depth": draw.randint(1, 12), "lr": draw.uniform(1e-4, 1e-1)}
     weights, per_sample = (
@@ -92,7 +92,7 @@ def report_of(number: int) -> Report:
         signature=signature,
         attempts=tuple(sizes),
     )
-    return Report(
+    return ProbeReport(
         signature=signature,
         environment=card,
         description=Description(
@@ -104,7 +104,7 @@ def report_of(number: int) -> Report:
             sample_shapes="3 x 224 x 224",
         ),
         origin=Origin(study=f"study-{architecture % 100}", trial=architecture // 100, params=params),
-        learned=Known(curves={("train", ""): curve}, observations=observations),
+        learned=Measurements(curves={("train", ""): curve}, observations=observations),
         limit=limit,
         seconds=5.0,
     )

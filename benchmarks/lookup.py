@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import big_store
-from hpo_batch.store.exchange import Known, Report
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store.cache import ProbeCache
+from hpo_batch.store.exchange import Measurements, ProbeReport
 from tests import servers
 
 SIZES = (100_000, 1_000_000)
@@ -24,16 +24,16 @@ MOST_GROWTH = 2.0
 SERVERS = {"postgresql": servers.PostgreSQL, "mariadb": servers.MariaDB}
 
 
-def look_up(ledger: Ledger, number: int) -> None:
+def look_up(ledger: ProbeCache, number: int) -> None:
     found = ledger.lookup(*big_store.key_of(number))
     assert len(found.observations) == big_store.OBSERVATIONS_PER_MODEL
 
 
-def log_a_hit(ledger: Ledger, number: int) -> None:
-    ledger.save(Report(**vars(big_store.report_of(number)) | {"learned": Known()}))
+def log_a_hit(ledger: ProbeCache, number: int) -> None:
+    ledger.save(ProbeReport(**vars(big_store.report_of(number)) | {"learned": Measurements()}))
 
 
-def median_ms(operation: Callable[[Ledger, int], None], ledgers: dict[int, Ledger]) -> list[float]:
+def median_ms(operation: Callable[[ProbeCache, int], None], ledgers: dict[int, ProbeCache]) -> list[float]:
     """The stores take turns, so that a change in the machine's load meets both."""
     draw, times = random.Random(0), {size: [] for size in ledgers}
     for _ in range(ROUNDS):
@@ -58,7 +58,7 @@ def main() -> int:
         for size, store in stores.items():
             print(f"Storing {size:,} observations in {backend}", file=sys.stderr)
             big_store.fill(store, size)
-        ledgers = {size: Ledger(store) for size, store in stores.items()}
+        ledgers = {size: ProbeCache(store) for size, store in stores.items()}
         figures = {"look-up": median_ms(look_up, ledgers), "logging a hit": median_ms(log_a_hit, ledgers)}
     for name, (small, large) in figures.items():
         times = f"{small:.2f} ms among {SIZES[0]:,}, {large:.2f} ms among {SIZES[1]:,}"

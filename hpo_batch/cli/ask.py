@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from hpo_batch import formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.output import Column, Format
 from hpo_batch.errors import UsageError
-from hpo_batch.store.queries import words
 from hpo_batch.store.queries.record import Record
 from hpo_batch.units import format_bytes
 
@@ -157,8 +157,8 @@ def stats(
                 "models": total.models,
                 "probes": total.probes,
                 "hits": f"{total.hits}{share}",
-                "time spent": words.duration(total.seconds_spent),
-                "time saved": f"{words.duration(total.seconds_saved)} (estimated)",
+                "time spent": formatting.duration(total.seconds_spent),
+                "time saved": f"{formatting.duration(total.seconds_saved)} (estimated)",
                 "late OOMs": total.late_ooms,
             }
         )
@@ -183,30 +183,32 @@ def _mark(result: Record) -> str:
 
 
 SIGNATURE_COLUMN: Column[Record] = Column(
-    "signature", lambda row: row.signature[: words.SHORT_SIGNATURE], is_figure=True
+    "signature", lambda row: row.signature[: formatting.SHORT_SIGNATURE], is_figure=True
 )
 _RESULT_COLUMNS: list[Column[Record]] = [
-    Column("model", words.title),
+    Column("model", formatting.title),
     SIGNATURE_COLUMN,
-    Column("device", lambda row: words.short_device(row.device)),
-    Column("max batch", lambda row: f"{words.batch_in_words(row)}{_mark(row)}", is_figure=True),
-    Column("peak", words.measured_peak, is_figure=True),
+    Column("device", lambda row: formatting.short_device(row.device)),
+    Column("max batch", lambda row: f"{formatting.batch_in_words(row)}{_mark(row)}", is_figure=True),
+    Column("peak", formatting.measured_peak, is_figure=True),
     Column("budget", lambda row: format_bytes(row.budget_bytes), is_figure=True),
-    Column("when", lambda row: words.local_time(row.created_at), is_figure=True, from_width=110),
-    Column("study", words.trial_in_words, from_width=140),
+    Column("when", lambda row: formatting.local_time(row.created_at), is_figure=True, from_width=110),
+    Column("study", formatting.trial_in_words, from_width=140),
 ]
 _CARD_COLUMNS: list[Column[Record]] = [
-    Column("card", lambda card: words.short_device(card.device)),
-    Column("memory", words.capacity_in_words, is_figure=True),
-    Column("peak", words.card_peak_in_words, is_figure=True),
-    Column("basis", words.basis_in_words),
+    Column("card", lambda card: formatting.short_device(card.device)),
+    Column("memory", formatting.capacity_in_words, is_figure=True),
+    Column("peak", formatting.card_peak_in_words, is_figure=True),
+    Column("basis", formatting.basis_in_words),
 ]
 _NODE_COLUMNS: list[Column[Record]] = [
     Column("node", lambda node: node.host),
     Column("probes", lambda node: node.probes, is_figure=True),
     Column("hits", lambda node: node.hits, is_figure=True),
-    Column("spent", lambda node: words.duration(node.seconds_spent), is_figure=True),
-    Column("saved", lambda node: words.duration(node.seconds_saved), is_figure=True),
+    Column("spent", lambda node: formatting.duration(node.seconds_spent), is_figure=True),
+    Column("saved", lambda node: formatting.duration(node.seconds_saved), is_figure=True),
     Column("late OOMs", lambda node: node.late_ooms, is_figure=True),
-    Column("the last", lambda node: node.last_late_oom_at and words.local_time(node.last_late_oom_at), True),
+    Column(
+        "the last", lambda node: node.last_late_oom_at and formatting.local_time(node.last_late_oom_at), True
+    ),
 ]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 FIELDS = ("check", "status", "detail", "cure")
 
-Finding = tuple[str, str, str | None]  # status, detail and cure
+SearchResult = tuple[str, str, str | None]  # status, detail and cure
 
 _WORKER_TIMEOUT_S = 120
 _CURES = {
@@ -49,7 +49,7 @@ def run_all(device: str | None, store: str | None) -> list[Record]:
     ]
 
 
-def _run(name: str, check: Callable[[], Finding]) -> Record:
+def _run(name: str, check: Callable[[], SearchResult]) -> Record:
     try:
         finding = check()
     except Exception as error:  # a broken install raises what it likes, and the other checks must still run
@@ -63,7 +63,7 @@ def _open(name: str | None) -> "Device":
     return open_device(name)
 
 
-def _device(name: str | None) -> Finding:
+def _device(name: str | None) -> SearchResult:
     device = _open(name)
     place = device.environment()
     title = device.name if place.kind == "cpu" else f"{device.name} ({place.device})"
@@ -71,11 +71,11 @@ def _device(name: str | None) -> Finding:
     return "ok", f"{title}, {memory}, torch {place.settings['torch']}", None
 
 
-def _nvml(name: str | None) -> Finding:
+def _nvml(name: str | None) -> SearchResult:
     import pynvml
     import torch
 
-    from hpo_batch.device.nvml import read_card
+    from hpo_batch.device.nvml import read_gpu
 
     has_card = torch.cuda.is_available()
     device = _open(name)
@@ -95,7 +95,7 @@ def _nvml(name: str | None) -> Finding:
         cure = "Install a CUDA build of torch that suits this driver, and check $CUDA_VISIBLE_DEVICES."
         return "warning", f"{seen}, but torch sees none.", cure
     if is_needed:
-        card = read_card(device.identity())
+        card = read_gpu(device.identity())
         if card is None:
             return "warning", f"{seen}, but none is {device.name}.", _CURES["NVML"]
         if card.exclusive:
@@ -104,7 +104,7 @@ def _nvml(name: str | None) -> Finding:
     return "ok", seen, None
 
 
-def _worker(device: str | None) -> Finding:
+def _worker(device: str | None) -> SearchResult:
     import torch
 
     from hpo_batch.probe.prober import Prober
@@ -130,7 +130,7 @@ def _worker(device: str | None) -> Finding:
     )
 
 
-def _store(database: Database) -> Finding:
+def _store(database: Database) -> SearchResult:
     can_write = _can_write_file(database.path) if database.path else True
     try:
         with database.reading() as connection:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from hpo_batch import formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.ask import SIGNATURE_COLUMN, open_store, why_nothing
 from hpo_batch.cli.output import Column, Format, counted
 from hpo_batch.errors import UsageError
-from hpo_batch.store.queries import words
 from hpo_batch.store.queries.record import Record
 
 _MOST_LISTED = 50
@@ -90,9 +90,9 @@ def _either(argument: str | None, option: str | None, what: str) -> str | None:
 
 
 _LOSS_COLUMNS: list[Column[Record]] = [
-    Column("model", lambda loss: ", ".join([words.title(loss), *loss.other_names])),
+    Column("model", lambda loss: ", ".join([formatting.title(loss), *loss.other_names])),
     SIGNATURE_COLUMN,
-    Column("device", lambda loss: words.short_device(loss.device)),
+    Column("device", lambda loss: formatting.short_device(loss.device)),
     Column("observations", lambda loss: loss.observations, is_figure=True),
     Column("answers", lambda loss: loss.answers, is_figure=True),
     Column("curves", lambda loss: loss.curves, is_figure=True),

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from hpo_batch import formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.ask import open_store
 from hpo_batch.cli.output import Column, Format
 from hpo_batch.errors import UsageError
 from hpo_batch.records import Origin
-from hpo_batch.store.queries import words
 from hpo_batch.store.queries.record import Record
 from hpo_batch.units import format_bytes, parse_budget
 
@@ -55,7 +55,7 @@ def probe(
     found = {"name": work.name, "device": str(prober.device), **asdict(limit)}
     tried = ", ".join(map(str, limit.attempts)) or "none was needed"
     more = {"budget": format_bytes(limit.budget_bytes), "signature": limit.signature, "attempts": tried}
-    _print_one(found, output_format, words.limit_in_words(found) | more)
+    _print_one(found, output_format, formatting.limit_in_words(found) | more)
 
 
 def estimate(
@@ -93,7 +93,7 @@ def estimate(
     )
     fields = {
         "card": card,
-        "max batch": f"{words.batch_in_words(found).replace('at most', 'about')} (estimated)",
+        "max batch": f"{formatting.batch_in_words(found).replace('at most', 'about')} (estimated)",
         "eval batch": guess.eval_batch,
         "breakdown": guess.breakdown,
         "needs": f"~{format_bytes(found.estimated_bytes)} at a batch of {size}",
@@ -141,14 +141,14 @@ def preview(
 
 def _card(gpu: str | None, budget: str | None) -> str:
     """Check the choice of card before the slow imports, and name it."""
-    from hpo_batch.memory.catalogue import CARDS, find_card
+    from hpo_batch.memory.gpus import GPUS, find_gpu
 
     if budget is not None:
         parse_budget(budget, "--budget")
     if gpu is not None:
-        return find_card(gpu).name
+        return find_gpu(gpu).name
     if budget is None:
-        names = ", ".join(card.name for card in CARDS)
+        names = ", ".join(card.name for card in GPUS)
         raise UsageError(f"Give --gpu NAME or --budget SIZE. The catalogue has {names}.")
     return f"a budget of {budget}"
 
@@ -187,7 +187,7 @@ def _typed(value: str) -> Any:
 
 _VERDICTS = {"smaller_batch": "only ~{max_batch}", "too_big": "none fits"}
 _TRIAL_COLUMNS: list[Column[Record]] = [
-    Column("parameters", lambda one: words.pairs_in_words(one.params)),
+    Column("parameters", lambda one: formatting.pairs_in_words(one.params)),
     Column("batch", lambda one: one.batch_size, is_figure=True),
     Column(
         "needs", lambda one: one.estimated_bytes and f"~{format_bytes(one.estimated_bytes)}", is_figure=True

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from hpo_batch import formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.ask import open_store, why_nothing
 from hpo_batch.cli.output import Column, Format
-from hpo_batch.store.queries import words
 from hpo_batch.store.queries.record import PROVENANCE_FIELDS, Record
 from hpo_batch.units import format_bytes
 
@@ -50,11 +50,11 @@ def _flat(one: Record) -> Iterator[dict[str, Any]]:
 
 
 def _print(one: Record) -> None:
-    output.heading(f"{words.title(one)} on {words.device_in_words(one)}")
-    output.print_fields({"signature": one.signature, **words.model_in_words(one)})
+    output.heading(f"{formatting.title(one)} on {formatting.device_in_words(one)}")
+    output.print_fields({"signature": one.signature, **formatting.model_in_words(one)})
     for result in one.results:
         output.heading(f"Limit under a budget of {format_bytes(result.budget_bytes)}", gap=True)
-        output.print_fields(words.result_in_words(result, one))
+        output.print_fields(formatting.result_in_words(result, one))
     if one.observations:
         output.heading("Observations (measured)", gap=True)
         output.print_table(one.observations, _OBSERVATION_COLUMNS)
@@ -77,13 +77,13 @@ def _thinned(one: Record) -> list[Record]:
 _OBSERVATION_COLUMNS: list[Column[Record]] = [
     Column("mode", lambda seen: seen.mode),
     Column("batch", lambda seen: seen.batch_size, is_figure=True),
-    Column("outcome", words.outcome_in_words),
-    Column("peak", words.peak_in_words, is_figure=True),
+    Column("outcome", formatting.outcome_in_words),
+    Column("peak", formatting.peak_in_words, is_figure=True),
     Column("allowed", lambda seen: format_bytes(seen.allowed_bytes), is_figure=True),
     Column("node", lambda seen: seen.host),
-    Column("date", lambda seen: words.local_time(seen.created_at).split()[0], is_figure=True),
+    Column("date", lambda seen: formatting.local_time(seen.created_at).split()[0], is_figure=True),
     Column("user", lambda seen: seen.user, from_width=100),
-    Column("study", words.trial_in_words, from_width=120),
+    Column("study", formatting.trial_in_words, from_width=120),
 ]
 _CURVE_COLUMNS: list[Column[Record]] = [
     Column("batch", lambda point: point.batch_size, is_figure=True),

@@ -12,11 +12,11 @@ from typing import Any
 import psutil
 import torch
 
+from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations
 from hpo_batch.device.base import Device, KernelMemory, Reading, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
 from hpo_batch.device.failures import Failure, OverBudget, classify
 from hpo_batch.device.host import host_memory
-from hpo_batch.device.private import TorchDispatchMode, cpu_allocations
 from hpo_batch.device.storages import storage_bytes, storages_of, tensors_in
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.records import Environment

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from hpo_batch._torch_compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
 from hpo_batch.device.base import Device, Reading, Run, common_settings
 from hpo_batch.device.cuda_kernels import cublas_workspaces, has_fixed_segments, like_real_tensors
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.host import host_memory
-from hpo_batch.device.nvml import read_card
-from hpo_batch.device.private import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
+from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import DeviceBusy, UsageError
-from hpo_batch.memory.catalogue import CONTEXT_BYTES
+from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment
 from hpo_batch.units import GIB, MIB, format_bytes, parse_budget
 
@@ -61,7 +61,7 @@ class Cuda(Device):
         capacity_bytes = self.capacity_bytes()
         if self._is_integrated():
             return min(host_memory()[1], capacity_bytes)
-        card = read_card(self._uuid)
+        card = read_gpu(self._uuid)
         if card and card.free_bytes is not None and (card.total_bytes or 0) < capacity_bytes * _SAME_MEMORY:
             return min(card.free_bytes, capacity_bytes)
         try:
@@ -170,7 +170,7 @@ class Cuda(Device):
             except RuntimeError as error:
                 if classify(error) not in (Failure.OUT_OF_MEMORY, Failure.BUSY):
                     raise
-                card = read_card(self._uuid)
+                card = read_gpu(self._uuid)
                 cure = ' It admits one process at a time: pass isolation="inline".' * bool(
                     card and card.exclusive
                 )

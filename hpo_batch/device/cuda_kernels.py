@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpo_batch.device.private import (
+from hpo_batch._torch_compat import (
     FakeTensor,
     allocator_settings,
     foreach_on_fakes,

@@ -7,13 +7,13 @@ import pynvml
 
 
 @dataclass(frozen=True)
-class CardState:
+class GpuState:
     total_bytes: int | None  # None where the card has no memory of its own, or we may not ask
     free_bytes: int | None
     exclusive: bool  # it admits one process at a time
 
 
-def read_card(uuid: str) -> CardState | None:
+def read_gpu(uuid: str) -> GpuState | None:
     """Look a card or a MIG slice up by UUID, since NVML's indices are not CUDA's. Torch gives no prefix.
 
     Returns ``None`` where there is no NVML, or it does not know the card.
@@ -32,11 +32,11 @@ def read_card(uuid: str) -> CardState | None:
             pynvml.nvmlShutdown()
 
 
-def _state(handle: object) -> CardState:
+def _state(handle: object) -> GpuState:
     total_bytes, free_bytes, exclusive = None, None, False
     with suppress(pynvml.NVMLError):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total_bytes, free_bytes = int(memory.total), int(memory.free)
     with suppress(pynvml.NVMLError):
         exclusive = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-    return CardState(total_bytes, free_bytes, exclusive)
+    return GpuState(total_bytes, free_bytes, exclusive)

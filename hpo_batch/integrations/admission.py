@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
-from hpo_batch.workload.feed import open_feed
-from hpo_batch.workload.split import shares_of, split_batch
+from hpo_batch.workload.accumulation import shares_of, split_batch
+from hpo_batch.workload.batches import batch_source
 from hpo_batch.workload.workload import Workload
 
 DISTRIBUTED = "DDP, FSDP, DeepSpeed and other steps over several devices are not supported."
@@ -42,7 +42,7 @@ def stands_for(training: DataLoader[Any], validation: object) -> bool:
 
 def _heaviest_shapes(loader: DataLoader[Any]) -> dict[str, tuple[int, ...]]:
     """What a collator drops, such as the raw text, never reaches the device."""
-    shapes = open_feed(loader).heaviest_shapes
+    shapes = batch_source(loader).heaviest_shapes
     return {part: shape for part, shape in shapes.items() if part.startswith("collated")} or dict(shapes)
 
 

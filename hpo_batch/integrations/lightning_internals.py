@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
@@ -20,7 +19,8 @@ from torch.utils.data import DataLoader
 from hpo_batch.errors import UsageError
 from hpo_batch.integrations.amendments import Amendments
 from hpo_batch.integrations.lightning_outputs import JoinedOutputs
-from hpo_batch.workload.batch import map_tensors
+from hpo_batch.patching import patched
+from hpo_batch.workload.containers import map_tensors
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -105,7 +105,7 @@ class Settings:
         environments = import_module(f"{pl.__name__}.plugins.environments")
         folders = dict.fromkeys(("log_dir", "root_dir", "save_dir"), folder)
         logger = type("DummyLogger", (pl.loggers.logger.DummyLogger,), folders)
-        with mock.patch.object(pl.utilities.rank_zero.rank_zero_module.log, "disabled", True):
+        with patched(pl.utilities.rank_zero.rank_zero_module.log, "disabled", True):
             return self.kind(
                 accelerator=device.type,
                 devices=1 if device.index is None else [device.index],

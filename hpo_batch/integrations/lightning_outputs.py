@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch.workload.batch import tensors_of
+from hpo_batch.workload.containers import tensors_of
 
 
 def per_sample(outputs: dict[str, Any], chunk: Any) -> dict[str, torch.Tensor]:

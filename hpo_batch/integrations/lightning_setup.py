@@ -14,7 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 from hpo_batch.errors import Error, InvalidWorkload, UsageError, WorkloadError
 from hpo_batch.integrations import lightning_internals as internals
 from hpo_batch.integrations.lightning_internals import Settings, Stage
-from hpo_batch.workload.untouched import reachable, state_kept
+from hpo_batch.workload.references import reachable
+from hpo_batch.workload.state import preserve_state
 
 _BUILDING_HOOKS = ("prepare_data", "setup", "configure_model")
 
@@ -35,7 +36,7 @@ def set_up(trainer: Any, model: Any, training: Any, validation: Any, datamodule:
     module = internals.uncompiled(model)
     _check_arguments(pl, module, datamodule, has_loaders=training is not None or validation is not None)
     is_rebuilt = settings.converts_weights or any(internals.overrides(pl, module, h) for h in _BUILDING_HOOKS)
-    with state_kept(module, datamodule):
+    with preserve_state(module, datamodule):
         model = _spare(model) if is_rebuilt else model
         module = internals.uncompiled(model) if is_rebuilt else _attachable(pl, module)
         datamodule = None if datamodule is None else _spare(datamodule)

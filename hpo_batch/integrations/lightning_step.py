@@ -14,7 +14,7 @@ from hpo_batch.integrations import lightning_internals as internals
 from hpo_batch.integrations.lightning_internals import Stage
 from hpo_batch.integrations.lightning_outputs import per_sample
 from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
-from hpo_batch.workload.batch import tensors_of
+from hpo_batch.workload.containers import tensors_of
 
 if TYPE_CHECKING:
     from hpo_batch.integrations.lightning_setup import Fit

@@ -22,7 +22,7 @@ from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study.check import TooBig, check_with_validation
 from hpo_batch.study.guard import guard
-from hpo_batch.workload.untouched import generators_kept
+from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
 
 # Earlier releases apply a trial's hp_space before they build its model.
@@ -54,7 +54,7 @@ def workload(
     _refuse_unsupported(trainer)
     model = trainer.model
     if trainer.model_init is not None:
-        with generators_kept():
+        with preserve_rng_state():
             model = trainer.call_model_init(trial)
     return _workload(trainer, model, is_prepared=False, weight=weight, split=split, name=name)
 
@@ -149,7 +149,7 @@ def _refuse_unsupported(trainer: Trainer) -> None:
 
 def _workload(trainer: Trainer, model: Any, *, is_prepared: bool, weight: Any, **options: Any) -> Workload:
     twin = internals.understudy(trainer, model)
-    with generators_kept():
+    with preserve_rng_state():
         training, validation = internals.loaders_of(twin, trainer.train_dataset, trainer.eval_dataset)
     is_stream = isinstance(training.dataset, IterableDataset)
     rehearsal = Rehearsal(twin, is_prepared=is_prepared, is_stream=is_stream)

@@ -4,18 +4,18 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerControl, TrainerState
+from transformers import Trainer, TrainerControl, TrainerState, trainer_callback
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainerMemoryTracker
 
 from hpo_batch.integrations.amendments import Amendments, unamended_copy
+from hpo_batch.patching import patched
 
 _LEFT_BEHIND = (
     *("train_dataset", "eval_dataset", "compute_metrics", "lr_scheduler", "gather_function", "_tr_loss"),
@@ -43,7 +43,7 @@ def understudy(trainer: Trainer, model: nn.Module) -> Trainer:
     twin.accelerator.gradient_state = copy.copy(trainer.accelerator.gradient_state)
     twin.accelerator.gradient_state.dataloader_references = [None]
     twin.accelerator.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
-    with mock.patch("transformers.trainer_callback.logger"):  # it warns that the default flow is missing
+    with patched(trainer_callback.logger, "disabled", True):  # it warns that the default flow is missing
         twin.callback_handler = CallbackHandler([], model, None, None, None)
     twin.state, twin.control = TrainerState(max_steps=max(trainer.args.max_steps, 1000)), TrainerControl()
     twin._memory_tracker = TrainerMemoryTracker(skip_memory_metrics=True)
@@ -78,7 +78,7 @@ def move_to(twin: Trainer, device: torch.device) -> None:
 
 def prepare_model(twin: Trainer) -> None:
     """All that `train` does to the model before its loop: checkpointing, Liger kernels and NEFTune."""
-    with mock.patch.object(twin, "_inner_training_loop", lambda *_, **__: None):
+    with patched(twin, "_inner_training_loop", lambda *_, **__: None):
         Trainer.train(twin)
 
 
@@ -123,7 +123,7 @@ def split_batches(
 
             # A loss that divides by the count, and one that takes its own mean, both come out right this way.
             count = None if num_items_in_batch is None else num_items_in_batch * share
-            with mock.patch.object(live.accelerator, "backward", weighted):
+            with patched(live.accelerator, "backward", weighted):
                 losses.append(Trainer.training_step(live, model, chunk, count).float() * share)
         return torch.stack(losses).sum(0)
 

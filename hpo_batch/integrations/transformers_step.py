@@ -12,8 +12,8 @@ from transformers import Trainer, get_constant_schedule
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.integrations import transformers_internals as internals
 from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
-from hpo_batch.workload.batch import tensors_of
-from hpo_batch.workload.split import sample_count
+from hpo_batch.workload.accumulation import sample_count
+from hpo_batch.workload.containers import tensors_of
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _IGNORED_LABEL = -100

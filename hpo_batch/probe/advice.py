@@ -2,12 +2,12 @@
 
 import math
 
-from hpo_batch.probe.search import Finding
+from hpo_batch.probe.search import SearchResult
 from hpo_batch.units import format_bytes, unit_for
-from hpo_batch.workload.split import chunk_size
+from hpo_batch.workload.accumulation import chunk_size
 
 
-def shortfall(finding: Finding, size: int, need_bytes: int, allowed_bytes: int) -> str:
+def shortfall(finding: SearchResult, size: int, need_bytes: int, allowed_bytes: int) -> str:
     """As in "batch 128 needs 14.2 GiB and 11.4 GiB is allowed (weights 0.5, ...). 96 fits."."""
     fitting = f"{finding.max_batch} fits." if finding.max_batch else "No batch size fits."
     if finding.bound == "kernel" and finding.wall:
@@ -28,7 +28,7 @@ def shortfall(finding: Finding, size: int, need_bytes: int, allowed_bytes: int) 
     return f"batch {size} needs {need} and {allowed} is allowed ({where}). {fitting}"
 
 
-def cure(finding: Finding, size: int, *, can_split: bool, need_bytes: int) -> str:
+def cure(finding: SearchResult, size: int, *, can_split: bool, need_bytes: int) -> str:
     if not finding.max_batch:
         return f"Use a smaller model, or a budget above {format_bytes(max(need_bytes, finding.peak_bytes))}."
     if can_split and (chunk := chunk_size(size, finding.max_batch)):

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import tenacity
 
 from hpo_batch.device.base import Device
+from hpo_batch.device.locks import DeviceLock
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import DeviceBusy
-from hpo_batch.probe.sharing import Seat
-from hpo_batch.probe.worker.parcel import own_tensors
 from hpo_batch.units import Budget, format_bytes
+from hpo_batch.worker.payload import own_tensors
 from hpo_batch.workload.workload import Workload
 
 
@@ -24,7 +24,13 @@ class Allowance:
     """
 
     def __init__(
-        self, device: Device, seat: Seat, work: Workload, budget: Budget | None, margin: float, wait_s: float
+        self,
+        device: Device,
+        seat: DeviceLock,
+        work: Workload,
+        budget: Budget | None,
+        margin: float,
+        wait_s: float,
     ) -> None:
         self._device, self._seat, self._wait_s = device, seat, wait_s
         self._own_bytes = storage_bytes(device.resident(own_tensors(work)))

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from hpo_batch.device.base import Device, Reading, Run
 from hpo_batch.device.failures import Failure, OverBudget, classify, is_out_of_memory
 from hpo_batch.errors import Error
-from hpo_batch.probe.tracing import headline, no_collections
-from hpo_batch.probe.worker.parcel import Parcel
 from hpo_batch.records import Breakdown
+from hpo_batch.trace.tracer import headline, no_collections
+from hpo_batch.worker.payload import Payload
+from hpo_batch.workload.accumulation import require_splittable
+from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.equivalence import split_difference
-from hpo_batch.workload.feed import Feed, ShortBatch
-from hpo_batch.workload.luck import Script
-from hpo_batch.workload.split import require_splittable
-from hpo_batch.workload.training import Task, Training, build_model
-from hpo_batch.workload.untouched import seed_generators
+from hpo_batch.workload.fixed_draws import Quantiles
+from hpo_batch.workload.loop import Task, TrainingLoop, build_model
+from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.workload import Workload
 
 
@@ -25,11 +25,11 @@ from hpo_batch.workload.workload import Workload
 class Order:
     task: Task
     size: int
-    script: Script
+    quantiles: Quantiles
     allowed_bytes: int
-    cargo: str | bytes
+    tensor_data: str | bytes
     compiled: bool
-    touched: frozenset[int]  # the parcel's storages that the traced steps used
+    touched: frozenset[int]  # the payload's storages that the traced steps used
     follows_data: bool  # the trace could not show which parameters a batch may reach
     own_process: bool
 
@@ -44,11 +44,11 @@ class Attempt:
     traceback: str = ""
 
 
-def attempt(parcel: Parcel, *, device: Device, order: Order) -> Attempt:
+def attempt(payload: Payload, *, device: Device, order: Order) -> Attempt:
     result, started = Attempt(), time.perf_counter()
     try:
         with device.enforce(order.allowed_bytes, own_process=order.own_process):
-            _run(parcel, device, order, result)
+            _run(payload, device, order, result)
     except (Error, ShortBatch):
         raise
     except (Exception, OverBudget, SystemExit) as error:
@@ -63,15 +63,19 @@ def attempt(parcel: Parcel, *, device: Device, order: Order) -> Attempt:
     return result
 
 
-def _run(parcel: Parcel, device: Device, order: Order, result: Attempt) -> None:
+def _run(payload: Payload, device: Device, order: Order, result: Attempt) -> None:
     seed_generators(0)
-    with open(order.cargo, "rb") if isinstance(order.cargo, str) else io.BytesIO(order.cargo) as cargo:
-        work, feed, touched = parcel.open_real(cargo, device.name, order.touched)
+    with (
+        open(order.tensor_data, "rb")
+        if isinstance(order.tensor_data, str)
+        else io.BytesIO(order.tensor_data) as tensor_data
+    ):
+        work, source, touched = payload.open_real(tensor_data, device.name, order.touched)
     if order.task.mode == "split":
         for size in (order.task.other_size, 5):  # another axis may have the batch's length by chance
-            require_splittable(work, feed.batch(size), size)
-    training = Training(work, build_model(work).to(device.name), device.name, order.follows_data)
-    steps = training.steps(order.task, order.size, feed.batches, order.script)
+            require_splittable(work, source.batch(size), size)
+    training = TrainingLoop(work, build_model(work).to(device.name), device.name, order.follows_data)
+    steps = training.steps(order.task, order.size, source.batches, order.quantiles)
     with no_collections(), closing(steps):
         run = Run(
             steps=steps,
@@ -83,13 +87,13 @@ def _run(parcel: Parcel, device: Device, order: Order, result: Attempt) -> None:
         device.measure(run, result.reading)
     result.resident = training.resident
     if order.task.mode == "split" and result.reading.peak_bytes <= order.allowed_bytes:
-        result.message = _compare_split(work, feed, training, order)
+        result.message = _compare_split(work, source, training, order)
 
 
-def _compare_split(work: Workload, feed: Feed, training: Training, order: Order) -> str:
+def _compare_split(work: Workload, source: BatchSource, training: TrainingLoop, order: Order) -> str:
     training.forget_optimizers()  # their state makes room for the whole batch
     chunk = 2 if order.size >= 2 and order.task.other_size >= 4 else 1
-    batch = feed.varied_batch(2 * chunk)
+    batch = source.varied_batch(2 * chunk)
     training.model.train()
     for norm in training.frozen_norms:
         norm.eval()

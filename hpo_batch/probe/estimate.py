@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hpo_batch.device.absent.card import AbsentCard
-from hpo_batch.device.private import allocator_settings
+from hpo_batch._torch_compat import allocator_settings
+from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.errors import UsageError
-from hpo_batch.memory.catalogue import AMPERE, Card, find_card, usable_bytes
-from hpo_batch.probe.bench import BASE_SIZE, Bench, require_workload
+from hpo_batch.memory.gpus import AMPERE, Card, find_gpu, usable_bytes
+from hpo_batch.probe.executor import BASE_SIZE, Executor, require_workload
 from hpo_batch.probe.forecast import Forecast, Prediction
 from hpo_batch.records import Bound, Breakdown
 from hpo_batch.units import GIB, format_bytes, parse_budget, positive_int
-from hpo_batch.workload.training import Task
+from hpo_batch.workload.loop import Task
 from hpo_batch.workload.workload import Workload
 
 _TIMEOUT_S = 600
@@ -86,12 +86,12 @@ def estimate(
         WorkloadError: The workload is at fault, whatever the size.
     """
     require_workload(work)
-    card = None if gpu is None else find_card(gpu)
+    card = None if gpu is None else find_gpu(gpu)
     budget_bytes = _budget_bytes(card, budget)
     chosen = None if up_to is None else positive_int(up_to, "up_to")
-    target = AbsentCard(card.capability if card else AMPERE)
-    with Bench(work, target, inline=False, timeout_s=_TIMEOUT_S) as bench:
-        forecast = Forecast(bench, budget_bytes, chosen or bench.default_up_to)
+    target = EmulatedGpu(card.capability if card else AMPERE)
+    with Executor(work, target, inline=False, timeout_s=_TIMEOUT_S) as executor:
+        forecast = Forecast(executor, budget_bytes, chosen or executor.default_up_to)
         found = forecast.predict(Task())
         max_batch = found.max_batch
         bound: Bound = "ceiling" if max_batch == forecast.up_to else "memory"

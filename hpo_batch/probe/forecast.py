@@ -3,14 +3,14 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from hpo_batch.device.absent.card import StandInCpu
+from hpo_batch.device.emulation.gpu import StandInCpu
 from hpo_batch.device.failures import Failure
 from hpo_batch.errors import WorkloadError
 from hpo_batch.memory.allocator import peak_reserved
 from hpo_batch.memory.curve import Curve
-from hpo_batch.probe.bench import BASE_SIZE, Bench
-from hpo_batch.workload.feed import ShortBatch
-from hpo_batch.workload.training import Task
+from hpo_batch.probe.executor import BASE_SIZE, Executor
+from hpo_batch.workload.batches import ShortBatch
+from hpo_batch.workload.loop import Task
 
 _SMALLEST_THIRD_SIZE = 4
 _GROWTH_OF_REAL_SIZES = 4
@@ -37,13 +37,13 @@ class Forecast:
     up_to: The ceiling, which falls if a data function runs out of samples.
     """
 
-    def __init__(self, bench: Bench, budget_bytes: int, up_to: int) -> None:
+    def __init__(self, executor: Executor, budget_bytes: int, up_to: int) -> None:
         self.up_to = up_to
         self.caveats: list[str] = []
-        self._bench, self._budget_bytes = bench, budget_bytes
+        self._executor, self._budget_bytes = executor, budget_bytes
 
     def predict(self, task: Task) -> Prediction:
-        base = self._bench.trace(task, BASE_SIZE)
+        base = self._executor.trace(task, BASE_SIZE)
         if base.guessed:
             self.caveats.append(
                 "The step reads values (.item(), a mask, a branch) or draws Python's or NumPy's random "
@@ -61,13 +61,13 @@ class Forecast:
 
     def _traced(self, task: Task) -> Prediction:
         # Two sizes fit a line. A third shows what is quadratic, even where that is not yet the peak.
-        self._bench.trace(task, max(self._from_traces(task).max_batch, _SMALLEST_THIRD_SIZE))
+        self._executor.trace(task, max(self._from_traces(task).max_batch, _SMALLEST_THIRD_SIZE))
         while True:
             found = self._from_traces(task)
             checked = max(found.max_batch, _SMALLEST_THIRD_SIZE)
-            if not self._bench.refit(task, found.roomy, checked):
+            if not self._executor.refit(task, found.roomy, checked):
                 break
-        if error := self._bench.trace(task, checked).error:
+        if error := self._executor.trace(task, checked).error:
             self.caveats.append(f"At batch {checked} the trace stopped, so that size may not run: {error}")
         if found.curve.anchors:
             self.caveats.append(
@@ -77,8 +77,8 @@ class Forecast:
         return found
 
     def _from_traces(self, task: Task) -> Prediction:
-        base = self._bench.trace(task, BASE_SIZE)
-        roomy = self._bench.curve(task, BASE_SIZE)
+        base = self._executor.trace(task, BASE_SIZE)
+        roomy = self._executor.curve(task, BASE_SIZE)
         # A bent curve does not follow the trace allocation by allocation, so it keeps every workspace.
         optional = frozenset() if roomy.anchors else base.optional
         numbers, nothing = itertools.count(), len(roomy.polynomials)
@@ -100,7 +100,7 @@ class Forecast:
         size = BASE_SIZE
         # At small sizes the update makes the peak. The slope shows only once the activations do.
         while len(peaks) < 2 or (sorted(peaks.values())[-2] < 1.5 * peaks[BASE_SIZE] and size <= self.up_to):
-            found = self._bench.attempt(host, task, size, allowed_bytes, park=False)
+            found = self._executor.attempt(host, task, size, allowed_bytes, park=False)
             if found.failure and len(peaks) >= 2:
                 break
             if found.failure in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from hpo_batch.errors import WorkerLost, WorkloadError
 from hpo_batch.memory.curve import Curve
-from hpo_batch.probe.bench import BASE_SIZE
-from hpo_batch.probe.search import Finding, Lost
+from hpo_batch.probe.executor import BASE_SIZE
+from hpo_batch.probe.search import Lost, SearchResult
 from hpo_batch.records import Breakdown, Mode, Observation
 
 
@@ -35,7 +35,7 @@ class Notes:
             if seen.batch_size not in self.errors or (ran and seen.batch_size > max(min(ran), BASE_SIZE))
         ]
 
-    def raise_if_broken(self, finding: Finding) -> None:
+    def raise_if_broken(self, finding: SearchResult) -> None:
         """An error at two samples is a bug and no limit. One at a single sample may be BatchNorm's."""
         by_size = {result.batch_size: result for result in self.results}
         smallest = by_size.get(BASE_SIZE) or by_size.get(1)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hpo_batch.device.private import batch_norms
+from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import UsageError
 from hpo_batch.records import Limit
-from hpo_batch.workload.split import backward_in_chunks, sample_count, shares_of, split_batch
+from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
 from hpo_batch.workload.workload import Workload
 
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal
 import torch
 
 from hpo_batch.errors import UsageError
-from hpo_batch.probe.inquiry import Inquiry
+from hpo_batch.probe.probe import Inquiry
 from hpo_batch.probe.session import Settings, find_eval_batch, find_within_data, inquire
 from hpo_batch.records import Limit, Origin
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store.cache import ProbeCache
 from hpo_batch.units import parse_budget, positive_int
-from hpo_batch.workload.training import Task
+from hpo_batch.workload.loop import Task
 from hpo_batch.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Prober:
         if budget is None:
             source, budget = "HPO_BATCH_BUDGET", os.environ.get("HPO_BATCH_BUDGET") or None
         self._settings = Settings(
-            ledger=Ledger(store),
+            ledger=ProbeCache(store),
             device_name=device,
             budget=None if budget is None else parse_budget(budget, source),
             margin=float(margin),
@@ -86,7 +86,7 @@ def find_limit(prober: Prober, work: Workload, up_to: int | None, origin: Origin
     chosen = None if up_to is None else positive_int(up_to, "up_to")
 
     def ask(inquiry: Inquiry) -> Limit:
-        ceiling = chosen or inquiry.bench.default_up_to
+        ceiling = chosen or inquiry.executor.default_up_to
         finding = find_within_data(inquiry, Task(), ceiling, is_required=False)
         limit = inquiry.limit(finding, find_eval_batch(inquiry, work, finding, ceiling))
         (inquiry.accept if limit.max_batch else inquiry.refuse)(limit, limit.peak_bytes)

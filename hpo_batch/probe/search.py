@@ -27,7 +27,7 @@ class Lost:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class SearchResult:
     max_batch: int
     bound: Bound
     peak_bytes: int  # when nothing fits, what the smallest size needs
@@ -46,7 +46,7 @@ def search(
     hunches: Sequence[int] = (),
     unvouched: Container[int] = (),
     refit: Callable[[int], Curve | None] = lambda size: None,
-) -> Finding:
+) -> SearchResult:
     """Find the largest size that is safe by measurement.
 
     It always ends, since each attempt lies strictly between the best pass and the first failure.
@@ -119,7 +119,7 @@ class _Bracket:
         hoped = self.curve.largest(max(int(self.allowed_bytes * _AIM), halfway_bytes), self.ceiling)
         return self._improve(hoped, attempts) if self.best else self._retreat(hoped)
 
-    def finding(self) -> Finding:
+    def finding(self) -> SearchResult:
         if not self.witness:
             need_bytes = max(self.curve.bytes_at(1), self.allowed_bytes + 1)
         elif self.witness.batch_size == self.best:
@@ -129,7 +129,7 @@ class _Bracket:
         is_stopped = self.best == self.ceiling or self._is_wall_unexplained()
         wall = self.wall if is_stopped else None
         bound: Bound = "ceiling" if self.best == self.up_to else "kernel" if _is_kernel(wall) else "memory"
-        return Finding(
+        return SearchResult(
             max_batch=self.best,
             bound=bound,
             peak_bytes=need_bytes,

@@ -9,18 +9,18 @@ from typing import TypeVar
 import torch
 
 from hpo_batch.device.base import Device
+from hpo_batch.device.locks import DeviceLock, turn_wait_s
 from hpo_batch.device.select import open_device
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.probe.allowance import Allowance, Squeezed, patiently
-from hpo_batch.probe.bench import BASE_SIZE, Bench, TraceMemo, require_workload
-from hpo_batch.probe.inquiry import Inquiry
-from hpo_batch.probe.search import Finding
-from hpo_batch.probe.sharing import Seat, turn_wait_s
+from hpo_batch.probe.executor import BASE_SIZE, Executor, TraceMemo, require_workload
+from hpo_batch.probe.probe import Inquiry
+from hpo_batch.probe.search import SearchResult
 from hpo_batch.records import Origin
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store.cache import ProbeCache
 from hpo_batch.units import Budget
-from hpo_batch.workload.feed import ShortBatch
-from hpo_batch.workload.training import Task
+from hpo_batch.workload.batches import ShortBatch
+from hpo_batch.workload.loop import Task
 from hpo_batch.workload.workload import Workload
 
 _LONGEST_WAIT_FOR_MEMORY_S = 60
@@ -30,7 +30,7 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    ledger: Ledger
+    ledger: ProbeCache
     device_name: str | int | torch.device | None
     budget: Budget | None
     margin: float
@@ -59,22 +59,22 @@ def _inquire_once(
     settings: Settings, work: Workload, origin: Origin, ask: Callable[[Inquiry], Answer]
 ) -> Answer:
     started, device = time.perf_counter(), settings.device()
-    seat = Seat(device)
+    seat = DeviceLock(device)
     seat.release()
     # On a card even a trace takes memory, and another probe would skew what is free.
     with seat.turn(turn_wait_s(settings.timeout_s)) if device.worker_bytes else nullcontext():
         allowance = Allowance(device, seat, work, settings.budget, settings.margin, settings.memory_wait_s)
-        with Bench(
+        with Executor(
             work, device, inline=settings.inline, timeout_s=settings.timeout_s, memo=settings.memo
-        ) as bench:
-            inquiry = Inquiry(bench, device, seat, allowance, settings.ledger, settings.timeout_s)
+        ) as executor:
+            inquiry = Inquiry(executor, device, seat, allowance, settings.ledger, settings.timeout_s)
             try:
                 return ask(inquiry)
             finally:
                 inquiry.close(origin, time.perf_counter() - started)
 
 
-def find_within_data(inquiry: Inquiry, task: Task, up_to: int, *, is_required: bool) -> Finding:
+def find_within_data(inquiry: Inquiry, task: Task, up_to: int, *, is_required: bool) -> SearchResult:
     """A data function that runs out of samples lowers the ceiling, unless the user asked for that size."""
     while True:
         try:
@@ -88,7 +88,7 @@ def find_within_data(inquiry: Inquiry, task: Task, up_to: int, *, is_required: b
             up_to = short.available
 
 
-def find_eval_batch(inquiry: Inquiry, work: Workload, training: Finding, up_to: int) -> int | None:
+def find_eval_batch(inquiry: Inquiry, work: Workload, training: SearchResult, up_to: int) -> int | None:
     if work.evaluate is None:
         return None
     if not training.max_batch:

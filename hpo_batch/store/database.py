@@ -10,8 +10,8 @@ from sqlalchemy.exc import DataError, DBAPIError, SQLAlchemyError
 
 from hpo_batch.errors import StoreError
 from hpo_batch.store import engines
-from hpo_batch.store.address import Address
 from hpo_batch.store.schema import REVISIONS, VERSION_TABLE
+from hpo_batch.store.url import Address
 
 _EXTRAS = {"postgresql": "postgres", "mysql": "mysql"}
 _REVISION = select(table(VERSION_TABLE, column("version_num")))

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from sqlalchemy import Engine, NullPool, create_engine, event
 
-from hpo_batch.store.address import Address
+from hpo_batch.store.url import Address
 
 _CONNECT_S = 5
 _SQLITE_BUSY_S = 30

@@ -8,7 +8,7 @@ from hpo_batch.records import Description, Environment, Limit, Mode, Observation
 
 
 @dataclass(frozen=True, kw_only=True)
-class Known:
+class Measurements:
     """What is stored about one signature in one environment. Curves are keyed by mode and variant."""
 
     curves: Mapping[tuple[Mode, str], Curve] = field(default_factory=dict)
@@ -16,13 +16,13 @@ class Known:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class ProbeReport:
     """What one call learned. It is saved whole or not at all."""
 
     signature: str
     environment: Environment
     description: Description
     origin: Origin
-    learned: Known  # only what is new; empty on a hit
+    learned: Measurements  # only what is new; empty on a hit
     limit: Limit | None  # the answer given; None for a late OOM, or when the call gave no answer
     seconds: float  # how long the call took

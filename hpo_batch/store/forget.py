@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, and_, bindparam, case, delete, select, true, union
 
-from hpo_batch.store import current
-from hpo_batch.store.current import Model
+from hpo_batch.store import results
 from hpo_batch.store.queries.filters import Condition, Provenance
 from hpo_batch.store.queries.record import Record
 from hpo_batch.store.queries.results import same_model
+from hpo_batch.store.results import Model
 from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters
 
 COUNTS = ("observations", "answers", "curves")
@@ -61,7 +61,7 @@ def forget(
         losses = _losses(connection, group, written, lock=go_ahead)
         if go_ahead:
             _remove(connection, losses)
-            current.rebuild(connection, group)
+            results.rebuild(connection, group)
         found += [_record(loss) for loss in losses]
     return found
 

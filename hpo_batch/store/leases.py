@@ -4,9 +4,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, literal_column, select
 
-from hpo_batch.store.current import Model, is_model
-from hpo_batch.store.merge import merge
+from hpo_batch.store.results import Model, is_model
 from hpo_batch.store.schema import leases
+from hpo_batch.store.upsert import merge
 
 _NOW_MS = {
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",

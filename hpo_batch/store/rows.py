@@ -14,7 +14,7 @@ from typing import Any, get_args
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
-from hpo_batch.store.exchange import Known, Report
+from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.version import __version__
 
 Row = Mapping[str, Any]
@@ -25,7 +25,7 @@ MEASUREMENTS = ("peak_bytes", "tensor_bytes", "seconds")
 OBSERVED = tuple(field.name for field in fields(Observation))
 
 
-def rows_of(report: Report) -> Rows:
+def rows_of(report: ProbeReport) -> Rows:
     """The rows of a report, with this process's provenance and the present time."""
     environment, description = report.environment, report.description
     model = {"signature": report.signature, "environment": environment.key}
@@ -69,7 +69,7 @@ def rows_of(report: Report) -> Rows:
     }
 
 
-def known_from(curves: Iterable[Row], observations: Iterable[Row]) -> Known:
+def known_from(curves: Iterable[Row], observations: Iterable[Row]) -> Measurements:
     """Merge one model's rows across nodes. A damaged row is skipped, which can only cause a miss."""
     newest: dict[tuple[Mode, str], Curve] = {}
     dated = [row for row in curves if isinstance(row["created_us"], int) and row["mode"] in get_args(Mode)]
@@ -83,7 +83,7 @@ def known_from(curves: Iterable[Row], observations: Iterable[Row]) -> Known:
         key = tuple(row[name] for name in OBSERVED if name not in MEASUREMENTS)
         other = merged.get(key, seen)
         merged[key] = replace(seen, **{name: max(row[name], getattr(other, name)) for name in MEASUREMENTS})
-    return Known(curves=newest, observations=tuple(merged[key] for key in sorted(merged)))
+    return Measurements(curves=newest, observations=tuple(merged[key] for key in sorted(merged)))
 
 
 def _observation(seen: Observation, stamp: Row, trial: Row) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _observation(seen: Observation, stamp: Row, trial: Row) -> dict[str, Any]:
     }
 
 
-def _answer(report: Report, limit: Limit) -> dict[str, Any]:
+def _answer(report: ProbeReport, limit: Limit) -> dict[str, Any]:
     name, budget_bytes = text.optional_label(report.description.name), text.whole_number(limit.budget_bytes)
     return {
         "id": uuid.uuid4().hex,

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpo_batch.store import schema, text
-from hpo_batch.store.merge import DATA_TABLES
 from hpo_batch.store.rows import Rows
+from hpo_batch.store.upsert import DATA_TABLES
 
 # The suffix names the revision that the rows are shaped for. A release leaves alone those it cannot read.
 _SUFFIX = ".0001.json"

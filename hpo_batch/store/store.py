@@ -14,7 +14,7 @@ from hpo_batch.store.queries.record import Record
 from hpo_batch.units import positive_int
 
 if TYPE_CHECKING:
-    from hpo_batch.store.transfer import File
+    from hpo_batch.store.export import File
 
 _MOST_ROWS = 2**62
 
@@ -125,15 +125,15 @@ class Store:
 
     def export(self, destination: "File") -> Record:
         """Write the store as JSON Lines to a path or an open text file. Returns each table's row count."""
-        from hpo_batch.store import transfer
+        from hpo_batch.store import export
 
-        return transfer.export(self.database, destination)
+        return export.export(self.database, destination)
 
     def import_(self, *sources: "File") -> Record:
         """Merge exports into the store, all or none. Returns how many ``rows`` were read and were ``new``."""
-        from hpo_batch.store import transfer
+        from hpo_batch.store import export
 
-        return transfer.import_(self.database, sources)
+        return export.import_(self.database, sources)
 
     def forget(
         self,

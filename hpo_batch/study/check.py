@@ -8,14 +8,14 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, UsageError
-from hpo_batch.probe.decision import Decision, decide
 from hpo_batch.probe.plan import Plan
+from hpo_batch.probe.planner import Decision, decide
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study import internals
+from hpo_batch.study.attrs import OUTCOME
 from hpo_batch.study.internals import RunningTrial
-from hpo_batch.study.probes import TrialProbes, public_attrs
-from hpo_batch.study.report import OUTCOME
 from hpo_batch.study.sizes import sizes_to_shrink_to, sizes_up_to
+from hpo_batch.study.trial_probe import TrialProbes, public_attrs
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
 

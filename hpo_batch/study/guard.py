@@ -14,14 +14,14 @@ from optuna.trial import BaseTrial
 
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
-from hpo_batch.probe.decision import record_late_oom, release
+from hpo_batch.probe.planner import record_late_oom, release
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study import internals, teaching
+from hpo_batch.study import history, internals
+from hpo_batch.study.attrs import OUTCOME, RETRY_OF, Report
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.leaks import LeakWatch
-from hpo_batch.study.probes import Answer, admissions
-from hpo_batch.study.report import OUTCOME, RETRY_OF, Report
 from hpo_batch.study.sampler import consult_sampler
+from hpo_batch.study.trial_probe import Answer, admissions
 
 Objective = TypeVar("Objective", bound=Callable[..., Any])
 
@@ -128,4 +128,4 @@ def _queue_once_more(trial: RunningTrial, message: str) -> None:
 
 def _mark(trial: RunningTrial, outcome: str, message: str, *, is_fact: bool) -> None:
     replace(Report.so_far(trial), outcome=outcome, message=message, is_fact=is_fact).save(trial)
-    teaching.inform_sampler(trial.study)
+    history.inform_sampler(trial.study)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpo_batch.errors import warn
-from hpo_batch.probe.decision import held_bytes
+from hpo_batch.probe.planner import held_bytes
 from hpo_batch.probe.prober import Prober
 from hpo_batch.units import KIB, format_bytes
 

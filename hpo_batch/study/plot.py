@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from hpo_batch.study.report import Report
+from hpo_batch.study.attrs import Report
 from hpo_batch.units import unit_for
 
 # Shapes as well as colours tell the outcomes apart.

@@ -11,12 +11,12 @@ from optuna.trial import FrozenTrial
 
 from hpo_batch.errors import DeviceBusy, UsageError, warn
 from hpo_batch.probe.prober import Prober
+from hpo_batch.study.attrs import Report
 from hpo_batch.study.internals import PassesForHyperband, RunningTrial
-from hpo_batch.study.probes import TrialProbes
-from hpo_batch.study.recipe import NoBatchSize, NotYetSuggested, Recipe
-from hpo_batch.study.report import Report
 from hpo_batch.study.sampler import confirms_by
+from hpo_batch.study.trial_probe import TrialProbes
 from hpo_batch.study.verdict import refusal_of
+from hpo_batch.study.workload_fn import NoBatchSize, NotYetSuggested, Recipe
 from hpo_batch.workload.workload import Workload
 
 # Beside Optuna's own line for the trial, which gives no reason, and silenced with it.

@@ -10,16 +10,16 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.errors import UsageError
-from hpo_batch.probe.decision import release
+from hpo_batch.probe.planner import release
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study import internals
+from hpo_batch.study.attrs import Report
+from hpo_batch.study.history import InformedSampler
 from hpo_batch.study.internals import RunningTrial
-from hpo_batch.study.probes import TrialProbes
-from hpo_batch.study.recipe import NotYetSuggested, Recipe
-from hpo_batch.study.redraw import Redraws
-from hpo_batch.study.report import Report
-from hpo_batch.study.teaching import InformedSampler
+from hpo_batch.study.resample import Redraws
+from hpo_batch.study.trial_probe import TrialProbes
 from hpo_batch.study.verdict import refusal_of
+from hpo_batch.study.workload_fn import NotYetSuggested, Recipe
 from hpo_batch.workload.workload import Workload
 
 

@@ -10,8 +10,8 @@ from optuna import Study
 from optuna.trial import TrialState
 
 from hpo_batch.errors import UsageError, warn
-from hpo_batch.study.probes import nothing_trains_warning
-from hpo_batch.study.report import OUTCOMES, Report
+from hpo_batch.study.attrs import OUTCOMES, Report
+from hpo_batch.study.trial_probe import nothing_trains_warning
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,8 +5,8 @@ from typing import Any
 
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import Error
-from hpo_batch.study.probes import TrialProbes
-from hpo_batch.study.recipe import Recipe, StandIn
+from hpo_batch.study.trial_probe import TrialProbes
+from hpo_batch.study.workload_fn import Recipe, StandIn
 
 
 def refusal_of(recipe: Recipe, probes: TrialProbes, params: Mapping[str, Any]) -> str | None:

@@ -11,9 +11,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.exceptions import HTTPException
 
+from hpo_batch import formatting
 from hpo_batch.errors import Error, UsageError
 from hpo_batch.store.database import NoStore
-from hpo_batch.store.queries import filters, words
+from hpo_batch.store.queries import filters
 from hpo_batch.store.queries.lookup import AmbiguousModel, UnknownModel, explain_no_match
 from hpo_batch.store.store import Store
 from hpo_batch.units import format_bytes
@@ -40,7 +41,9 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(words=words, format_bytes=format_bytes, version=__version__, colours=chart.COLOURS)
+_templates.globals.update(
+    words=formatting, format_bytes=format_bytes, version=__version__, colours=chart.COLOURS
+)
 _routes = APIRouter()
 
 

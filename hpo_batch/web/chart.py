@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from hpo_batch.memory.catalogue import find_card
+from hpo_batch.formatting import short_device
+from hpo_batch.memory.gpus import find_gpu
 from hpo_batch.store.queries.record import Record
-from hpo_batch.store.queries.words import short_device
 from hpo_batch.units import GIB, format_bytes, unit_for
 
 # Told apart with any kind of colour vision.
@@ -70,7 +70,7 @@ def _overview(shown: Sequence[Record]) -> Markup:
     points = [(point.batch_size, point.estimated_bytes) for one in shown for point in one.curve]
     points += [(size, height) for one in shown for _, size, height in _points(one)]
     cards = [(short_device(one.device), one.capacity_bytes) for one in shown if one.capacity_bytes]
-    cards += [(card.name, card.capacity_bytes) for card in map(find_card, _WELL_KNOWN_CARDS)]
+    cards += [(card.name, card.capacity_bytes) for card in map(find_gpu, _WELL_KNOWN_CARDS)]
     bottom = max(min(min(height for _, height in points), *(size for _, size in cards)) / 2, 1)
     top = 2 * max(size for _, size in cards)
     axes = _axes(shown, "far", 1)

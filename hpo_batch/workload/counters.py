@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from hpo_batch.workload.untouched import closure_of, reachable
+from hpo_batch.workload.references import closure_of, reachable
 
 # Their schedules, scalers and progress meters count every step, and change no shape.
 _FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "hpo_batch")

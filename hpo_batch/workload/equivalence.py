@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hpo_batch.device.private import batch_norms
-from hpo_batch.workload.batch import copy_to
-from hpo_batch.workload.split import backward_in_chunks, shares_of, split_batch
-from hpo_batch.workload.untouched import seed_generators
+from hpo_batch._torch_compat import batch_norms
+from hpo_batch.workload.accumulation import backward_in_chunks, shares_of, split_batch
+from hpo_batch.workload.containers import copy_to
+from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.workload import Workload
 
 _TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3}

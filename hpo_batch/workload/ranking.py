@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpo_batch.units import MIB
-from hpo_batch.workload.batch import copy_sample
+from hpo_batch.workload.containers import copy_sample
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -15,9 +15,11 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from hpo_batch.errors import Error, InvalidWorkload, WorkloadError, warn
-from hpo_batch.workload.batch import copy_sample, shapes_of
+from hpo_batch.workload.containers import copy_sample, shapes_of
 from hpo_batch.workload.ranking import Ranking, Shapes, Tier
-from hpo_batch.workload.untouched import reachable, seed_generators, state_kept
+from hpo_batch.workload.references import reachable
+from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.state import preserve_state
 
 MOST_SAMPLES = 200_000
 SECONDS_WHILE_UNIFORM = 20.0
@@ -50,7 +52,7 @@ def scan(dataset: Any, collate: Collate) -> Scan:
         reference, found = _scans.get(key, (lambda: None, None))
         if found is None or reference() is not dataset or _has_changed(found, dataset, collate):
             settings = _settings(dataset, collate)
-            with state_kept(dataset, collate):
+            with preserve_state(dataset, collate):
                 found = _read(dataset, collate, settings)
             _scans[key] = _reference(dataset), found
         _scans.move_to_end(key)
@@ -99,7 +101,7 @@ def _read(dataset: Any, collate: Collate, settings: object) -> Scan:
 def _has_changed(found: Scan, dataset: Any, collate: Collate) -> bool:
     if _settings(dataset, collate) != found.settings:
         return True
-    with state_kept(dataset, collate):
+    with preserve_state(dataset, collate):
         samples = itertools.islice(_samples(dataset, found.witnesses), len(found.witnesses))
         return {position: _measure(sample, collate) for position, sample in samples} != found.witnesses
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpo_batch.device.nvml import CardState, read_card
+from hpo_batch.device.nvml import GpuState, read_gpu
 from hpo_batch.units import GIB
 from tests.fake_gpu import UUID, FakeGpu
 
@@ -18,7 +18,7 @@ def card(tmp_path, monkeypatch):
 
 
 def test_the_real_library_knows_no_such_card():
-    assert read_card(UUID) is None
+    assert read_gpu(UUID) is None
 
 
 @pytest.mark.parametrize(
@@ -27,17 +27,17 @@ def test_the_real_library_knows_no_such_card():
 def test_a_card_or_a_slice_is_found_by_its_uuid(card, asked, known):
     gpu = card(nvml_names={"GPU-another": 3, known: 1})
     gpu.hold("neighbour", 3 * GIB)
-    assert read_card(asked) == CardState(total_bytes=8 * GIB, free_bytes=5 * GIB, exclusive=False)
+    assert read_gpu(asked) == GpuState(total_bytes=8 * GIB, free_bytes=5 * GIB, exclusive=False)
     assert gpu.process.nvml_users == 0
 
 
 @pytest.mark.parametrize("names", [None, {"GPU-another": 1}])
 def test_no_library_or_an_unknown_card_is_no_error(card, names):
     gpu = card(nvml_names=names)
-    assert read_card(UUID) is None
+    assert read_gpu(UUID) is None
     assert gpu.process.nvml_users == 0
 
 
 def test_a_card_with_no_memory_of_its_own_still_tells_its_mode(card):
     card(nvml_names={f"GPU-{UUID}": 1}, integrated=True, exclusive=True)
-    assert read_card(UUID) == CardState(total_bytes=None, free_bytes=None, exclusive=True)
+    assert read_gpu(UUID) == GpuState(total_bytes=None, free_bytes=None, exclusive=True)

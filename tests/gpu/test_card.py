@@ -12,7 +12,7 @@ import hpo_batch as hb
 from benchmarks.card_workloads import CASES, copies
 from benchmarks.workloads import SGD, classifier, mlp
 from hpo_batch.device.failures import classify
-from hpo_batch.memory.catalogue import CONTEXT_BYTES
+from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import GIB, MIB
 from studies import digits
 from tests.gpu import recording, truth

@@ -13,7 +13,7 @@ from pathlib import Path
 import optuna
 import pytest
 
-from hpo_batch.store import ledger, link, schema
+from hpo_batch.store import cache, failsafe, schema
 from hpo_batch.store.database import Database
 from hpo_batch.units import KIB
 from tests.lab.worker import WIDTHS, run_study
@@ -74,7 +74,7 @@ def test_another_worker_takes_over_from_one_killed_in_mid_probe(postgresql_url, 
 
     # The wait for the expiry is tested on the store's layer. Here it is cut to a second.
     with Database(postgresql_url).writing() as connection:
-        sooner = schema.leases.c.expires_ms - round(1000 * (ledger.LEASE_S - 1))
+        sooner = schema.leases.c.expires_ms - round(1000 * (cache.LEASE_S - 1))
         connection.execute(schema.leases.update().values(expires_ms=sooner))
     results, warned = run_study(postgresql_url)
     assert not warned
@@ -91,7 +91,7 @@ def test_a_study_outlives_a_restart_of_its_database(postgresql_server, postgresq
 
 
 def test_a_study_outlives_a_server_that_never_answers(monkeypatch):
-    monkeypatch.setattr(link, "DEADLINE_S", 0.5)
+    monkeypatch.setattr(failsafe, "DEADLINE_S", 0.5)
     with dead_server("postgresql", is_silent=True) as url:
         assert_unharmed(run_study(url), "no answer")
 

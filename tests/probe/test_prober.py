@@ -237,17 +237,17 @@ def test_training_gives_the_same_bits_with_no_probe_a_cold_cache_and_a_warm_one(
 
 
 def test_a_hit_copies_no_weights(monkeypatch):
-    from hpo_batch.probe.worker.parcel import Packer
+    from hpo_batch.worker.payload import PayloadWriter
 
     work, prober = workload(mlp(16, 1024, 1024, 4)), hb.Prober(budget="64MiB")
     prober.probe(work, up_to=8)
-    sizes, pack = [], Packer.__init__
+    sizes, pack = [], PayloadWriter.__init__
 
     def measured(self, *arguments, **options):
         pack(self, *arguments, **options)
-        sizes.append(len(pickle.dumps(self.parcel)))
+        sizes.append(len(pickle.dumps(self.payload)))
 
-    monkeypatch.setattr(Packer, "__init__", measured)
-    monkeypatch.delattr(Packer, "write_cargo")
+    monkeypatch.setattr(PayloadWriter, "__init__", measured)
+    monkeypatch.delattr(PayloadWriter, "write_tensor_data")
     assert prober.probe(work, up_to=8).attempts == ()
     assert 0 < sizes[0] < 50_000

@@ -1,9 +1,9 @@
 import pytest
 
-from hpo_batch.store import link
+from hpo_batch.store import failsafe
 
 
 @pytest.fixture(autouse=True)
 def no_outage_outlives_its_test(monkeypatch):
     """Or the retry at exit would call on servers that are long gone."""
-    monkeypatch.setattr(link, "_links", {})
+    monkeypatch.setattr(failsafe, "_links", {})

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hpo_batch import Store
 from hpo_batch.records import Breakdown, Environment
-from hpo_batch.store import merge, schema, text
-from hpo_batch.store.exchange import Known
+from hpo_batch.store import schema, text, upsert
+from hpo_batch.store.exchange import Measurements
 from hpo_batch.store.rows import rows_of
 from hpo_batch.units import GIB
 from tests.servers import PostgreSQL
@@ -39,7 +39,7 @@ def save(store, report, *, host="node-1", user="ada", version="0.1.0", days_ago=
         if row["outcome"] != "late_oom":
             row["id"] = text.digest(row["id"], host, user, version)
     with Store(store).database.writing() as connection:
-        merge.save(connection, rows)
+        upsert.save(connection, rows)
 
 
 def probed(signature, environment, size, bound="memory", *, budget_gib=70, exact=True, **changes):
@@ -56,7 +56,7 @@ def probed(signature, environment, size, bound="memory", *, budget_gib=70, exact
     )
     if not size:
         limit = replace(limit, peak_bytes=(budget_gib + 1) * GIB, breakdown=Breakdown(weights=GIB))
-    learned = Known(curves={("train", ""): curve}, observations=tuple(seen))
+    learned = Measurements(curves={("train", ""): curve}, observations=tuple(seen))
     return reports.report(signature, environment, learned=learned, limit=limit, **changes)
 
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Breakdown, Description, Environment, Limit, Observation, Origin
 from hpo_batch.store.database import Database
-from hpo_batch.store.exchange import Known, Report
+from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.units import GIB, MIB
 
 SIGNATURE = "ab" * 32
@@ -53,20 +53,20 @@ def report(signature=SIGNATURE, environment=A100, *, name="net", study="search",
     usual = {
         "description": description,
         "origin": Origin(study=study, trial=3, params=params or {"width": 128}),
-        "learned": Known(curves={("train", ""): curve()}, observations=(observation(),)),
+        "learned": Measurements(curves={("train", ""): curve()}, observations=(observation(),)),
         "limit": limit(signature=signature),
         "seconds": 2.0,
     }
-    return Report(signature=signature, environment=environment, **usual | changes)
+    return ProbeReport(signature=signature, environment=environment, **usual | changes)
 
 
 def hit(max_batch=64, bound="memory", budget_bytes=BUDGET, **changes):
     answer = limit(max_batch, bound, budget_bytes=budget_bytes, attempts=())
-    return report(learned=Known(), limit=answer, **changes)
+    return report(learned=Measurements(), limit=answer, **changes)
 
 
 def measured(*observations, **changes):
-    return report(learned=Known(observations=observations), limit=None, **changes)
+    return report(learned=Measurements(observations=observations), limit=None, **changes)
 
 
 def stored(url, table):

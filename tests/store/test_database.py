@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from hpo_batch.errors import StoreError
 from hpo_batch.store import schema
+from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.database import Database, NoStore, OlderSchema
-from hpo_batch.store.ledger import Ledger
 from tests.store.processes import spawn
 from tests.store.reports import report, stored
 from tests.store.troubles import dead_server, read_only_login
@@ -28,14 +28,14 @@ def test_reading_creates_nothing(store_url):
 
 
 def test_reading_does_not_migrate(tmp_path, monkeypatch):
-    Ledger(tmp_path / "store.db").save(report())
+    ProbeCache(tmp_path / "store.db").save(report())
     monkeypatch.setattr("hpo_batch.store.database.REVISIONS", (*schema.REVISIONS, "next"))
     with pytest.raises(OlderSchema, match="next probe or import"):
         stored(tmp_path / "store.db", schema.answers)
 
 
 def test_reading_loads_no_heavy_library(tmp_path):
-    Ledger(tmp_path / "store.db").save(report())
+    ProbeCache(tmp_path / "store.db").save(report())
     program = f"""
 import sys
 from hpo_batch.store.database import Database
@@ -47,13 +47,13 @@ with Database({str(tmp_path / "store.db")!r}).reading():
 
 def test_a_read_only_login_reads_the_tables_and_the_view(server):
     url = server.new_database()
-    Ledger(url).save(report())
+    ProbeCache(url).save(report())
     with Database(read_only_login(server, url)).reading() as connection:
         assert connection.scalar(sa.text(f"SELECT max_batch FROM {schema.VIEW}")) == 64
 
 
 def test_an_error_in_the_block_undoes_it_and_passes_through(store_url):
-    Ledger(store_url).save(report())
+    ProbeCache(store_url).save(report())
     with pytest.raises(ZeroDivisionError), Database(store_url).writing() as connection:
         connection.execute(schema.answers.delete())
         raise ZeroDivisionError
@@ -66,7 +66,7 @@ def die_at(url, statement_start):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sa.event.listen(sa.Engine, "after_cursor_execute", maybe_die)
-    Ledger(url).save(report("dead"))
+    ProbeCache(url).save(report("dead"))
 
 
 @pytest.mark.parametrize("moment", ["CREATE INDEX hpo_batch_answers_host", "INSERT INTO hpo_batch_answers"])
@@ -75,7 +75,7 @@ def test_a_writer_killed_halfway_leaves_nothing_in_the_way(store_url, moment):
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
 
-    Ledger(store_url).save(report("alive"))
+    ProbeCache(store_url).save(report("alive"))
     assert [row["signature"] for row in stored(store_url, schema.observations)] == ["alive"]
 
 

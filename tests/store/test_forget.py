@@ -1,8 +1,8 @@
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.store import merge, schema
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store import schema, upsert
+from hpo_batch.store.cache import ProbeCache
 from tests.store import lab
 from tests.store.lab import RESNET, probed, save
 from tests.store.reports import A100, stored
@@ -48,9 +48,9 @@ def test_a_hit_goes_with_the_measurement_that_it_repeated(store_url):
         ("resnet", 2, 2, 1),
     ]
     assert sizes(store) == [3, 12]
-    assert Ledger(store).lookup(RESNET, A100).observations == ()
+    assert ProbeCache(store).lookup(RESNET, A100).observations == ()
     store.forget(host="*", yes=True)
-    for table in (*merge.DATA_TABLES[1:], schema.parameters, schema.results):
+    for table in (*upsert.DATA_TABLES[1:], schema.parameters, schema.results):
         assert stored(store_url, table) == []
 
 

@@ -10,9 +10,9 @@ import pytest
 import sqlalchemy as sa
 
 from hpo_batch.store import schema
-from hpo_batch.store.address import cache_folder
-from hpo_batch.store.exchange import Known
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store.cache import ProbeCache
+from hpo_batch.store.exchange import Measurements
+from hpo_batch.store.url import cache_folder
 from tests.store.processes import until
 from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, observation, report, stored
 
@@ -36,8 +36,10 @@ def old_store(request, tmp_path):
 
 def test_an_old_store_still_answers(old_store):
     observations = (observation(40), observation(64), observation(64, "late_oom"), observation(70, "oom"))
-    ledger = Ledger(old_store)
-    assert ledger.lookup(SIGNATURE, A100) == Known(curves={("train", ""): curve()}, observations=observations)
+    ledger = ProbeCache(old_store)
+    assert ledger.lookup(SIGNATURE, A100) == Measurements(
+        curves={("train", ""): curve()}, observations=observations
+    )
     with ledger.database.reading() as connection:
         rows = connection.execute(sa.text(f"SELECT * FROM {schema.VIEW} ORDER BY name")).all()
     assert [(row.name, row.max_batch, row.late_oom_batch) for row in rows] == [
@@ -51,8 +53,8 @@ def test_new_rows_merge_with_an_old_stores(old_store, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "node-1")
     monkeypatch.setattr("getpass.getuser", lambda: "worker")
     monkeypatch.setattr("hpo_batch.store.rows.__version__", "0.1.0")
-    Ledger(old_store).save(measured(observation(40)))
-    Ledger(old_store).save(hit(36, "ceiling", name="alias"))
+    ProbeCache(old_store).save(measured(observation(40)))
+    ProbeCache(old_store).save(hit(36, "ceiling", name="alias"))
 
     assert len(stored(old_store, schema.observations)) == 4
     assert sorted(row["max_batch"] for row in stored(old_store, schema.results)) == [36, 40]
@@ -63,4 +65,4 @@ def test_an_old_spool_is_still_sent(old_store):
     folder = cache_folder() / f"spool-{store_digest[:16]}" / "group"
     folder.mkdir(parents=True)
     shutil.copy(FROZEN / "spooled.0001.json", folder)
-    until(lambda: Ledger(old_store).lookup(SIGNATURE, T4) == report().learned)
+    until(lambda: ProbeCache(old_store).lookup(SIGNATURE, T4) == report().learned)

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from hpo_batch.store import ledger as ledger_module
-from hpo_batch.store import link, schema
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store import cache as ledger_module
+from hpo_batch.store import failsafe, schema
+from hpo_batch.store.cache import ProbeCache
 from tests.store.processes import FORK, finish, spawn, until
 from tests.store.reports import A100, SIGNATURE, T4, measured, observation, report, stored
 
@@ -16,7 +16,7 @@ KEYS = [f"{number:064x}" for number in range(40)]
 
 
 def work_through(url, seed, gate, log):
-    ledger = Ledger(url)
+    ledger = ProbeCache(url)
     # Half start on the same key, for the fiercest race; the others spread out.
     keys = KEYS if seed % 2 else random.Random(seed).sample(KEYS, len(KEYS))
     gate.wait()
@@ -32,7 +32,7 @@ def work_through(url, seed, gate, log):
 
 def test_32_processes_on_an_empty_store_work_on_each_of_40_keys_once(store_url, tmp_path, monkeypatch):
     # The machine may be far more crowded than any node, and this is no test of the time limits.
-    monkeypatch.setattr(link, "DEADLINE_S", 120)
+    monkeypatch.setattr(failsafe, "DEADLINE_S", 120)
     monkeypatch.setattr(ledger_module, "LEASE_S", 120)
     gate, log = FORK.Barrier(32), tmp_path / "log"
     finish(*[spawn(work_through, store_url, seed, gate, log) for seed in range(32)])
@@ -42,7 +42,7 @@ def test_32_processes_on_an_empty_store_work_on_each_of_40_keys_once(store_url, 
 
 
 def test_a_waiter_enters_when_the_holder_is_done_and_sees_its_result(store_url):
-    ledger, seen = Ledger(store_url), []
+    ledger, seen = ProbeCache(store_url), []
 
     def wait_and_look():
         with ledger.lease(SIGNATURE, A100, 60) as is_held:
@@ -60,7 +60,7 @@ def test_a_waiter_enters_when_the_holder_is_done_and_sees_its_result(store_url):
 
 
 def test_an_error_releases_the_lease(store_url):
-    ledger = Ledger(store_url)
+    ledger = ProbeCache(store_url)
     with pytest.raises(KeyboardInterrupt), ledger.lease(SIGNATURE, A100, 0):
         raise KeyboardInterrupt
     with ledger.lease(SIGNATURE, A100, 0) as is_held:
@@ -68,15 +68,15 @@ def test_an_error_releases_the_lease(store_url):
 
 
 def hold(url, holding, resume):
-    with Ledger(url).lease(SIGNATURE, A100, 0):
+    with ProbeCache(url).lease(SIGNATURE, A100, 0):
         holding.release()
         resume.acquire()
-        Ledger(url).save(measured(observation(8)))
+        ProbeCache(url).save(measured(observation(8)))
 
 
 def test_a_lease_is_renewed_while_its_holder_lives_and_passes_on_after_kill_9(store_url, monkeypatch):
     monkeypatch.setattr(ledger_module, "LEASE_S", 0.5)
-    holding, ledger = FORK.Semaphore(0), Ledger(store_url)
+    holding, ledger = FORK.Semaphore(0), ProbeCache(store_url)
     holder = spawn(hold, store_url, holding, FORK.Semaphore(0))
     holding.acquire()
     (first,) = stored(store_url, schema.leases)
@@ -88,7 +88,7 @@ def test_a_lease_is_renewed_while_its_holder_lives_and_passes_on_after_kill_9(st
 
 
 def test_a_holder_that_lost_its_lease_still_saves_but_cannot_release_its_successor(store_url, monkeypatch):
-    holding, resume, ledger = FORK.Semaphore(0), FORK.Semaphore(0), Ledger(store_url)
+    holding, resume, ledger = FORK.Semaphore(0), FORK.Semaphore(0), ProbeCache(store_url)
     with monkeypatch.context() as frozen:
         frozen.setattr(ledger_module, "LEASE_S", 0.1)
         frozen.setattr(ledger_module, "_keep_renewing", lambda *_: None)

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 from hpo_batch.errors import HpoBatchWarning
-from hpo_batch.store import link, merge, schema
-from hpo_batch.store.address import cache_folder
-from hpo_batch.store.exchange import Known
-from hpo_batch.store.ledger import Ledger
+from hpo_batch.store import failsafe, schema, upsert
+from hpo_batch.store.cache import ProbeCache
+from hpo_batch.store.exchange import Measurements
+from hpo_batch.store.url import cache_folder
 from tests.store.processes import finish, leave_root, public_folder, spawn, until
 from tests.store.reports import A100, SIGNATURE, T4, hit, report, stored
 from tests.store.troubles import PASSWORD, dead_server, locked, read_only_login, set_revision
@@ -29,12 +29,12 @@ def study(url, keys=KEYS):
     """What a prober does for each model, twice over. Returns the models that it had to probe."""
     probed = []
     for key in keys * 2:
-        ledger = Ledger(url)
+        ledger = ProbeCache(url)
         if ledger.lookup(key, A100) == report().learned:
             ledger.save(hit(signature=key))
             continue
         with ledger.lease(key, A100, 60):
-            assert ledger.lookup(key, A100) == ledger.elsewhere(key, A100) == Known()
+            assert ledger.lookup(key, A100) == ledger.elsewhere(key, A100) == Measurements()
             probed.append(key)
             ledger.save(report(key))
     return probed
@@ -54,7 +54,7 @@ def one_warning(match):
 
 def wait_for_delivery(url, answers):
     def is_delivered():
-        Ledger(url).lookup(SIGNATURE, A100)
+        ProbeCache(url).lookup(SIGNATURE, A100)
         return not list(cache_folder().rglob("*.json"))
 
     until(is_delivered)
@@ -64,7 +64,7 @@ def wait_for_delivery(url, answers):
 @pytest.fixture
 def waits(monkeypatch):
     """Shortens the deadline, and lists the timeouts that callers sat out in full."""
-    sat_out, real_wait = [], link.wait
+    sat_out, real_wait = [], failsafe.wait
 
     def wait(futures, timeout):
         outcome = real_wait(futures, timeout)
@@ -72,22 +72,22 @@ def waits(monkeypatch):
         return outcome
 
     def shorten():
-        monkeypatch.setattr(link, "DEADLINE_S", 1.0)
-        monkeypatch.setattr(link, "SHORT_WAIT_S", 0.5)
+        monkeypatch.setattr(failsafe, "DEADLINE_S", 1.0)
+        monkeypatch.setattr(failsafe, "SHORT_WAIT_S", 0.5)
 
-    monkeypatch.setattr(link, "wait", wait)
+    monkeypatch.setattr(failsafe, "wait", wait)
     return SimpleNamespace(sat_out=sat_out, shorten=shorten)
 
 
 def test_the_limits_add_up_to_less_than_15_seconds():
-    assert link.DEADLINE_S + 4 * link.SHORT_WAIT_S < 15
+    assert failsafe.DEADLINE_S + 4 * failsafe.SHORT_WAIT_S < 15
 
 
 @pytest.mark.parametrize("scheme", ["postgres", "mysql"])
 def test_a_server_that_is_down(scheme):
     with dead_server(scheme, is_silent=False) as url, one_warning("refused"):
         assert study(url) == KEYS
-        assert Ledger(url).elsewhere("a1", T4) == report().learned
+        assert ProbeCache(url).elsewhere("a1", T4) == report().learned
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "mariadb"])
@@ -95,27 +95,27 @@ def test_a_server_that_never_answers_is_waited_for_once(scheme, waits):
     waits.shorten()
     with dead_server(scheme, is_silent=True) as url, one_warning("no answer"):
         assert study(url) == KEYS
-    assert waits.sat_out == [link.DEADLINE_S]
+    assert waits.sat_out == [failsafe.DEADLINE_S]
 
 
 @pytest.mark.parametrize("against_readers", [True, False])
 def test_a_locked_store_is_waited_for_once_and_catches_up(store_url, against_readers, waits):
-    Ledger(store_url).save(report())
+    ProbeCache(store_url).save(report())
     waits.shorten()
     with one_warning("locked"):
         with locked(store_url, against_readers=against_readers):
             assert study(store_url) == KEYS
-            assert waits.sat_out.count(link.DEADLINE_S) == 1
+            assert waits.sat_out.count(failsafe.DEADLINE_S) == 1
             assert len(waits.sat_out) <= 3
         wait_for_delivery(store_url, 1 + 2 * len(KEYS))
 
 
 def test_a_crowded_sqlite_file_is_not_taken_for_a_dead_one(tmp_path, waits, monkeypatch, recwarn):
     path = tmp_path / "store.db"
-    Ledger(path).save(report())
+    ProbeCache(path).save(report())
     waits.shorten()
-    monkeypatch.setattr(link.time, "time", lambda: path.stat().st_mtime)  # as if others kept committing
-    saver = threading.Thread(target=Ledger(path).save, args=[hit()])
+    monkeypatch.setattr(failsafe.time, "time", lambda: path.stat().st_mtime)  # as if others kept committing
+    saver = threading.Thread(target=ProbeCache(path).save, args=[hit()])
     with locked(path, against_readers=True):
         saver.start()
         until(lambda: len(waits.sat_out) > 1 or not saver.is_alive())
@@ -128,8 +128,8 @@ def test_a_crash_and_restart_in_mid_study_loses_nothing(server):
     url = server.new_database()
     with one_warning("cannot be written"):
         assert study(url, ["b1"]) == ["b1"]
-        with Ledger(url).lease("b2", A100, 0), server.stopped():
-            Ledger(url).save(report("b2"))
+        with ProbeCache(url).lease("b2", A100, 0), server.stopped():
+            ProbeCache(url).save(report("b2"))
             assert study(url) == KEYS
         wait_for_delivery(url, 2 + 1 + 2 * len(KEYS))
         assert study(url, ["b1", "b2", *KEYS, "b3"]) == ["b3"]
@@ -141,15 +141,14 @@ def test_a_corrupt_file_is_left_as_it_is_and_a_later_process_sends_the_backlog(t
     path.write_bytes(content)
     with one_warning("corrupt"):
         assert study(path) == KEYS
-    until(link.link_to(Ledger(path).database).retry().done)
+    until(failsafe.link_to(ProbeCache(path).database).retry().done)
     assert path.read_bytes() == content
 
     path.unlink()
     (damaged := next(cache_folder().glob("*/hits")) / "0-torn.0001.json").write_text('{"hpo_batch_')
-    program = "import sys; from hpo_batch.store.ledger import Ledger; from tests.store.reports import *; "
-    program += (
-        "from hpo_batch.store import link; link.SHORT_WAIT_S = 60; Ledger(sys.argv[1]).lookup('a', A100)"
-    )
+    program = "import sys; from hpo_batch.store.cache import ProbeCache; from tests.store.reports import *; "
+    program += "from hpo_batch.store import failsafe; failsafe.SHORT_WAIT_S = 60; "
+    program += "ProbeCache(sys.argv[1]).lookup('a', A100)"
     subprocess.run([sys.executable, "-W", "error", "-c", program, path], check=True)
     assert len(stored(path, schema.answers)) == 2 * len(KEYS)
     assert [file.name for file in cache_folder().rglob("*-*.*")] == [damaged.with_suffix(".damaged").name]
@@ -159,9 +158,9 @@ def test_at_exit_a_backlog_is_waited_for_as_long_as_it_moves(tmp_path, monkeypat
     (path := tmp_path / "store.db").write_text("no database " * 100)
     with one_warning("corrupt"):
         study(path)
-    until(link.link_to(Ledger(path).database).retry().done)
+    until(failsafe.link_to(ProbeCache(path).database).retry().done)
     path.unlink()
-    store, turn, real_save = link.link_to(Ledger(path).database), threading.Semaphore(0), merge.save
+    store, turn, real_save = failsafe.link_to(ProbeCache(path).database), threading.Semaphore(0), upsert.save
 
     def wait_for_one_report(futures, timeout):
         before = store.sent_count
@@ -170,11 +169,11 @@ def test_at_exit_a_backlog_is_waited_for_as_long_as_it_moves(tmp_path, monkeypat
         return SimpleNamespace(not_done=not futures[0].done())
 
     monkeypatch.setattr(
-        merge, "save", lambda connection, rows: turn.acquire() and real_save(connection, rows)
+        upsert, "save", lambda connection, rows: turn.acquire() and real_save(connection, rows)
     )
-    monkeypatch.setattr(link, "wait", wait_for_one_report)
-    monkeypatch.setattr(link, "DEADLINE_S", 120)
-    link._send_at_exit()
+    monkeypatch.setattr(failsafe, "wait", wait_for_one_report)
+    monkeypatch.setattr(failsafe, "DEADLINE_S", 120)
+    failsafe._send_at_exit()
     assert len(stored(path, schema.answers)) == 2 * len(KEYS)
 
 
@@ -236,12 +235,12 @@ def on_a_full_disk(path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, most))
         try:
             probed = study(path, [*KEYS, "b1"])
-            until(link.link_to(Ledger(path).database).retry().done)
+            until(failsafe.link_to(ProbeCache(path).database).retry().done)
             litter = list(cache_folder().rglob("*-*.*"))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
         assert (probed, litter) == (KEYS, [])
-        until(lambda: Ledger(path).lookup("b1", A100) and len(stored(path, schema.answers)) == 2 + 8)
+        until(lambda: ProbeCache(path).lookup("b1", A100) and len(stored(path, schema.answers)) == 2 + 8)
 
 
 def test_on_a_full_disk_memory_holds_the_backlog(tmp_path, monkeypatch):
@@ -255,7 +254,7 @@ def test_a_newer_schema_is_left_alone(store_url):
     set_revision(store_url, "9999")
     with one_warning("newer schema"):
         assert study(store_url, ["b1"]) == ["b1"]
-    until(link.link_to(Ledger(store_url).database).retry().done)
+    until(failsafe.link_to(ProbeCache(store_url).database).retry().done)
     set_revision(store_url, schema.REVISIONS[-1])
     assert len(stored(store_url, schema.answers)) == 2
 
@@ -270,7 +269,7 @@ def test_a_report_that_the_server_rejects_holds_up_no_other(postgresql_server):
     postgresql_server.execute("CREATE DATABASE narrow ENCODING 'LATIN1' TEMPLATE template0")
     url = postgresql_server.url("narrow")
     with one_warning("LATIN1"):
-        Ledger(url).save(report(name="🙂"))
+        ProbeCache(url).save(report(name="🙂"))
         assert study(url, [SIGNATURE, "b1"]) == ["b1"]
     assert {row["signature"] for row in stored(url, schema.observations)} == {"b1"}
 
@@ -281,7 +280,7 @@ def test_a_spool_folder_that_is_a_link_is_not_trusted(tmp_path):
         study(tmp_path / "store.db")
     (folder,) = cache_folder().glob("spool-*")
     folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
-    assert Ledger(tmp_path / "store.db").lookup("a1", A100) == Known()
+    assert ProbeCache(tmp_path / "store.db").lookup("a1", A100) == Measurements()
 
 
 @pytest.mark.parametrize(("kind", "is_warned"), [("nfs4", True), ("fuse.sshfs", True), ("ext4", False)])
@@ -300,6 +299,6 @@ def test_a_deadlock_is_retried_in_silence(server, recwarn):
         "mysql": "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213",
     }[server.scheme]
     statements = ["SELECT 7", deadlock, deadlock]
-    store = link.link_to(Ledger(server.new_database()).database)
+    store = failsafe.link_to(ProbeCache(server.new_database()).database)
     assert store.write(lambda connection: connection.exec_driver_sql(statements.pop()).scalar()) == 7
     assert not recwarn

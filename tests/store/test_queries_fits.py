@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.memory.catalogue import CARDS
+from hpo_batch.memory.gpus import GPUS
 from hpo_batch.units import GIB, MIB
 from tests.store import lab
 from tests.store.lab import BERT, LONG_CARD, RESNET, TINY, probed, save
@@ -52,7 +52,7 @@ def test_a_probe_on_the_cpu_gives_only_estimates_for_cards(store):
     cpu, *cards = store.fits("net", 2)
     assert ran([cpu]) == [("cpu", "measured", 3)]
     assert {(card.basis, card.source) for card in cards} == {("estimated", "cpu")}
-    assert {card.device for card in cards} == {card.name for card in CARDS}
+    assert {card.device for card in cards} == {card.name for card in GPUS}
     assert "cpu" not in [card.device for card in store.fits("net", 4)]
 
 

@@ -4,7 +4,7 @@ from optuna.storages.journal import JournalFileBackend
 
 import hpo_batch as hb
 from hpo_batch.probe.prober import settings_of
-from hpo_batch.study import leaks, probes
+from hpo_batch.study import leaks, trial_probe
 from tests.study.space import BUDGET
 
 _answers = {}
@@ -36,8 +36,8 @@ def replayed(monkeypatch, tmp_path_factory):
 
         return answer
 
-    monkeypatch.setattr(probes, "decide", remembering(probes.decide))
-    monkeypatch.setattr(probes, "forecast", remembering(probes.forecast))
+    monkeypatch.setattr(trial_probe, "decide", remembering(trial_probe.decide))
+    monkeypatch.setattr(trial_probe, "forecast", remembering(trial_probe.forecast))
 
 
 @pytest.fixture
@@ -49,13 +49,13 @@ def no_leak_watch(monkeypatch):
 @pytest.fixture
 def questions(monkeypatch):
     """The sizes of every call to the prober."""
-    asked, decide = [], probes.decide
+    asked, decide = [], trial_probe.decide
 
     def counting(prober, work, sizes, **options):
         asked.append(sizes)
         return decide(prober, work, sizes, **options)
 
-    monkeypatch.setattr(probes, "decide", counting)
+    monkeypatch.setattr(trial_probe, "decide", counting)
     return asked
 
 
@@ -64,14 +64,14 @@ def busy_card(monkeypatch):
     """Call it with the number of probes that find the card taken."""
 
     def take_card(times):
-        turns, decide = iter(range(times)), probes.decide
+        turns, decide = iter(range(times)), trial_probe.decide
 
         def busy_at_first(*args, **options):
             if next(turns, None) is not None:
                 raise hb.DeviceBusy("Others hold the card.")
             return decide(*args, **options)
 
-        monkeypatch.setattr(probes, "decide", busy_at_first)
+        monkeypatch.setattr(trial_probe, "decide", busy_at_first)
 
     return take_card
 

@@ -13,8 +13,8 @@ from optuna.trial import FixedTrial, TrialState
 
 import hpo_batch as hb
 from hpo_batch.device.cpu import Cpu
+from hpo_batch.device.locks import DeviceLock
 from hpo_batch.errors import HpoBatchWarning, UsageError
-from hpo_batch.probe.sharing import Seat
 from tests.study import space
 from tests.study.space import SMALL, TIGHT, outcomes, work, workload
 
@@ -207,7 +207,7 @@ def test_the_bytes_promised_to_a_trial_go_back_to_the_other_workers_when_it_ends
 
     def room_for_another_thread():
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(Seat(Cpu()).room_bytes).result()
+            return pool.submit(DeviceLock(Cpu()).room_bytes).result()
 
     def objective(trial):
         space.objective(trial)

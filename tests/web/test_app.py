@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 
 import hpo_batch as hb
 from hpo_batch.cli import main
-from hpo_batch.store.exchange import Known
+from hpo_batch.store.exchange import Measurements
 from hpo_batch.web.app import create_app
 from hpo_batch.web.server import Server
 from tests.store import lab
@@ -71,7 +71,7 @@ def test_nothing_writes_and_nothing_comes_from_elsewhere(client, store):
 
 
 def test_a_model_with_little_to_draw_has_a_page(client, store):
-    save(store, report("0e" * 32, name="bare", learned=Known()))
+    save(store, report("0e" * 32, name="bare", learned=Measurements()))
     save(store, probed("1e" * 32, LONG_CARD, 0, name="huge", budget_gib=500))
     save(store, lab.late_oom(64, "2e" * 32, name="late"))
     drawn = {name: client.get(f"/models/{name}").raise_for_status().text for name in ("bare", "huge", "late")}

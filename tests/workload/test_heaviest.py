@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 import hpo_batch as hb
 from hpo_batch.workload import scan
-from hpo_batch.workload.feed import open_feed
+from hpo_batch.workload.batches import batch_source
 from tests.models import ADAM, MIB, mlp, workload
 from tests.oracle import peak_of, training_peak
 
@@ -82,7 +82,7 @@ def test_one_image_with_many_labels_counts_once():
 
 def test_the_longest_of_each_part_is_in_the_batch_though_they_lie_in_different_samples():
     samples = [(torch.ones(a), torch.ones(b)) for a, b in [(20, 20)] * 50 + [(30, 1), (1, 25)]]
-    feed = open_feed(
+    feed = batch_source(
         DataLoader(samples, collate_fn=lambda rows: [pad(part) for part in zip(*rows, strict=True)])
     )
     assert [part.shape for part in feed.batch(2)] == [(2, 30), (2, 25)]
@@ -105,29 +105,29 @@ class Counted(Dataset):
 
 def test_a_data_set_is_scanned_once_and_again_when_it_changes():
     dataset = Counted()
-    open_feed(DataLoader(dataset, 4, collate_fn=pad))
+    batch_source(DataLoader(dataset, 4, collate_fn=pad))
     Counted.reads = 0
-    assert open_feed(DataLoader(dataset, 8, collate_fn=pad)).batch(2).shape == (2, 30)
+    assert batch_source(DataLoader(dataset, 8, collate_fn=pad)).batch(2).shape == (2, 30)
     assert Counted.reads < 20
     dataset.longest = 60
-    assert open_feed(DataLoader(dataset, 8, collate_fn=pad)).batch(2).shape == (2, 60)
+    assert batch_source(DataLoader(dataset, 8, collate_fn=pad)).batch(2).shape == (2, 60)
 
 
 def test_a_scan_that_stops_short_says_so(monkeypatch):
     monkeypatch.setattr(scan, "MOST_SAMPLES", 50)
     with pytest.warns(UserWarning, match="stopped after 50 of 300, which differ in size"):
-        assert open_feed(DataLoader(list(SEQUENCES), collate_fn=pad)).batch(2).shape == (2, 100, 16)
+        assert batch_source(DataLoader(list(SEQUENCES), collate_fn=pad)).batch(2).shape == (2, 100, 16)
 
 
 def test_a_stream_that_a_scan_would_use_up_is_refused_and_left_whole():
     stream = Stream(sample for sample in SEQUENCES)
     with pytest.raises(hb.Error, match="use up"):
-        open_feed(stream)
+        batch_source(stream)
     assert len(list(stream)) == 300
 
 
 def test_samples_do_not_drag_their_data_set_along():
-    feed = open_feed(torch.utils.data.TensorDataset(torch.randn(100_000, 16)))
+    feed = batch_source(torch.utils.data.TensorDataset(torch.randn(100_000, 16)))
     assert {sample[0].untyped_storage().nbytes() for sample in feed.orders[0][0][1]} == {64}
 
 
@@ -173,7 +173,7 @@ def test_a_collate_function_that_changes_its_samples_leaves_the_data_set_alone()
         return torch.tensor([row["ids"] for row in rows]), labels
 
     samples = [{"ids": [1, 2], "label": 1, "pixels": np.full(2, 255.0)} for _ in range(5)]
-    feed = open_feed(DataLoader(samples, collate_fn=collate))
+    feed = batch_source(DataLoader(samples, collate_fn=collate))
     assert [feed.batch(9)[0].shape for _ in range(2)] == [(9, 3)] * 2
     assert [(row["ids"], row["label"], row["pixels"][0]) for row in samples] == [([1, 2], 1, 255)] * 5
 
@@ -191,7 +191,7 @@ class Forgetful(Dataset):
 
 def test_caches_and_generators_under_many_wrappers_are_put_back():
     dataset = Forgetful()
-    open_feed(Subset(Subset(ConcatDataset([Subset(dataset, range(10))]), range(10)), range(10)))
+    batch_source(Subset(Subset(ConcatDataset([Subset(dataset, range(10))]), range(10)), range(10)))
     assert dataset.cache == {}
     assert dataset[0].tolist() == Forgetful()[0].tolist()
 
@@ -200,7 +200,7 @@ def test_a_size_that_the_collate_function_draws_is_drawn_many_times():
     def collate(rows):
         return torch.stack(rows).repeat(1, random.choice([1, 1, 1, 8]), 1)
 
-    feed = open_feed(DataLoader([torch.ones(1, 16)] * 50, collate_fn=collate))
+    feed = batch_source(DataLoader([torch.ones(1, 16)] * 50, collate_fn=collate))
     random.seed(0)
     assert feed.draws_sizes
     assert {batch.shape for batch in feed.batches(4)} == {(4, 8, 16)}
@@ -209,14 +209,14 @@ def test_a_size_that_the_collate_function_draws_is_drawn_many_times():
 def test_each_part_that_is_concatenated_gets_its_own_heaviest_batch():
     graphs = [(torch.ones(40), torch.ones(10))] * 30 + [(torch.ones(5), torch.ones(900))] * 30
     loader = DataLoader(graphs, collate_fn=lambda rows: [torch.cat(part) for part in zip(*rows, strict=True)])
-    batches = open_feed(loader).batches(20)
+    batches = batch_source(loader).batches(20)
     assert max(len(nodes) for nodes, _ in batches) >= 19 * 40
     assert max(len(edges) for _, edges in batches) >= 19 * 900
 
 
 def test_with_replacement_the_heaviest_sample_may_fill_the_batch():
     sampler = torch.utils.data.WeightedRandomSampler([1] * 300, 300)
-    batches = open_feed(DataLoader(SEQUENCES, sampler=sampler, collate_fn=torch.cat)).batches(5)
+    batches = batch_source(DataLoader(SEQUENCES, sampler=sampler, collate_fn=torch.cat)).batches(5)
     assert max(map(len, batches)) == 500
 
 
@@ -228,5 +228,5 @@ def test_a_data_set_that_fetches_whole_batches():
         def __getitems__(self, rows):
             return torch.ones(len(rows), 16)
 
-    feed = open_feed(DataLoader(Table(), collate_fn=lambda batch: batch))
+    feed = batch_source(DataLoader(Table(), collate_fn=lambda batch: batch))
     assert (feed.batch(25).shape, feed.length) == ((25, 16), 10)

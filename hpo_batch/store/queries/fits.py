@@ -8,7 +8,7 @@ from dataclasses import replace
 from sqlalchemy import Connection, select
 
 from hpo_batch.errors import UsageError
-from hpo_batch.memory.catalogue import CARDS, find_card, usable_bytes
+from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
 from hpo_batch.memory.late_oom import first_unsafe
 from hpo_batch.records import Observation
 from hpo_batch.store.queries import lookup
@@ -126,10 +126,10 @@ def _cards(connection: Connection) -> list[Card]:
     """The store's own cards, and those of the catalogue that are not among them."""
     query = select(environments.c.device, environments.c.capacity_bytes).where(environments.c.kind == "cuda")
     ours = [(device, capacity_bytes) for device, capacity_bytes in connection.execute(query.distinct())]
-    catalogue = {card.name: card.capacity_bytes for card in CARDS}
+    catalogue = {card.name: card.capacity_bytes for card in GPUS}
     for device, capacity_bytes in ours:
         with suppress(UsageError):
-            twin = find_card(device)
+            twin = find_gpu(device)
             if abs(capacity_bytes / twin.capacity_bytes - 1) < _SAME_CAPACITY:
                 catalogue.pop(twin.name, None)
     return [*ours, *catalogue.items()]

@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import Column, Connection, select
 
 from hpo_batch.errors import StoreError, UsageError
+from hpo_batch.formatting import SHORT_SIGNATURE, title
 from hpo_batch.store import text
 from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries import filters
-from hpo_batch.store.queries.words import SHORT_SIGNATURE, title
 from hpo_batch.store.schema import answers, environments, models, parameters, results
 
 HOW_TO_FILL = "A study or `hpo-batch probe` fills it, and --store names another."

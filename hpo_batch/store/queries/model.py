@@ -7,14 +7,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from hpo_batch.memory.catalogue import CARDS
 from hpo_batch.memory.curve import Curve
+from hpo_batch.memory.gpus import GPUS
 from hpo_batch.records import Observation
-from hpo_batch.store.current import is_model
 from hpo_batch.store.queries import lookup
 from hpo_batch.store.queries.filters import Condition
 from hpo_batch.store.queries.record import Record, provenance
 from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, about_model, find
+from hpo_batch.store.results import is_model
 from hpo_batch.store.rows import OBSERVED, known_from
 from hpo_batch.store.schema import curves, environments, models, observations, results
 
@@ -84,7 +84,7 @@ def _points(known: Evidence) -> Iterator[Record]:
     if known.curve is None:
         return
     tried = {seen.batch_size for seen in known.observations if seen.mode == "train"}
-    largest_bytes = max(known.model["capacity_bytes"], *(card.capacity_bytes for card in CARDS))
+    largest_bytes = max(known.model["capacity_bytes"], *(card.capacity_bytes for card in GPUS))
     # A replay takes milliseconds, and a lab may have tried hundreds of sizes.
     sample = sorted(tried, reverse=True)[:: len(tried) // len(_CURVE_SIZES) + 1]
     for size in sorted({*_CURVE_SIZES, *sample}):

@@ -1,0 +1,280 @@
+"""Every private API of torch that we use. `tests/device/test_private.py` notices when one changes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from hpo_batch.errors import UsageError
+from hpo_batch.patching import patched
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "unset_fake_temporarily",
+]
+
+without_modes = _disable_current_modes
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
+math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
+fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
+fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
+
+
+class UncompiledMode(TorchDispatchMode):
+    """For use with the compiler switched off: it spares each operation the guard against the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def fake_view(
+    mode: FakeTensorMode,
+    device: torch.device,
+    dtype: torch.dtype,
+    storage: torch.UntypedStorage,
+    offset: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+) -> torch.Tensor:
+    """A fake tensor over a meta storage."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, stride)
+        return FakeTensor(mode, meta, device)
+
+
+def fake_parameter(fake: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """What `nn.Parameter(fake)` gives, with no weak reference to it left in the fake mode."""
+    fake._is_param = True  # type: ignore[attr-defined]
+    return fake.requires_grad_(requires_grad)
+
+
+def is_plain_fake(fake: FakeTensor) -> bool:
+    """Whether dtype, device, shape and strides say all there is."""
+    return fake.constant is None and fake.layout is torch.strided and not (fake.is_conj() or fake.is_neg())
+
+
+def device_of_fake(fake: FakeTensor) -> torch.device:
+    """The answer to `prim.device`, which C++ asks several times in every operation."""
+    return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Tells storages apart, also fake and empty ones, which have no address."""
+    return int(storage._cdata)
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a sparse one, coalesced or not."""
+    with without_modes():
+        return [tensor._indices(), tensor._values()] if tensor.is_sparse else []
+
+
+def own_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """A module's tables of parameters and of buffers, which can be written with no checks or hooks."""
+    return [module._parameters, module._buffers]
+
+
+def batch_norms(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)]
+
+
+def allocator_settings() -> str:
+    """The allocator's settings in effect. The older variable wins, even when it is empty."""
+    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        return str(read())
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+
+
+def adopt_allocator_settings(settings: str) -> None:
+    """Settings made by a call, or by a variable that was set too late, differ between two processes."""
+    write = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    if write and settings != allocator_settings():
+        write(f"expandable_segments:False,{settings}".rstrip(","))
+
+
+@contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """On exit the list holds the bytes of every CPU allocation and, negative, of every free, in order."""
+    changes: list[int] = []
+    if torch.autograd._profiler_enabled():
+        raise UsageError(
+            'An inline probe of the CPU cannot run under your profiler. Use isolation="process".'
+        )
+    if hasattr(torch.autograd, "_enable_profiler_legacy"):
+        # The same events as from the newer profiler, which takes long to start and writes to standard error.
+        torch.autograd._enable_profiler_legacy(_legacy_config())
+        # A record of each operation would pin the heap between freed tensors, and it would grow severalfold.
+        torch.autograd._enable_record_function(False)
+        try:
+            yield changes
+        finally:
+            torch.autograd._enable_record_function(True)
+            threads: Any = torch.autograd._disable_profiler_legacy()
+        events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+        changes.extend(event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us()))
+        return
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        yield changes
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.extend(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+
+
+def _legacy_config() -> Any:
+    profiler = torch._C._profiler
+    cpu = profiler.ProfilerState.CPU
+    return profiler.ProfilerConfig(cpu, False, True, False, False, False, profiler._ExperimentalConfig())
+
+
+@contextmanager
+def compiler_switched_off(on_compiled_call: Callable[[], None]) -> Iterator[None]:
+    """Run compiled code eagerly, and report that there was some."""
+    import torch._dynamo.eval_frame as frames
+
+    def no_callback(callback: object) -> None:
+        if callback not in (None, False):
+            on_compiled_call()
+
+    with patched(frames, "_callback_from_stance", no_callback):
+        yield
+
+
+def compiled_parts(function: Any) -> tuple[Any, Any] | None:
+    """For a result of `torch.compile`: the decorator, with its options, and what it was applied to."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if function.__code__.co_name != "compile_wrapper" or "self" not in cells:
+        return None
+    return cells["self"].cell_contents, function._torchdynamo_orig_callable
+
+
+def compiled_in_place(module: torch.nn.Module) -> Any:
+    """The decorator that `module.compile()` applied, which pickling drops; else None."""
+    compiled = vars(module).get("_compiled_call_impl")
+    parts = compiled and compiled_parts(compiled)
+    return parts[0] if parts else None
+
+
+def compile_in_place(module: torch.nn.Module, decorator: Any) -> None:
+    module._compiled_call_impl = decorator(module._call_impl)
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """All attributes and hooks, but for the wrapper that a scheduler puts on `step`: it holds a weakref."""
+    state = dict(vars(optimizer))
+    if getattr(state.get("step"), "_wrapped_by_lr_sched", False):
+        del state["step"]
+    return state
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    vars(optimizer).update(state)
+    if "_optimizer_step_pre_hooks" in state:
+        optimizer._patch_step_function()
+
+
+def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks on a tensor's gradient, before and after it is accumulated."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+Kernel = Callable[..., Any]
+
+
+@contextmanager
+def kernels_replaced(key: str, kernels: dict[str, Kernel | None]) -> Iterator[None]:
+    """Replace the kernels of ATen operations, named as in "lstm.input", under one dispatch key.
+
+    Unlike a patched function, a kernel is found however it is reached: from C++, or by a name imported
+    earlier. ``None`` passes the call on to the next key.
+    """
+    with torch.library._scoped_library("aten", "IMPL", key) as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that a kernel is overridden
+        for name, kernel in kernels.items():
+            library.impl(name, kernel or torch.library.fallthrough_kernel, allow_override=True)
+        yield
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's own C++ definition of an operation that is made of others."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@cache
+def operations_with_kernel(key: str) -> frozenset[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return frozenset(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
+
+
+@contextmanager
+def foreach_on_fakes(device_type: str) -> Iterator[None]:
+    """Let optimizers and gradient clipping choose their multi-tensor kernels, as they do for real tensors."""
+    optimizers, clipping = sys.modules["torch.optim.optimizer"], sys.modules["torch.utils._foreach_utils"]
+    with ExitStack() as stack:
+        for module in (optimizers, clipping):
+            types = [*module._foreach_supported_types, FakeTensor]
+            stack.enter_context(patched(module, "_foreach_supported_types", types))
+        devices = [*optimizers._get_foreach_kernels_supported_devices(), device_type]
+        stack.enter_context(patched(optimizers, "_get_foreach_kernels_supported_devices", lambda: devices))
+        yield
+
+
+@contextmanager
+def also_in_backward(mode: AbstractContextManager[object]) -> Iterator[None]:
+    """A function mode is off inside `backward()`, where a checkpoint runs the user's code again."""
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_in_mode(*args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return run_backward(*args, **kwargs)
+
+    with patched(torch.autograd, "_engine_run_backward", run_in_mode):
+        yield
+
+
+def clear_cublas_workspaces() -> None:
+    """They come from the caching allocator, and outlast `empty_cache()`."""
+    if clear := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
+        clear()
+
+
+def global_hooks() -> list[tuple[Any, str, Any]]:
+    """The tables of hooks on all modules and all optimizers that are in use, each with its place."""
+    homes = [sys.modules[name] for name in ("torch.nn.modules.module", "torch.optim.optimizer")]
+    return [
+        (home, n, table)
+        for home in homes
+        for n, table in vars(home).items()
+        if n.startswith("_global_") and table
+    ]
+
+
+def restore_parametrized(module: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Given an instance of the class from before it was parametrized, make the class that torch would."""
+    module.__setstate__(state)
+    torch.nn.utils.parametrize._inject_new_class(module)
+    for name in state["_modules"]["parametrizations"]:
+        torch.nn.utils.parametrize._inject_property(module, name)
+
+
+def is_loader_iterator(value: object) -> bool:
+    return isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter)

@@ -1,0 +1,67 @@
+"""The target that a trace runs against when there is no card."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from hpo_batch.device.base import KernelMemory, TraceTarget
+from hpo_batch.device.cpu import Cpu
+from hpo_batch.device.cuda_kernels import cublas_workspaces, has_fixed_segments, like_real_tensors
+from hpo_batch.device.emulation.autocast import cuda_autocast_policy
+from hpo_batch.device.emulation.fused import fused_kernels
+from hpo_batch.device.emulation.redirect import cuda_means_cpu
+from hpo_batch.memory.gpus import AMPERE
+
+_VOLTA = (7, 0)
+
+
+class EmulatedGpu(TraceTarget):
+    """Fake `cuda` tensors cannot run backward without a GPU, so fake CPU tensors make CUDA's choices.
+
+    It changes torch for the whole process while it traces, so it belongs in a worker.
+    """
+
+    name = "cpu"
+
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self.capability = capability
+        self.caching = has_fixed_segments()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with (
+            cuda_means_cpu(),
+            cuda_autocast_policy(),
+            fused_kernels(self.capability),
+            like_real_tensors("cpu"),
+        ):
+            yield
+
+    def kernel_memory(self, op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+        """cuDNN's tensor-core convolutions are channels-last, and copy other tensors into a workspace."""
+        if op is torch.ops.aten.convolution.default:
+            inputs, weight, outputs = args[0], args[1], results[0]
+        elif op is torch.ops.aten.convolution_backward.default:
+            outputs, inputs, weight = args[:3]
+        else:
+            return None
+        has_tensor_cores = self.capability >= (AMPERE if weight.dtype is torch.float32 else _VOLTA)
+        # Depthwise convolutions have kernels of their own, and pointwise ones are matrix products.
+        is_dense = weight.shape[1] > 1 and weight.shape[2:].numel() > 1
+        if not (has_tensor_cores and is_dense and inputs.is_contiguous() and torch.backends.cudnn.enabled):
+            return None
+        return KernelMemory(scratch_bytes=inputs.nbytes + weight.nbytes + outputs.nbytes, is_optional=True)
+
+    def workspaces(self) -> tuple[int, ...]:
+        return cublas_workspaces(self.capability[0])
+
+
+class StandInCpu(Cpu):
+    """Runs real steps that were written for a card, when fake tensors cannot follow them."""
+
+    @contextmanager
+    def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:
+        with super().enforce(allowed_bytes, own_process=own_process), cuda_means_cpu():
+            yield

@@ -1,0 +1,112 @@
+"""Common CUDA cards, for estimates made without one."""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from hpo_batch.errors import UsageError
+from hpo_batch.units import MIB
+
+# A CUDA context lies outside the allocator. Reported sizes run from under 300 MiB to about this.
+CONTEXT_BYTES = 640 * MIB
+_DEFAULT_MARGIN = 0.05
+AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
+
+_MEMORY = re.compile(r"(?<![a-z\d.])(\d+) ?g(?:i?b)?(?![a-z\d.])")
+_SAYS_NOTHING = re.compile(
+    r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|gpu|pcie|(?:sxm|hbm)\d?e?|[^a-z\d]"
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    """Attributes:
+    capacity_bytes: About the total that CUDA reports, which the driver and ECC make less than the label.
+    capability: The compute capability, which decides cuBLAS's workspace and the attention kernel.
+    label_gb: The memory that the card is sold with.
+    """
+
+    name: str
+    capacity_bytes: int
+    capability: tuple[int, int]
+    label_gb: int
+
+
+GPUS: tuple[Card, ...] = tuple(
+    Card(name, int(capacity_gib * 1024) * MIB, capability, label_gb)
+    for name, label_gb, capacity_gib, capability in (
+        ("P100", 16, 15.8, (6, 0)),
+        ("T4", 16, 14.6, (7, 5)),
+        ("V100-16GB", 16, 15.7, (7, 0)),
+        ("V100-32GB", 32, 31.7, (7, 0)),
+        ("A10", 24, 22.0, (8, 6)),
+        ("A10G", 24, 22.0, (8, 6)),
+        ("A30", 24, 23.5, (8, 0)),
+        ("A40", 48, 44.3, (8, 6)),
+        ("A100-40GB", 40, 39.4, (8, 0)),
+        ("A100-80GB", 80, 79.1, (8, 0)),
+        ("L4", 24, 22.0, (8, 9)),
+        ("L40", 48, 44.3, (8, 9)),
+        ("L40S", 48, 44.3, (8, 9)),
+        ("H100", 80, 79.1, (9, 0)),
+        ("H100 NVL", 94, 93.0, (9, 0)),
+        ("H200", 141, 139.7, (9, 0)),
+        ("B200", 180, 178.3, (10, 0)),
+        ("RTX 2080 Ti", 11, 10.6, (7, 5)),
+        ("RTX 3060", 12, 11.7, (8, 6)),
+        ("RTX 3070", 8, 7.7, (8, 6)),
+        ("RTX 3080", 10, 9.7, (8, 6)),
+        ("RTX 3090", 24, 23.6, (8, 6)),
+        ("RTX 4060", 8, 7.7, (8, 9)),
+        ("RTX 4070", 12, 11.6, (8, 9)),
+        ("RTX 4080", 16, 15.6, (8, 9)),
+        ("RTX 4090", 24, 23.5, (8, 9)),
+        ("RTX 5080", 16, 15.4, (12, 0)),
+        ("RTX 5090", 32, 31.3, (12, 0)),
+        ("RTX A4000", 16, 15.6, (8, 6)),
+        ("RTX A5000", 24, 23.6, (8, 6)),
+        ("RTX A6000", 48, 47.4, (8, 6)),
+        ("RTX 6000 Ada", 48, 47.4, (8, 9)),
+    )
+)
+
+
+def find_gpu(name: str) -> Card:
+    """The card that a person or torch means. Of several with one name, it is the smallest.
+
+    >>> find_gpu("NVIDIA A100-SXM4-80GB").name, find_gpu("a100").name, find_gpu("rtx4090").name
+    ('A100-80GB', 'A100-40GB', 'RTX 4090')
+    """
+    if not isinstance(name, str):
+        raise UsageError(f'gpu must be the name of a card, such as "A100-40GB", not {name!r}.')
+    model, label_gb = _parse(name)
+    found = [
+        card
+        for card in GPUS
+        if label_gb in (None, card.label_gb)
+        and re.fullmatch(f"{_parse(card.name)[0]}({card.label_gb}(g|gb|gib)?)?", model)
+    ]
+    if found:
+        return min(found, key=lambda card: card.capacity_bytes)
+    near = difflib.get_close_matches(model, {_parse(card.name)[0] for card in GPUS}, n=2, cutoff=0.7)
+    meant = " or ".join(repr(card.name) for close in near for card in GPUS if _parse(card.name)[0] == close)
+    raise UsageError(
+        f"The GPU {name!r} is not in the catalogue.{f' Did you mean {meant}?' if meant else ''} For any "
+        f'other card give its memory, as in budget="24GiB". Known: {", ".join(card.name for card in GPUS)}.'
+    )
+
+
+def usable_bytes(capacity_bytes: int, margin: float = _DEFAULT_MARGIN) -> int:
+    """What a step may reserve on an idle card: its capacity, less a CUDA context and the margin.
+
+    >>> usable_bytes(16384 * MIB, margin=0) // MIB
+    15744
+    """
+    return int(max(capacity_bytes - CONTEXT_BYTES, 0) * (1 - margin))
+
+
+def _parse(name: str) -> tuple[str, int | None]:
+    """The model without the maker, brand and bus, and the memory if it is named."""
+    text = name.lower()
+    memory = _MEMORY.search(text)
+    return _SAYS_NOTHING.sub("", _MEMORY.sub("", text, count=1)), int(memory[1]) if memory else None

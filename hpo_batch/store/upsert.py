@@ -1,0 +1,86 @@
+"""Writes rows so that neither their order nor a repeat changes the outcome."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from sqlalchemy import Connection, Table, case, select
+
+from hpo_batch.store import results, schema, text
+from hpo_batch.store.rows import MEASUREMENTS, Row, Rows
+
+# What a store consists of, in the order in which to write it. The other tables follow from these.
+DATA_TABLES = (schema.environments, schema.models, schema.curves, schema.observations, schema.answers)
+
+
+def save(connection: Connection, rows: Rows) -> None:
+    """Merge one report's rows, and bring its model's results up to date."""
+    (place,), (model,) = rows[schema.environments.name], rows[schema.models.name]
+    # On MySQL even an idle upsert locks its row, and all workers share this one.
+    is_known = select(schema.environments.c.id).where(schema.environments.c.id == place["id"])
+    if not connection.scalar(is_known):
+        merge(connection, schema.environments, [place])
+    # Merging the model locks its row, so the writers of one model take turns from here on.
+    for table in DATA_TABLES[1:]:
+        merge(connection, table, rows[table.name])
+    results.admit(connection, (model["signature"], model["environment"]), rows[schema.answers.name])
+
+
+def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+    """Upsert whole rows by their table's rule. Answers bring their parameters along.
+
+    After answers or observations, call :func:`hpo_batch.store.results.rebuild` for their models.
+    """
+    key = table.primary_key.c.keys()
+    # Sorted, or two writers deadlock. PostgreSQL refuses one key twice in a statement, so repeats wait.
+    waiting = sorted(rows, key=lambda row: [row[name] for name in key])
+    while waiting:
+        first: dict[tuple[Any, ...], Row] = {}
+        waiting = [row for row in waiting if not _is_first(first, tuple(row[name] for name in key), row)]
+        connection.execute(_upsert(connection.dialect.name, table), [dict(row) for row in first.values()])
+    if table is schema.answers:
+        merge(connection, schema.parameters, list(parameters_of(rows)))
+
+
+def parameters_of(answers: Iterable[Row]) -> Iterator[Row]:
+    for answer in answers:
+        for name, given in json.loads(answer["params"]).items():
+            value, number = text.parameter_value(given)
+            owner = {"answer_id": answer["id"], "result_id": answer["result_id"]}
+            yield owner | {"name": text.label(name), "value": value, "number": number}
+
+
+def _is_first(first: dict[tuple[Any, ...], Row], key: tuple[Any, ...], row: Row) -> bool:
+    is_new = key not in first
+    first.setdefault(key, row)
+    return is_new
+
+
+@cache
+def _upsert(dialect: str, table: Table) -> Any:
+    insert = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    changes = _changes(table, insert.inserted if dialect == "mysql" else insert.excluded)
+    if dialect == "mysql":
+        key = table.primary_key.c[0]
+        return insert.on_duplicate_key_update(changes or [(key.name, key)])
+    if changes:
+        return insert.on_conflict_do_update(index_elements=table.primary_key.c, set_=dict(changes))
+    return insert.on_conflict_do_nothing()
+
+
+def _changes(table: Table, new: Any) -> list[tuple[str, Any]]:
+    """What a row whose key is taken does to the row that is there."""
+    old = table.c
+    # MySQL assigns from left to right, so the time, which the other columns consult, comes last.
+    names = [column.name for column in old if not column.primary_key and column.name != "created_us"]
+    if table is schema.observations:
+        wins = {name: new[name] > old[name] for name in (*MEASUREMENTS, "created_us")}
+    elif table is schema.curves:
+        wins = dict.fromkeys([*names, "created_us"], new.created_us > old.created_us)
+    elif table is schema.models:
+        wins = dict.fromkeys([*names, "created_us"], new.created_us < old.created_us)
+    else:
+        return []
+    return [(name, case((when, new[name]), else_=old[name])) for name, when in wins.items()]

@@ -1,0 +1,1 @@
+"""Run a step on fake tensors, and record what it allocates."""

@@ -1,0 +1,194 @@
+"""Watch a step on fake tensors: what it allocates and frees, and the digest of what it does."""
+
+import hashlib
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from hpo_batch._torch_compat import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UncompiledMode,
+    device_of_fake,
+    storage_id,
+)
+from hpo_batch.device.base import TraceTarget
+from hpo_batch.device.storages import storages_of, tensors_in
+from hpo_batch.trace.guesses import guess
+from hpo_batch.trace.op_cache import Shortcut, Unusual, key_of, shortcut_for
+from hpo_batch.workload.fixed_draws import may_choose_a_path
+
+# A change to what is digested must change this, so that old rows are missed and never misread.
+_DIGEST_VERSION = b"hpo-batch trace 1"
+# A loop over the samples, or on a guessed value, can be endless. Counts end it alike in every process.
+_MOST_OPERATIONS = 250_000
+_MOST_GUESSES = 20_000
+
+aten = torch.ops.aten
+_DEVICE_QUERY = torch.ops.prim.device.default
+_DRAWS = {aten.rand, aten.randint, aten.uniform_}
+_UNIFORM = aten.uniform_.default
+_ALL_TRUE = aten._is_all_true.default
+_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+class TraceTooLong(BaseException):
+    pass
+
+
+class Recorder(UncompiledMode):
+    """Attributes:
+    events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
+    guesses: How often a value had to be made up.
+    optional: The numbers of the allocations that a kernel can do without.
+    step_ends: For each finished step, the number of events until then.
+    drew_a_number: Whether torch drew a random number that may choose a path.
+    """
+
+    def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self.events: list[int] = []
+        self.guesses = 0
+        self.optional: set[int] = set()
+        self.step_ends: list[int] = []
+        self.drew_a_number = False
+        self._target, self._device_type = target, torch.device(target.name).type
+        self._mode = mode
+        self._known: dict[object, tuple[str, Shortcut | None]] = {}
+        self._notes: list[object] = []
+        self._live: dict[int, object] = {}
+        self._frees: list[int] = []
+        self._allocations = self._operations = 0
+        self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
+
+    def note(self, *facts: object) -> None:
+        self._notes.append(facts)
+
+    def digest(self) -> str:
+        return hashlib.sha256(_DIGEST_VERSION + repr(self._notes).encode()).hexdigest()
+
+    def leave_out(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._live |= storages_of(tensors)
+
+    def knows(self, storage: torch.UntypedStorage) -> bool:
+        return storage_id(storage) in self._live
+
+    def count(self, tensors: Iterable[torch.Tensor], true_bytes: int | None = None) -> None:
+        """Record an allocation for each storage that is new to us, and its free when that comes."""
+        for tensor in tensors:
+            if tensor.layout is not torch.strided:
+                self.guesses += 1  # a fake sparse tensor has no entries
+                continue
+            storage = tensor.untyped_storage()
+            if (key := storage_id(storage)) not in self._live and _device_type(tensor) == self._device_type:
+                size = storage.nbytes() if true_bytes is None else true_bytes
+                self._live[key] = weakref.ref(storage, partial(self._freed, key, self.allocate(size)))
+
+    def allocate(self, size_bytes: int) -> int:
+        self._settle_frees()
+        self.events.append(size_bytes)
+        self._notes.append(size_bytes)
+        self._allocations += 1
+        return self._allocations - 1
+
+    def start(self) -> None:
+        """The model is counted, and the first step is next."""
+        for workspace_bytes in self._target.workspaces():
+            self.allocate(workspace_bytes)
+
+    def end_step(self) -> None:
+        self._settle_frees()
+        self.step_ends.append(len(self.events))
+
+    def stop(self) -> None:
+        self._live.clear()
+        self._settle_frees()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE_QUERY:
+            return device_of_fake(args[0])
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        self._operations += 1
+        if self._operations > _MOST_OPERATIONS or self.guesses > _MOST_GUESSES:
+            raise TraceTooLong
+        inputs: list[FakeTensor] = []
+        try:
+            key = op, key_of(args, inputs), key_of(list(kwargs.items()), inputs) if kwargs else None
+        except Unusual:
+            key, inputs = None, list(tensors_in([args, *kwargs.values()]))  # type: ignore[arg-type]
+        outline, shortcut = self._known.get(key, ("", None))
+        outline = outline or repr((op.__name__, _outline(args), _outline(list(kwargs.items()))))
+        self._notes.append(outline)
+        if op is not aten.lift_fresh.default:
+            self.count(inputs)  # a teacher model, a table in a closure
+        if shortcut is None:
+            guesses = self.guesses
+            result = self._run(op, args, kwargs)
+            if key and guesses == self.guesses and op not in (_UNSCALE, _ALL_TRUE):
+                shortcut = shortcut_for(op, kwargs, inputs, result)
+                self._known[key] = outline, shortcut
+        if shortcut:  # also the first time, so that what torch has cached cannot show in the digest
+            result = shortcut.results(inputs, self._mode)
+        if op.overloadpacket in _DRAWS and may_choose_a_path(result, in_place=op is _UNIFORM):
+            self.drew_a_number = True
+        self._count_results(op, args, list(result) if isinstance(result, list | tuple) else [result])
+        return result
+
+    def _count_results(self, op: Any, args: Any, results: list[Any]) -> None:
+        hidden = self._target.kernel_memory(op, args, results)
+        true_bytes = dict(hidden.result_bytes) if hidden else {}
+        for index, value in enumerate(results):
+            self.count(tensors_in([value]), true_bytes.get(index))
+        if hidden and hidden.scratch_bytes:
+            if hidden.is_optional:
+                self.optional.add(self._allocations)
+            self._frees = [~self.allocate(hidden.scratch_bytes)]
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is _UNSCALE:  # no overflow, or a gradient scaler would skip the update
+            self._checks.append((weakref.ref(args[1]), 0.0))
+            return None
+        try:
+            result = op(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            passed = next((value for flag, value in self._checks if flag() is args[0]), None)
+            self.guesses += passed is not True  # an argument check passes, or the step raises: no guess
+            return guess(op, args, kwargs) if passed is None else passed
+        if op is _ALL_TRUE:
+            self._checks.append((weakref.ref(result), True))
+        return result
+
+    def _freed(self, key: int, allocation: int, _: object) -> None:
+        del self._live[key]
+        self._frees.append(~allocation)
+
+    def _settle_frees(self) -> None:
+        """Frees in a row are sorted: their order changes nothing, and autocast's cache goes by address."""
+        if self._frees:
+            frees, self._frees = sorted(self._frees), []
+            self.events += frees
+            self._notes += frees
+
+
+def _device_type(tensor: torch.Tensor) -> str:
+    return str(getattr(tensor, "fake_device", None) or tensor.device).partition(":")[0]
+
+
+def _outline(value: Any) -> object:
+    """An argument without floats, values or names. A card's index is left out, so that nodes share rows."""
+    if isinstance(value, torch.Tensor):
+        return (value.dtype, *value.shape, value.stride() if value.layout is torch.strided else value.layout)
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    if isinstance(value, torch.device):
+        return value.type
+    is_kept = isinstance(value, int | str | torch.dtype | torch.memory_format | torch.layout | None)
+    return value if is_kept else type(value).__name__

@@ -1,0 +1,90 @@
+"""Find the heaviest of steps that differ, as a counter or chance makes them.
+
+Three steps would miss a penalty on every 16th, or the one batch in which LayerDrop drops nothing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from hpo_batch.errors import warn
+from hpo_batch.trace.tracer import Trace
+from hpo_batch.units import KIB
+from hpo_batch.workload.fixed_draws import Quantile, Quantiles
+
+_LONGEST_PERIOD = 16
+# The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
+_FEW_LUCKS = (1 - 2**-20, 2**-20, 4 / 8)
+_MANY_LUCKS = (*_FEW_LUCKS, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
+_SCALAR_BYTES = 8
+_GROWTH_WORTH_A_WARNING = KIB
+
+
+@dataclass(frozen=True)
+class _Step:
+    allocated_bytes: int  # at the base size the update makes the peak, which hides the activations
+    peak_bytes: int
+    kept_bytes: int  # alive at its start
+
+
+def heaviest_trace(trace: Callable[[Quantiles], Trace]) -> Trace:
+    """The plain trace or, if later or luckier steps need more, the one whose quantiles includes those."""
+    plain = trace(())
+    if plain.error or not (plain.keeps_count or plain.draws_on_host or plain.draws_in_torch):
+        return plain
+    lucks = _MANY_LUCKS if plain.draws_on_host else _FEW_LUCKS if plain.draws_in_torch else ()
+    survey = trace(_script(plain, lucks))
+    count = _steps_to_run(survey)
+    if not count:
+        return plain
+    if plain.keeps_count:  # a count that a class or a library holds is at another phase in each worker
+        count = len(survey.step_ends if survey.is_cut_short else survey.quantiles)
+    quantiles = survey.quantiles[: max(count, len(plain.step_ends))]
+    heaviest = survey if quantiles == survey.quantiles else trace(quantiles)
+    return plain if heaviest.is_cut_short else heaviest
+
+
+def _steps_to_run(survey: Trace) -> int:
+    """Up to the last that sets a record. Zero if all are alike."""
+    if survey.error and not survey.is_cut_short:  # only a real step can show what the next one needs
+        return len(survey.step_ends) + 1
+    steps = list(_steps(survey.events, survey.step_ends))[1:]  # the first builds the optimizer's state
+    weights = _weights(steps, survey.batch_count)
+    count = 0
+    if weights[survey.batch_count :] != weights[: -survey.batch_count]:
+        count = max(2 + measure.index(max(measure)) for measure in zip(*weights, strict=True))
+    if survey.draws_in_torch:  # it still reads values, so the trace cannot tell where a luck leads
+        count = max(count, 1 + len(_FEW_LUCKS) * survey.batch_count)
+    return count
+
+
+def _script(plain: Trace, lucks: Sequence[Quantile]) -> Quantiles:
+    """Each luck meets each batch. The steps after those also try the generators that we cannot load."""
+    loaded = [*lucks[:1], *(luck for luck in lucks for _ in range(plain.batch_count))]
+    count = _LONGEST_PERIOD + 1 if plain.keeps_count or plain.draws_on_host else 0
+    return (*loaded, *[None] * (count - len(loaded)))
+
+
+def _weights(steps: list[_Step], batch_count: int) -> list[tuple[int, int]]:
+    """What piles up without end is left out, since no number of steps would cover it."""
+    growth = [after.kept_bytes - before.kept_bytes for before, after in pairwise(steps[::batch_count])][-3:]
+    piles_up = len(growth) == 3 and min(growth) > 0
+    if piles_up and min(growth) >= _GROWTH_WORTH_A_WARNING * batch_count:
+        warn(
+            "Each step leaves more tensors alive than the last, and the limit does not allow for them. "
+            "Keep numbers in place of tensors, move what you collect to the host, or raise the margin."
+        )
+    return [(step.allocated_bytes, step.peak_bytes - step.kept_bytes * piles_up) for step in steps]
+
+
+def _steps(events: Sequence[int], ends: Sequence[int]) -> Iterator[_Step]:
+    sizes: list[int] = []
+    live = 0
+    for start, end in pairwise((0, *ends)):
+        first, kept, peak = len(sizes), live, live
+        for event in events[start:end]:
+            if event >= 0:
+                sizes.append(event if event > _SCALAR_BYTES else 0)
+            live += sizes[-1] if event >= 0 else -sizes[~event]
+            peak = max(peak, live)
+        yield _Step(sum(sizes[first:]), peak, kept)

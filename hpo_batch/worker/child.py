@@ -1,0 +1,104 @@
+"""The worker's entry point: take on the caller's state, then answer its calls until it hangs up."""
+
+import faulthandler
+import importlib
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.flags import apply_flags, read_flags
+from hpo_batch.errors import Error, WorkloadError
+from hpo_batch.worker.user_globals import frameworks_among
+from hpo_batch.workload.batches import ShortBatch
+
+
+class ForkedTooLate(Exception):
+    """An import started CUDA in the helper, so its children cannot use it."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """The state of the caller that a pickle leaves out."""
+
+    path: list[str]
+    argv: list[str]
+    folder: str | None
+    environ: dict[str, str]
+    flags: dict[str, Any]
+    log_path: str
+
+    @classmethod
+    def capture(cls, log_path: str) -> "Program":
+        try:
+            folder = os.getcwd()
+        except OSError:  # it was deleted
+            folder = None
+        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ), read_flags(), log_path)
+
+    def adopt(self) -> None:
+        with suppress(OSError), open(self.log_path, "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        os.environ.clear()
+        os.environ.update(self.environ)
+        if self.folder:
+            os.chdir(self.folder)
+        apply_flags(self.flags)
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    with suppress(OSError):  # if the host runs out of memory, the kernel should take us and not the study
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    inherited = set(sys.modules)
+    program, payload = pickle.load(requests)
+    program.adopt()
+    importlib.invalidate_caches()  # the helper's view of the folders may be hours old
+    while True:
+        try:
+            function, arguments = pickle.load(requests)
+        except EOFError:
+            return
+        try:
+            reply = function(payload, **arguments)
+        except (Error, ShortBatch) as error:
+            reply = error
+        except BaseException as error:
+            is_forked = classify(error) is Failure.FORKED
+            reply = (
+                ForkedTooLate()
+                if is_forked
+                else WorkloadError(f"The workload raised:\n{traceback.format_exc()}")
+            )
+        pickle.dump((reply, frameworks_among(sys.modules.keys() - inherited)), replies, protocol=5)
+        replies.flush()
+
+
+def serve_spawned(caller_pid: int) -> None:
+    """Where there is no fork. The calls come on standard input, which the user's code must not share."""
+    caller = psutil.Process(caller_pid)
+
+    def leave_with_caller() -> None:
+        with suppress(psutil.Error):
+            while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_caller, daemon=True).start()
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as replies:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        serve(requests, replies)
+    os._exit(0)

@@ -1,0 +1,100 @@
+"""The helper process. It imports torch once, never runs a step or touches CUDA, and forks a child per job.
+
+A job arrives as two sockets. The child talks over the first. The second is its lifeline: when the caller
+closes it, or dies, the child is killed, and when the child ends, its exit code is written there.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+from hpo_batch.worker import child
+
+# What a first traced step and a first real step import.
+_WARM = [
+    "torch._dynamo",
+    "torch.fx.experimental.symbolic_shapes",
+    "hpo_batch.probe.attempt",
+    "hpo_batch.trace.tracer",
+]
+_PR_SET_PDEATHSIG = 1
+_LONGEST_REQUEST = 2**17
+
+
+def main(control_fd: int, caller_pid: int) -> None:
+    control = socket.socket(fileno=control_fd)
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno())
+    _import(_WARM)
+    lifelines: dict[socket.socket, int] = {}
+    try:
+        while os.getppid() == caller_pid:
+            for ready in select.select([control, woken, *lifelines], [], [], 0.2)[0]:
+                if ready is woken:
+                    woken.recv(4096)
+                elif ready is not control:
+                    _end(ready, lifelines.pop(ready))
+                elif not _start(control, lifelines, [control, woken, waker]):
+                    return
+            for lifeline, pid in list(lifelines.items()):
+                if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    _end(lifeline, lifelines.pop(lifeline))
+    finally:
+        for lifeline, pid in lifelines.items():
+            _end(lifeline, pid)
+        os._exit(0)
+
+
+def _start(control: socket.socket, lifelines: dict[socket.socket, int], ours: list[socket.socket]) -> bool:
+    request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 2)
+    if not request:
+        return False
+    channel, lifeline = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    _import(json.loads(request))
+    if pid := os.fork():
+        channel.close()
+        lifelines[lifeline] = pid
+        with suppress(OSError):
+            lifeline.sendall(b"+")
+        return True
+    try:
+        os.setsid()  # so that what the step starts ends with it
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (*ours, lifeline, *lifelines):
+            inherited.close()
+        channel.set_inheritable(False)
+        child.serve(channel.makefile("rb"), channel.makefile("wb"))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _end(lifeline: socket.socket, pid: int) -> None:
+    """The child is not yet reaped here, so its id cannot be another process's."""
+    for kill in (os.killpg, os.kill):
+        with suppress(OSError):
+            kill(pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with lifeline, suppress(OSError):
+        lifeline.sendall(str(code).encode())
+
+
+def _import(names: list[str]) -> None:
+    if missing := [name for name in names if name not in sys.modules]:
+        for name in missing:
+            with suppress(Exception):  # the child imports it again, and reports the error
+                importlib.import_module(name)
+        gc.freeze()  # a collection in a child would copy every page

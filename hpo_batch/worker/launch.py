@@ -1,0 +1,219 @@
+"""Start a worker process: forked from the helper on Linux, else spawned."""
+
+import atexit
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from typing import IO, Any, Protocol
+
+from hpo_batch.errors import WorkerNotStarted
+from hpo_batch.worker.scratch import scratch_log
+
+# Libraries read these when they are imported, so a change needs a new helper.
+_READ_AT_IMPORT = (
+    "PYTORCH_",
+    "TORCH",
+    "ATEN_",
+    "OMP_",
+    "MKL_",
+    "DNNL_",
+    "ONEDNN_",
+    "LD_",
+    "HF_",
+    "CUDA_VISIBLE",
+)
+_SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_START_SECONDS = 600
+_MOST_MODULES = 1000  # their names must fit in one request
+
+
+class Process(Protocol):
+    requests: IO[bytes]
+    replies: IO[bytes]
+
+    def kill(self) -> None:
+        """May be called from another thread, and more than once."""
+
+    def finish(self) -> int | None:
+        """Kill it, wait until its memory is back, and return its exit code if that is known."""
+
+
+class Spawned:
+    def __init__(self, log: IO[bytes]) -> None:
+        entry = f"from hpo_batch.worker.child import serve_spawned; serve_spawned({os.getpid()})"
+        self._process = _python(entry, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        assert self._process.stdin and self._process.stdout
+        self.requests, self.replies = self._process.stdin, self._process.stdout
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def finish(self) -> int | None:
+        self.kill()
+        _close(self.requests, self.replies)
+        return self._process.wait()
+
+
+class Forked:
+    def __init__(self, frameworks: list[str]) -> None:
+        self._channel, child_channel = socket.socketpair()
+        self._lifeline, child_lifeline = socket.socketpair()
+        self._channel.settimeout(None)
+        self._lifeline.settimeout(_START_SECONDS)
+        self.requests: IO[bytes] = self._channel.makefile("wb")
+        self.replies: IO[bytes] = self._channel.makefile("rb")
+        try:
+            with child_channel, child_lifeline:
+                helper = _helper.request(frameworks, [child_channel.fileno(), child_lifeline.fileno()])
+            with suppress(OSError):
+                if self._lifeline.recv(1):
+                    return
+            helper.process.kill()  # so that the next request starts another
+            helper.process.wait()
+            raise WorkerNotStarted(f"The probe's helper process did not start a worker.\n{helper.log_tail()}")
+        except BaseException:
+            self.kill()
+            _close(self.requests, self.replies, self._channel, self._lifeline)
+            raise
+
+    def kill(self) -> None:
+        # A shutdown, unlike a close, is seen even if a forked data loader holds a copy of the socket.
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def finish(self) -> int | None:
+        try:
+            self.kill()
+            return int(self._lifeline.recv(16))
+        except (OSError, ValueError):
+            return None
+        finally:
+            _close(self.requests, self.replies, self._channel, self._lifeline)
+
+
+class _HelperProcess:
+    def __init__(self) -> None:
+        self.settings = _import_settings()
+        self._files = ExitStack()
+        self._log = self._files.enter_context(scratch_log())[0]
+        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        entry = f"from hpo_batch.worker.forkserver import main; main({theirs.fileno()}, {os.getpid()})"
+        with theirs:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+            self.process = _python(entry, pass_fds=[theirs.fileno()], **streams)
+
+    def log_tail(self) -> str:
+        return tail_of(self._log)
+
+    def stop(self) -> None:
+        self.process.kill()  # its children die with it
+        self.process.wait()
+        _close(self.control, self._files)
+
+
+class _Helper:
+    """This process's helper, started on first use and again if it dies."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._started: list[_HelperProcess] = []
+
+    def start(self) -> _HelperProcess:
+        with self._lock:
+            settings = _import_settings()
+            for helper in self._started:
+                if helper.settings == settings and helper.process.poll() is None:
+                    return helper
+            # The one before stays, since another thread may have a job in it.
+            while len(self._started) > 1:
+                self._started.pop(0).stop()
+            self._started.append(_HelperProcess())
+            return self._started[-1]
+
+    def request(self, frameworks: list[str], descriptors: list[int]) -> _HelperProcess:
+        helper = self.start()
+        with suppress(OSError):  # a helper that has died shows as a closed lifeline
+            socket.send_fds(helper.control, [json.dumps(frameworks).encode()], descriptors)
+        return helper
+
+    def stop(self) -> None:
+        while self._started:
+            self._started.pop().stop()
+
+
+_helper = _Helper()
+atexit.register(_helper.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helper.forget)
+_can_fork = sys.platform == "linux"
+_imported_by_workers: list[str] = []
+
+
+def launch(frameworks: list[str], log: IO[bytes]) -> Process:
+    if not _can_fork:
+        return Spawned(log)
+    frameworks = [*frameworks, *_imported_by_workers][:_MOST_MODULES]
+    try:
+        return Forked(frameworks)
+    except WorkerNotStarted:  # the helper may have been killed a moment ago
+        return Forked(frameworks)
+
+
+def import_ahead(names: list[str]) -> None:
+    """Have the helper import what a worker had to, so that the next one need not."""
+    _imported_by_workers.extend(set(names).difference(_imported_by_workers))
+
+
+def warm_up() -> None:
+    """Let the helper import torch while the caller reads its data."""
+    if _can_fork:
+        _helper.start()
+
+
+def stop_forking() -> bool:
+    """Spawn workers from now on. Returns whether they were forked until now."""
+    global _can_fork
+    could, _can_fork = _can_fork, False
+    return could
+
+
+def tail_of(log: IO[bytes], size: int = 3000) -> str:
+    log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
+    return log.read().decode(errors="replace").strip()
+
+
+def _python(entry: str, **options: Any) -> "subprocess.Popen[bytes]":
+    path = [os.path.abspath(folder) if os.path.isdir(folder or ".") else folder for folder in sys.path]
+    # A set's order must be the same in every worker. NVML can tell whether there is a GPU without CUDA.
+    environ = os.environ | {"PYTHONHASHSEED": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    # A new process faults in every page that a step touches. The user's own tunables come last, and win.
+    environ["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, environ.get("GLIBC_TUNABLES")]))
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, path))!r}; {entry}"]
+    try:
+        # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the job.
+        return subprocess.Popen(command, env=environ, start_new_session=True, **options)
+    except OSError as error:
+        raise WorkerNotStarted(
+            f'No worker process could be started: {error}. Try isolation="inline".'
+        ) from error
+
+
+def _import_settings() -> dict[str, str]:
+    names = (name for name in list(os.environ) if name.startswith(_READ_AT_IMPORT))
+    return {name: os.environ.get(name, "") for name in names if name not in _SET_BY_TORCH}
+
+
+def _close(*resources: Any) -> None:
+    for resource in resources:
+        with suppress(OSError):
+            resource.close()

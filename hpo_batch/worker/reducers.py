@@ -1,0 +1,91 @@
+"""How to pickle what torch, Optuna or Python would refuse, or would pickle with parts missing."""
+
+import contextvars
+import io
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+from hpo_batch import _torch_compat
+from hpo_batch.worker.snapshot import TrialSnapshot, is_trial
+
+
+def reduce_special(obj: Any) -> tuple[Any, ...] | None:
+    if isinstance(obj, FunctionType):
+        return (_apply, parts) if (parts := _torch_compat.compiled_parts(obj)) else None
+    if isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return _reduce_script(obj)
+    if isinstance(obj, nn.Module):
+        return _reduce_module(obj)
+    if isinstance(obj, Optimizer):
+        return _restored(type(obj), _torch_compat.optimizer_state(obj), _torch_compat.restore_optimizer)
+    if isinstance(obj, contextvars.ContextVar):
+        return _context_variable, (obj.name, *_values_of(obj))
+    if _torch_compat.is_loader_iterator(obj):  # a loader keeps one for its persistent workers
+        return type(None), ()
+    if is_trial(obj):
+        return TrialSnapshot, (obj.number, obj.params, obj.user_attrs)
+    return None
+
+
+def _reduce_module(module: nn.Module) -> tuple[Any, ...] | None:
+    if parametrize.is_parametrized(module):
+        kind: Any = parametrize.type_before_parametrizations(module)
+        return _restored(kind, kind.__getstate__(module), _torch_compat.restore_parametrized)
+    if decorator := _torch_compat.compiled_in_place(module):
+        return _restored(type(module), (module.__getstate__(), decorator), _restore_compiled)
+    return None
+
+
+def _reduce_script(script: Any) -> tuple[Any, ...]:
+    """Its tensors are bound again afterwards, so that an optimizer and ties still point at them."""
+    saved = io.BytesIO()
+    torch.jit.save(script, saved)
+    tensors = None
+    if isinstance(script, nn.Module):
+        tensors = dict(script.named_parameters(remove_duplicate=False)) | dict(script.named_buffers())
+    return _load_script, (saved.getvalue(),), tensors or None, None, None, _bind
+
+
+def _restored(kind: type, state: object, restore: Callable[[Any, Any], None]) -> tuple[Any, ...]:
+    return _blank, (kind,), state, None, None, restore
+
+
+def _values_of(variable: contextvars.ContextVar[Any]) -> list[object]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def _context_variable(name: str, *value: object) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name, default=value[0]) if value else contextvars.ContextVar(name)
+
+
+def _apply(decorator: Callable[[Any], Any], function: Any) -> Any:
+    return decorator(function)
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _restore_compiled(module: nn.Module, state: tuple[dict[str, Any], Any]) -> None:
+    module.__setstate__(state[0])
+    _torch_compat.compile_in_place(module, state[1])
+
+
+def _load_script(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved), map_location=None if torch.cuda.is_available() else "cpu")
+
+
+def _bind(script: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    modules = dict(script.named_modules(remove_duplicate=False))
+    for path, tensor in tensors.items():
+        owner, _, name = path.rpartition(".")
+        setattr(modules[owner], name, tensor)

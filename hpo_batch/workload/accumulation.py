@@ -1,0 +1,152 @@
+"""Cut a batch into chunks whose gradients add up to the whole batch's."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from hpo_batch.errors import InvalidWorkload
+from hpo_batch.workload.containers import children_of, map_tensors, rebuild
+from hpo_batch.workload.workload import Workload
+
+_CURE = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
+
+
+def chunk_size(batch_size: int, most: int, fewest: int = 1) -> int | None:
+    """The chunk size: a divisor if one is at least half of `most`. None if a chunk would be under `fewest`.
+
+    >>> chunk_size(128, 96), chunk_size(127, 50), chunk_size(5, 2, fewest=2)
+    (64, 43, None)
+    """
+    for size in range(most, max(math.ceil(most / 2), fewest) - 1, -1):
+        if batch_size % size == 0:
+            return size
+    sizes = chunk_sizes(batch_size, most) if most else [0]
+    return sizes[0] if sizes[-1] >= fewest else None
+
+
+def chunk_sizes(batch_size: int, most: int) -> list[int]:
+    """As few chunks as will do, as equal as can be, the larger first."""
+    count = math.ceil(batch_size / most)
+    return [batch_size // count + (index < batch_size % count) for index in range(count)]
+
+
+def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:
+    if work.split:
+        return list(work.split(batch, most))
+    count = sample_count(batch)
+    if count <= most:
+        return [batch]
+    bounds = np.cumsum([0, *chunk_sizes(count, most)]).tolist()
+    return [_slice(batch, count, slice(*pair), top=True) for pair in pairwise(bounds)]
+
+
+def leading_chunk(work: Workload, batch: Any, size: int) -> Any:
+    if work.split:
+        return next(iter(work.split(batch, size)))
+    return _slice(batch, sample_count(batch), slice(size), top=True)
+
+
+def require_splittable(work: Workload, batch: Any, batch_size: int) -> None:
+    """Refuse a batch whose first axis is not its samples: time-major, or a graph."""
+    if not work.split and (count := sample_count(batch)) != batch_size:
+        raise InvalidWorkload(
+            f"A batch of {batch_size} cannot be split: its first axis has length {count}. {_CURE}"
+        )
+    leading_chunk(work, batch, 1)
+
+
+def sample_count(batch: Any) -> int:
+    count = _first_length(batch)
+    if count is None:
+        raise InvalidWorkload(
+            f"A batch of type {type(batch).__name__} cannot be split: it has no tensor. {_CURE}"
+        )
+    return count
+
+
+def autocast_for(work: Workload, device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, dtype=work.autocast) if work.autocast else nullcontext()
+
+
+def checked_loss(work: Workload, model: Any, batch: Any, device: torch.device) -> torch.Tensor:
+    assert work.loss is not None
+    with autocast_for(work, device):
+        loss = work.loss(model, batch)
+    if not isinstance(loss, torch.Tensor):
+        raise InvalidWorkload(f"loss must return a scalar tensor, and it returned {type(loss).__name__}.")
+    if loss.numel() != 1:
+        raise InvalidWorkload(
+            f"loss must return a scalar, not shape {tuple(loss.shape)}. Reduce it with .mean()."
+        )
+    if not loss.requires_grad:
+        raise InvalidWorkload("The loss has no gradient. Is it detached, or is every parameter frozen?")
+    return loss
+
+
+def shares_of(work: Workload, chunks: Sequence[Any]) -> list[float]:
+    """Each chunk's share of the whole batch's mean."""
+    if len(chunks) <= 1:
+        return [1.0]
+    weights = [float((work.weight or sample_count)(chunk)) for chunk in chunks]
+    if not all(0 <= weight < math.inf for weight in weights):
+        raise InvalidWorkload(
+            f"weight must return a count that is finite and not negative, and gave {weights}."
+        )
+    total = sum(weights)
+    return [weight / total if total else 1 / len(weights) for weight in weights]
+
+
+def backward_in_chunks(
+    work: Workload,
+    model: Any,
+    chunks: Sequence[Any],
+    shares: Sequence[float],
+    device: torch.device,
+    scale: Callable[[torch.Tensor], torch.Tensor] = lambda loss: loss,
+) -> torch.Tensor:
+    """Accumulate the chunks' gradients, and return the whole batch's loss, detached."""
+    losses = []
+    for chunk, share in zip(chunks, shares, strict=True):
+        if share:  # the mean over no tokens is NaN
+            loss = checked_loss(work, model, map_tensors(chunk, lambda tensor: tensor.to(device)), device)
+            if share != 1:
+                loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+            scale(loss).backward()
+            losses.append(loss.detach().clone())  # a scalar can keep a full-size buffer under it
+            del loss
+    return torch.stack(losses).sum(0)
+
+
+def _first_length(part: Any) -> int | None:
+    if isinstance(part, PackedSequence):
+        return int(part.batch_sizes.numpy()[0])
+    if isinstance(part, torch.Tensor | np.ndarray):
+        return part.shape[0] if part.ndim else None
+    if isinstance(part, list | tuple) and part and all(isinstance(item, str) for item in part):
+        return len(part)
+    lengths = (_first_length(child) for child in children_of(part).values())
+    return next((length for length in lengths if length is not None), None)
+
+
+def _slice(part: Any, count: int, rows: slice, top: bool = False) -> Any:
+    if isinstance(part, PackedSequence):
+        return pack_sequence(unpack_sequence(part)[rows], enforce_sorted=part.sorted_indices is None)
+    if isinstance(part, torch.Tensor | np.ndarray):
+        if not part.ndim or part.shape[0] == 1:
+            return part
+        if part.shape[0] != count:
+            raise InvalidWorkload(
+                f"A batch of {count} cannot be split: it holds shape {tuple(part.shape)}. {_CURE}"
+            )
+        return part[rows]
+    if type(part) in (list, tuple) and len(part) == count:
+        is_fields = all(_first_length(item) == count for item in part)
+        if not is_fields and (not top or isinstance(part[0], str)):
+            return part[rows]
+    return rebuild(part, lambda child: _slice(child, count, rows))

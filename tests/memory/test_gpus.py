@@ -1,0 +1,54 @@
+import pytest
+
+import hpo_batch as hb
+from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
+from hpo_batch.units import GIB
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB"),
+        ("a100_80g", "A100-80GB"),
+        ("A100-80", "A100-80GB"),
+        ("A10080GB", "A100-80GB"),
+        ("a100", "A100-40GB"),
+        ("A10", "A10"),
+        ("NVIDIA A10G", "A10G"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("H100-80GB", "H100"),
+        ("NVIDIA H100 NVL", "H100 NVL"),
+        ("Tesla V100-SXM2-32GB", "V100-32GB"),
+        ("Tesla T4", "T4"),
+        ("T4 GPU", "T4"),
+        ("NVIDIA GeForce RTX 4090", "RTX 4090"),
+        (" rtx-3060 (12 GiB) ", "RTX 3060"),
+        ("3090", "RTX 3090"),
+        ("A6000", "RTX A6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("L40S", "L40S"),
+    ],
+)
+def test_a_card_is_found_as_people_and_torch_spell_it(typed, name):
+    assert find_gpu(typed).name == name
+
+
+@pytest.mark.parametrize(
+    "typed", ["NVIDIA A100-SXM4-40GB MIG 1g.5gb", "RTX 4090 Laptop GPU", "RTX 3060 Ti", "A100-20GB", "", None]
+)
+def test_a_card_with_other_memory_is_never_taken_for_a_known_one(typed):
+    with pytest.raises(hb.Error, match="A100-40GB"):
+        find_gpu(typed)
+
+
+def test_the_error_suggests_a_card_and_a_budget():
+    with pytest.raises(hb.Error, match=r"'RTX 4099' is not.*Did you mean 'RTX 4090'.*budget="):
+        find_gpu("RTX 4099")
+
+
+def test_every_card_is_found_by_its_name_and_has_a_little_less_than_its_label():
+    for card in GPUS:
+        assert find_gpu(card.name) is card
+        assert 0.9 * card.label_gb * GIB < card.capacity_bytes < card.label_gb * GIB
+        assert 0.85 * card.capacity_bytes < usable_bytes(card.capacity_bytes) < 0.95 * card.capacity_bytes

@@ -1,0 +1,124 @@
+import logging
+import pickle
+import traceback
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from hpo_batch.errors import StoreError, UsageError
+from hpo_batch.store.cache import ProbeCache
+from hpo_batch.store.database import Database
+from hpo_batch.store.url import Address
+from tests.store.reports import A100, SIGNATURE, report
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("postgres://u:pw@db/lab", ("postgresql+psycopg", "u", "pw", "db", None, "lab")),
+        (" PostgreSQL://u@db:6432/lab\n", ("postgresql+psycopg", "u", None, "db", 6432, "lab")),
+        ("postgresql+psycopg2://db/lab", ("postgresql+psycopg2", None, None, "db", None, "lab")),
+        ("postgresql:///lab", ("postgresql+psycopg", None, None, None, None, "lab")),
+        ("mysql://u:p@s/s?#:%z@[::1]:3307/lab", ("mysql+pymysql", "u", "p@s/s?#:%z", "::1", 3307, "lab")),
+        ("mariadb+pymysql://u:p%40%25@db/lab", ("mysql+pymysql", "u", "p@%", "db", None, "lab")),
+        ("postgres://db:1/lab?user=u&password=a@b+c", ("postgresql+psycopg", None, "a@b+c", "db", 1, "lab")),
+    ],
+)
+def test_server_urls_as_people_type_them(typed, expected):
+    assert Address.parse(typed).url[:6] == expected
+
+
+def test_files_are_fixed_when_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    typed = [
+        "a.db",
+        Path("a.db"),
+        "~/a.db",
+        "sqlite:///a.db",
+        f"sqlite:///{tmp_path}/a.db",
+        "sqlite:///~/a.db",
+    ]
+    assert {Address.parse(location) for location in typed} == {Address.parse(tmp_path / "a.db")}
+
+
+def test_odd_file_names_are_taken_literally(tmp_path):
+    path = tmp_path / "50%20 of a@b?mode=ro#é.db"
+    ProbeCache(path).save(report())
+    assert [file for file in tmp_path.iterdir() if file.is_file()] == [path]
+
+
+def test_the_default_is_the_variable_and_then_the_cache_folder(tmp_path, monkeypatch):
+    assert Database().path == tmp_path / "default-store.db"
+    monkeypatch.setenv("HPO_BATCH_STORE", "")
+    assert Database().path == tmp_path / "cache" / "hpo-batch" / "store.db"
+    monkeypatch.setenv("HPO_BATCH_STORE", "redis://db")
+    with pytest.raises(UsageError, match=r"\$HPO_BATCH_STORE.*redis"):
+        Database()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "postgresql://lab:hunter2/lab",
+        "postgresql://lab:hunter2@db:port/lab",
+        "postgresql://lab:hunter2@db:99999/lab",
+        "postgresql:/lab:hunter2@db/lab",
+        "postgresql//lab:hunter2@db/lab",
+        "postgress://lab:hunter2@db/lab",
+        "postgresql+asyncpg://lab:hunter2@db/lab",
+        "://lab:hunter2@db/lab",
+        "lab:hunter2@db/lab",
+        "host=db password=hunter2",
+        "mysql://lab:hunter2@db",
+        "postgresql://",
+        "sqlite://a.db",
+        "sqlite:///:memory:",
+        "",
+        "a\0b",
+        b"postgresql://lab:hunter2@db/lab",
+        12,
+    ],
+)
+def test_a_malformed_url_is_an_error_at_once_and_is_not_quoted(typed):
+    with pytest.raises(UsageError) as caught:
+        ProbeCache(typed)
+    assert "hunter2" not in str(caught.value)
+    assert caught.value.__context__ is caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize("form", ["{user}:{password}@{place}", "{user}@{place}?password={password}"])
+def test_no_password_shows_whether_it_is_right_or_wrong(server, form, caplog, tmp_path):
+    url, password = sa.make_url(server.new_database()), "Zq7%x@Kw3/Jv5"
+    user = f"u{url.database}"
+    if server.scheme == "postgresql":
+        server.execute(f"CREATE ROLE {user} LOGIN SUPERUSER PASSWORD '{password}'")
+    else:
+        server.execute(
+            f"CREATE USER {user} IDENTIFIED BY '{password}'", f"GRANT ALL ON {url.database}.* TO {user}"
+        )
+    place = f"{url.host}:{url.port}/{url.database}"
+    right, wrong = (
+        ProbeCache(f"{server.scheme}://" + form.format(user=user, password=given, place=place))
+        for given in (password, password + "!")
+    )
+    for name in ("", "sqlalchemy", "alembic", "psycopg"):
+        caplog.set_level(logging.DEBUG, name)
+
+    with pytest.raises(StoreError, match=r"password|denied") as error, wrong.database.reading():
+        pass
+    with pytest.warns(UserWarning) as warned:
+        wrong.save(report())
+    assert pickle.loads(pickle.dumps(right)).lookup(SIGNATURE, A100) == report().learned
+
+    shown = [caplog.text, *traceback.format_exception(error.value), *(str(w.message) for w in warned)]
+    shown += [repr(vars(thing)) + repr(thing) + str(thing) for thing in (right, right.database)]
+    shown += [str(path) for path in tmp_path.rglob("*")]
+    assert not [piece for piece in ("Zq7", "Kw3", "Jv5") if piece in "".join(shown)]
+
+
+def test_a_driver_that_echoes_a_password_is_masked():
+    address = Address.parse("postgresql://lab:a b%2F@db/lab?sslpassword=no")
+    assert address.mask("'a b/', a%20b%2F, no, not") == "'***', ***, ***, not"
+    assert str(address) == "postgresql://lab:***@db/lab"

@@ -1,0 +1,108 @@
+"""Each test fails when a private API of torch that we rely on changes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from hpo_batch import _torch_compat
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_the_profiler_reports_each_allocation_and_free(legacy, monkeypatch):
+    if not legacy:
+        monkeypatch.delattr(torch.autograd, "_enable_profiler_legacy")
+    with _torch_compat.cpu_allocations() as changes:
+        first, second = torch.empty(1000), torch.empty(10)
+        del first, second
+    assert changes == [4000, 40, -4000, -40]
+
+
+def test_fakes_share_a_storage_and_pass_for_parameters():
+    mode, storage = _torch_compat.FakeTensorMode(), torch.UntypedStorage(48, device="meta")
+    cpu = torch.device("cpu")
+    whole, row = (
+        _torch_compat.fake_view(mode, cpu, torch.float32, storage, at, (n,), (1,))
+        for at, n in ((0, 12), (4, 4))
+    )
+    assert _torch_compat.storage_id(whole.untyped_storage()) == _torch_compat.storage_id(
+        row.untyped_storage()
+    )
+    assert _torch_compat.device_of_fake(row) == row.device == cpu
+    assert isinstance(_torch_compat.fake_parameter(whole, True), nn.Parameter)
+    assert _torch_compat.is_plain_fake(row)
+    with mode:
+        assert not _torch_compat.is_plain_fake(torch.tensor(3.0))
+        with pytest.raises(_torch_compat.DataDependentOutputException):
+            row.sum().item()
+        with pytest.raises(_torch_compat.DynamicOutputShapeException):
+            row.nonzero()
+        with _torch_compat.without_modes():
+            assert type(torch.ones(1)) is torch.Tensor
+
+
+def test_a_mode_can_do_without_the_compilers_guard():
+    class Plain(_torch_compat.UncompiledMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs)
+
+    assert not hasattr(Plain.__torch_dispatch__, "__wrapped__")
+
+
+def test_compiled_code_is_noticed_and_taken_apart():
+    graphs, calls = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def double(x):
+        return x * 2
+
+    compiled = torch.compile(double, backend=backend)
+    with _torch_compat.compiler_switched_off(lambda: calls.append(1)):
+        compiled(torch.ones(2))
+    assert (calls, graphs) == ([1], [])
+    decorator, original = _torch_compat.compiled_parts(compiled)
+    assert original is double
+    decorator(original)(torch.ones(2))
+    assert len(graphs) == 1
+    assert _torch_compat.compiled_parts(double) is None
+
+
+def test_an_optimizer_is_rebuilt_with_its_hooks_and_without_its_schedulers_wrapper():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1), []
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    state = _torch_compat.optimizer_state(optimizer)
+    assert "step" in vars(optimizer)
+    assert "step" not in state
+    _torch_compat.restore_optimizer(twin := object.__new__(torch.optim.SGD), state)
+    twin.step()
+    assert calls == [1]
+
+
+def test_a_modules_tables_hooks_and_sparse_parts():
+    norm = nn.BatchNorm1d(2)
+    assert [list(table) for table in _torch_compat.own_tensors(norm)] == [
+        ["weight", "bias"],
+        ["running_mean", "running_var", "num_batches_tracked"],
+    ]
+    assert _torch_compat.batch_norms(nn.Sequential(nn.LayerNorm(2), norm)) == [norm]
+    norm.weight.register_hook(abs)
+    norm.weight.register_post_accumulate_grad_hook(print)
+    assert _torch_compat.tensor_hooks(norm.weight) == ([abs], [print])
+    assert [part.shape for part in _torch_compat.sparse_parts(torch.eye(3).to_sparse())] == [(2, 3), (3,)]
+
+
+def test_the_older_allocator_variable_wins():
+    settings = {
+        "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64",
+        "PYTORCH_ALLOC_CONF": "max_split_size_mb:32",
+    }
+    code = "from hpo_batch._torch_compat import allocator_settings; print(allocator_settings())"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True)
+    assert printed.strip() == "max_split_size_mb:64"

@@ -1,0 +1,113 @@
+"""A step may crash, hang or be killed: the caller lives, nothing false is stored, and no worker is left."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import hpo_batch as hb
+from hpo_batch.worker import launch
+from tests.models import failing_above, workload
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"),
+    [
+        (segfault, "SIGSEGV"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: os._exit(3), "code 3"),
+    ],
+)
+def test_a_step_that_always_dies_is_an_error_and_no_row(fail, cause, tmp_path):
+    with pytest.raises(hb.WorkloadError, match=cause):
+        hb.Prober(store=tmp_path / "s.db", budget="4MiB").probe(failing_above(0, fail), up_to=8)
+    assert hb.Store(tmp_path / "s.db").results() == []
+
+
+def test_a_step_that_hangs_is_ended():
+    hb.Prober(budget="4MiB").probe(workload(), up_to=2)
+    with pytest.raises(hb.WorkloadError, match="timeout of 4 s"):
+        hb.Prober(budget="4MiB", timeout=4).probe(failing_above(0, lambda: time.sleep(600)), up_to=1)
+
+
+def test_a_crash_above_some_size_bounds_this_call_and_no_later_one():
+    prober = hb.Prober(budget="4MiB")
+    limit = prober.probe(failing_above(5, segfault), up_to=8)
+    assert (limit.max_batch, limit.bound) == (5, "kernel")
+    healthy = prober.probe(workload(), up_to=8)
+    assert (healthy.signature, healthy.max_batch) == (limit.signature, 8)
+
+
+def test_one_death_is_forgiven(tmp_path):
+    def die_once():
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    limit = hb.Prober(budget="4MiB").probe(failing_above(0, die_once), up_to=8)
+    assert (limit.max_batch, limit.attempts) == (8, (8, 8))
+
+
+def test_a_helper_that_was_killed_is_started_again():
+    launch._helper.start().process.kill()
+    assert hb.Prober(budget="4MiB").probe(workload(), up_to=8).max_batch == 8
+
+
+CALLER = """
+import pathlib, sys, time
+import hpo_batch as hb
+from tests.models import failing_above
+
+def hang():
+    pathlib.Path(sys.argv[1]).touch()
+    time.sleep(600)
+
+try:
+    hb.Prober(budget="4MiB").probe(failing_above(0, hang), up_to=8)
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+"""
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_caller(sent, tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", CALLER, tmp_path / "hanging"],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as caller:
+        try:
+            wait_until((tmp_path / "hanging").exists)
+            family = psutil.Process(caller.pid).children(recursive=True)
+            caller.send_signal(sent)
+            printed = caller.communicate(timeout=60)[0]
+        finally:
+            caller.kill()
+    assert len(family) >= 2
+    assert printed == (b"interrupted\n" if sent == signal.SIGINT else b"")
+    wait_until(lambda: all(map(has_ended, family)), 20)
+    assert list(tmp_path.glob("hpo-batch-*")) == []
