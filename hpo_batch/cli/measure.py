@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from hpo_batch import formatting
+from hpo_batch import defaults, formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.ask import open_store
 from hpo_batch.cli.output import Column, Format
@@ -31,9 +31,9 @@ def probe(
     device: Annotated[str | None, Option(help="Else $HPO_BATCH_DEVICE, the current GPU or the CPU.")] = None,
     budget: Annotated[str | None, Option(metavar="SIZE", help='Such as "12GiB" or "80%".')] = None,
     up_to: UpTo = None,
-    margin: Annotated[float, Option(help="The share of the budget that is left unused.")] = 0.05,
+    margin: Annotated[float, Option(help="The share of the budget that is left unused.")] = defaults.MARGIN,
     isolation: Annotated[str, Option(metavar="process|inline", help="Where the steps run.")] = "process",
-    timeout: Annotated[float, Option(help="Seconds for one attempt.")] = 600,
+    timeout: Annotated[float, Option(help="Seconds for one attempt.")] = defaults.TIMEOUT_S,
     param: options.Params = None,
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,

@@ -4,12 +4,12 @@ import difflib
 import re
 from dataclasses import dataclass
 
+from hpo_batch import defaults
 from hpo_batch.errors import UsageError
 from hpo_batch.units import MIB
 
 # A CUDA context lies outside the allocator. Reported sizes run from under 300 MiB to about this.
 CONTEXT_BYTES = 640 * MIB
-_DEFAULT_MARGIN = 0.05
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
 
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d+) ?g(?:i?b)?(?![a-z\d.])")
@@ -96,7 +96,7 @@ def find_gpu(name: str) -> Card:
     )
 
 
-def usable_bytes(capacity_bytes: int, margin: float = _DEFAULT_MARGIN) -> int:
+def usable_bytes(capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
     """What a step may reserve on an idle card: its capacity, less a CUDA context and the margin.
 
     >>> usable_bytes(16384 * MIB, margin=0) // MIB

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from hpo_batch import defaults
 from hpo_batch._torch_compat import allocator_settings
 from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.errors import UsageError
@@ -16,7 +17,6 @@ from hpo_batch.units import GIB, format_bytes, parse_budget, positive_int
 from hpo_batch.workload.loop import Task
 from hpo_batch.workload.workload import Workload
 
-_TIMEOUT_S = 600
 _NOT_MEASURED = (
     "Nothing ran on a card, and the workspaces that cuDNN picks there are guessed. "
     "Only hb.Prober or hb.check, on the card itself, shows that a size is safe."
@@ -90,7 +90,7 @@ def estimate(
     budget_bytes = _budget_bytes(card, budget)
     chosen = None if up_to is None else positive_int(up_to, "up_to")
     target = EmulatedGpu(card.capability if card else AMPERE)
-    with Executor(work, target, inline=False, timeout_s=_TIMEOUT_S) as executor:
+    with Executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S) as executor:
         forecast = Forecast(executor, budget_bytes, chosen or executor.default_up_to)
         found = forecast.predict(Task())
         max_batch = found.max_batch

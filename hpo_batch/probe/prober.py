@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
+from hpo_batch import defaults
 from hpo_batch.errors import UsageError
 from hpo_batch.probe.probe import Inquiry
 from hpo_batch.probe.session import Settings, find_eval_batch, find_within_data, inquire
@@ -38,9 +39,9 @@ class Prober:
         store: "str | os.PathLike[str] | Store | None" = None,
         device: str | int | torch.device | None = None,
         budget: float | str | None = None,
-        margin: float = 0.05,
+        margin: float = defaults.MARGIN,
         isolation: Literal["process", "inline"] = "process",
-        timeout: float = 600,
+        timeout: float = defaults.TIMEOUT_S,
     ) -> None:
         if not (_is_number(margin) and 0 <= margin < 1):
             raise UsageError(

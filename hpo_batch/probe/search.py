@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from hpo_batch.memory import late_oom
+from hpo_batch.memory import evidence
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Bound, Observation
 
@@ -181,7 +181,9 @@ class _Bracket:
         if isinstance(item, Lost) or item.outcome == "kernel":
             return item.batch_size
         if item.outcome == "late_oom":
-            return late_oom.first_unsafe(item.batch_size, item.allowed_bytes, self.allowed_bytes)
+            return evidence.first_unsafe_after_late_oom(
+                item.batch_size, item.allowed_bytes, self.allowed_bytes
+            )
         if item.tensor_bytes and item.peak_bytes <= self.allowed_bytes:
             return math.inf
         # A caching allocator that had more room took more than it needs, so its peak proves no failure.

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select
 
-from hpo_batch.memory.late_oom import first_unsafe
+from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.store.rows import Row
 from hpo_batch.store.schema import answers, observations, results
 
@@ -76,7 +76,10 @@ def _current(rivals: list[dict[str, Any]], late_ooms: list[Row], fits: list[Row]
     if not late_ooms:
         return best
     unsafe, failed = min(
-        (first_unsafe(seen["batch_size"], seen["allowed_bytes"], best["budget_bytes"]), seen["batch_size"])
+        (
+            first_unsafe_after_late_oom(seen["batch_size"], seen["allowed_bytes"], best["budget_bytes"]),
+            seen["batch_size"],
+        )
         for seen in late_ooms
     )
     standing = [rival for rival in rivals if rival["max_batch"] < unsafe]

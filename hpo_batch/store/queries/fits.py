@@ -8,8 +8,8 @@ from dataclasses import replace
 from sqlalchemy import Connection, select
 
 from hpo_batch.errors import UsageError
+from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
-from hpo_batch.memory.late_oom import first_unsafe
 from hpo_batch.records import Observation
 from hpo_batch.store.queries import lookup
 from hpo_batch.store.queries.model import Evidence, described, evidence
@@ -79,7 +79,7 @@ def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record 
 def _is_ruled_out(tried: Sequence[Observation], batch_size: int, allowed_bytes: int) -> bool:
     """As a probe would judge it. More memory does not cure a kernel's limit."""
     return any(
-        batch_size >= first_unsafe(seen.batch_size, seen.allowed_bytes, allowed_bytes)
+        batch_size >= first_unsafe_after_late_oom(seen.batch_size, seen.allowed_bytes, allowed_bytes)
         if seen.outcome == "late_oom"
         else batch_size >= seen.batch_size
         and (seen.outcome == "kernel" or allowed_bytes <= seen.allowed_bytes)
