@@ -23,14 +23,14 @@ Asker = Literal["check", "sampler", "pruner", "guard"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class TrialReport:
     """The latest verdict on a trial, and the cost of all of its probes."""
 
-    trial: int = -1  # a retried trial inherits its forerunner's report
+    trial: int = -1  # a retried trial inherits the report of the one that failed
     asker: Asker = "guard"
     outcome: str = ""
     message: str = ""
-    is_fact: bool = True  # about the model, rather than a crash, a leak or a crowded card
+    is_fact: bool = True  # about the model, rather than a crash, a leak or a crowded GPU
     need_bytes: int = 0  # at the smallest acceptable size
     wanted_bytes: int = 0  # at the size asked for
     peak_bytes: int = 0  # at the largest size confirmed, up to that
@@ -40,11 +40,11 @@ class Report:
     redraws: int = 0
 
     @classmethod
-    def of(cls, trial: FrozenTrial) -> "Report | None":
+    def of(cls, trial: FrozenTrial) -> "TrialReport | None":
         return cls._read(trial.system_attrs)
 
     @classmethod
-    def so_far(cls, trial: RunningTrial) -> "Report":
+    def so_far(cls, trial: RunningTrial) -> "TrialReport":
         """This very trial's report, or an empty one."""
         report = cls._read(trial.system_attrs)
         return report if report and report.trial == trial.frozen.number else cls(trial=trial.frozen.number)
@@ -61,7 +61,7 @@ class Report:
             trial.set_user_attr(MESSAGE, self.message)
 
     @classmethod
-    def _read(cls, system_attrs: Mapping[str, Any]) -> "Report | None":
+    def _read(cls, system_attrs: Mapping[str, Any]) -> "TrialReport | None":
         stored = system_attrs.get(_REPORT)
         if stored is None:
             return None

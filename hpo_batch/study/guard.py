@@ -17,7 +17,7 @@ from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
 from hpo_batch.probe.planner import record_late_oom, release
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study import history, internals
-from hpo_batch.study.attrs import OUTCOME, RETRY_OF, Report
+from hpo_batch.study.attrs import OUTCOME, RETRY_OF, TrialReport
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.leaks import LeakWatch
 from hpo_batch.study.sampler import consult_sampler
@@ -127,5 +127,5 @@ def _queue_once_more(trial: RunningTrial, message: str) -> None:
 
 
 def _mark(trial: RunningTrial, outcome: str, message: str, *, is_fact: bool) -> None:
-    replace(Report.so_far(trial), outcome=outcome, message=message, is_fact=is_fact).save(trial)
+    replace(TrialReport.so_far(trial), outcome=outcome, message=message, is_fact=is_fact).save(trial)
     history.inform_sampler(trial.study)

@@ -1,6 +1,6 @@
 """What the user's sampler learns from refused trials.
 
-TPE counts every pruned trial against its region, even one that only a small or crowded card refused. GP reads
+TPE counts every pruned trial against its region, even one that only a small or crowded GPU refused. GP reads
 completed trials alone, and so proposes a refused point again and again. Neither hears of a proposal that was
 redrawn. Both are shown a corrected history.
 """
@@ -19,10 +19,10 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.study import internals
-from hpo_batch.study.attrs import Report
+from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import RunningTrial
 
-# A card counts as part of the study while it runs a trial, or ran one of the latest.
+# A GPU counts as part of the study while it runs a trial, or ran one of the latest.
 _LATEST_TRIALS = 20
 _PRESUMED_DEAD_AFTER = timedelta(days=2)
 # With fewer real values than this, made-up ones would be all that GP knows.
@@ -33,7 +33,7 @@ _SET_ASIDE = "hpo_batch:set_aside"
 
 
 class InformedSampler(BaseSampler):
-    """Forwards every hook to a sampler, and corrects the history that it samples from."""
+    """A wrapper that forwards every hook to a sampler, and corrects the history that it samples from."""
 
     def __init__(self, sampler: BaseSampler) -> None:
         self._base_sampler = sampler
@@ -51,7 +51,9 @@ class InformedSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         if not is_gp(self):
-            return self._base_sampler.sample_relative(self._without_false_lessons(study), trial, search_space)
+            return self._base_sampler.sample_relative(
+                self._with_corrected_history(study), trial, search_space
+            )
         shown = internals.study_showing(study, partial(_history_for_gp, study, trial, search_space))
         proposal = self._base_sampler.sample_relative(shown, trial, search_space)
         if proposal:  # a refusal may end the trial before the objective has asked for all of it
@@ -61,7 +63,7 @@ class InformedSampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        shown = self._without_false_lessons(study)
+        shown = self._with_corrected_history(study)
         return self._base_sampler.sample_independent(shown, trial, param_name, param_distribution)
 
     def after_trial(
@@ -69,7 +71,7 @@ class InformedSampler(BaseSampler):
     ) -> None:
         self._base_sampler.after_trial(study, trial, state, values)
 
-    def _without_false_lessons(self, study: Study) -> Study:
+    def _with_corrected_history(self, study: Study) -> Study:
         is_tpe = internals.is_or_wraps(self, TPESampler)
         return internals.study_showing(study, _history_for_tpe) if is_tpe else study
 
@@ -79,12 +81,12 @@ def is_gp(sampler: BaseSampler) -> bool:
 
 
 def inform_sampler(study: Study) -> None:
-    """Wrap the study's sampler, if it would otherwise draw a wrong lesson."""
+    """Wrap the study's sampler, if the refused trials would otherwise mislead it."""
     sampler = study.sampler
     if internals.is_or_wraps(sampler, InformedSampler):
         return
     trials = study.get_trials(deepcopy=False) if internals.is_or_wraps(sampler, TPESampler) else []
-    if is_gp(sampler) or _false_lessons(trials, _largest_budget(trials)):
+    if is_gp(sampler) or _misleading_prunes(trials, _largest_budget(trials)):
         study.sampler = InformedSampler(sampler)
 
 
@@ -96,7 +98,7 @@ def set_aside(trial: RunningTrial, params: dict[str, Any], need_bytes: int | Non
 
 
 def _largest_budget(trials: list[FrozenTrial]) -> int:
-    budgets = [(trial, report.budget_bytes) for trial in trials if (report := Report.of(trial))]
+    budgets = [(trial, report.budget_bytes) for trial in trials if (report := TrialReport.of(trial))]
     long_ago = datetime.now() - _PRESUMED_DEAD_AFTER
     under_way = [
         budget
@@ -106,13 +108,13 @@ def _largest_budget(trials: list[FrozenTrial]) -> int:
     return max([0, *under_way, *(budget for _, budget in budgets[-_LATEST_TRIALS:])])
 
 
-def _false_lessons(trials: list[FrozenTrial], budget_bytes: int) -> set[int]:
+def _misleading_prunes(trials: list[FrozenTrial], budget_bytes: int) -> set[int]:
     """The pruned trials that say nothing about what the study as a whole can train."""
     return {
         trial.number
         for trial in trials
         if trial.state == TrialState.PRUNED
-        and (report := Report.of(trial))
+        and (report := TrialReport.of(trial))
         and report.outcome in ("too_big", "late_oom")
         and (not report.is_fact or (report.is_refusal and 0 < report.need_bytes <= budget_bytes))
     }
@@ -120,7 +122,7 @@ def _false_lessons(trials: list[FrozenTrial], budget_bytes: int) -> set[int]:
 
 def _history_for_tpe(trials: list[FrozenTrial]) -> list[FrozenTrial]:
     budget_bytes, shown = _largest_budget(trials), []
-    hidden = _false_lessons(trials, budget_bytes)
+    hidden = _misleading_prunes(trials, budget_bytes)
     for trial in trials:
         for params, need_bytes in _set_aside_by(trial):
             if need_bytes is not None and need_bytes > budget_bytes:
@@ -178,7 +180,7 @@ def _overshoot(need_bytes: int, budget_bytes: int) -> float:
 def _points_not_run(trial: FrozenTrial) -> Iterator[tuple[dict[str, Any], int | None]]:
     kept = _set_aside_by(trial)
     yield from kept
-    report = Report.of(trial)
+    report = TrialReport.of(trial)
     if not kept and report and report.is_refusal and report.is_fact and trial.state == TrialState.PRUNED:
         yield trial.system_attrs.get(_PROPOSAL, {}) | trial.params, report.need_bytes
 
@@ -188,7 +190,7 @@ def _all_constrained(completed: list[FrozenTrial], budget_bytes: int) -> list[Fr
     known = {
         trial.number: min(_overshoot(report.need_bytes, budget_bytes), 0.0)
         for trial in completed
-        if (report := Report.of(trial)) and report.need_bytes
+        if (report := TrialReport.of(trial)) and report.need_bytes
     }
     typical = statistics.median(known.values()) if known else -1.0
     return [internals.edited(trial, constraint=known.get(trial.number, typical)) for trial in completed]

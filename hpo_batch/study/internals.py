@@ -21,7 +21,7 @@ _GRID_CELL_ATTRS = ("grid_id", "search_space")
 
 @dataclass(frozen=True)
 class RunningTrial:
-    """Writes to a trial under way. Samplers and pruners are handed one that has no way to be written."""
+    """A running trial that can be written to. Optuna hands samplers and pruners a read-only one."""
 
     study: Study
     frozen: FrozenTrial
@@ -32,7 +32,7 @@ class RunningTrial:
 
     @classmethod
     def of_hook(cls, study: Study, trial: FrozenTrial) -> "RunningTrial":
-        """Under Hyperband, a sampler's hooks get one bracket of the study."""
+        """The trial that a sampler or pruner is asked about. Under Hyperband, ``study`` is one bracket."""
         return cls(getattr(study, "_study", study), trial)
 
     @property
@@ -66,7 +66,7 @@ class RunningTrial:
             self.frozen.params[name], self.frozen.distributions[name] = value, distribution
 
     def set_constraint(self, value: float) -> None:
-        """``Trial.set_constraint`` would keep the stale value that a retried trial inherits."""
+        """Set the memory constraint. ``Trial.set_constraint`` keeps the value that a retry inherits."""
         if HAS_CONSTRAINTS:
             self.set_system_attr(_CONSTRAINT_ATTR, value)
 
@@ -143,7 +143,7 @@ class _EditedStudy:
 
 
 class PassesForHyperband(HyperbandPruner):
-    """For a pruner that wraps Hyperband: Optuna shows a sampler its bracket only after ``isinstance``."""
+    """A base for a pruner that wraps Hyperband, which Optuna recognizes only by ``isinstance``."""
 
     _base_pruner: Any
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from hpo_batch.study.attrs import Report
+from hpo_batch.study.attrs import TrialReport
 from hpo_batch.units import unit_for
 
 # Shapes as well as colours tell the outcomes apart.
@@ -18,7 +18,7 @@ _STYLES = {
 }
 
 
-def draw(reports: Mapping[int, Report]) -> Figure:
+def draw(reports: Mapping[int, TrialReport]) -> Figure:
     probed = {number: report for number, report in reports.items() if report.budget_bytes}
     unit, unit_bytes = unit_for(max((report.budget_bytes for report in probed.values()), default=0))
     figure = Figure(figsize=(8, 4), layout="constrained")

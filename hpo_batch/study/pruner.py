@@ -11,12 +11,12 @@ from optuna.trial import FrozenTrial
 
 from hpo_batch.errors import DeviceBusy, UsageError, warn
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study.attrs import Report
+from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import PassesForHyperband, RunningTrial
 from hpo_batch.study.sampler import confirms_by
 from hpo_batch.study.trial_probe import TrialProbes
 from hpo_batch.study.verdict import refusal_of
-from hpo_batch.study.workload_fn import NoBatchSize, NotYetSuggested, Recipe
+from hpo_batch.study.workload_fn import NoBatchSize, NotYetSuggested, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
 # Beside Optuna's own line for the trial, which gives no reason, and silenced with it.
@@ -50,21 +50,21 @@ class MemoryPruner(BasePruner):
         if not isinstance(pruner, BasePruner):
             raise UsageError(f"pruner must be an Optuna pruner such as MedianPruner(), not {pruner!r}.")
         self._base_pruner = pruner
-        self._recipe = Recipe(workload, batch_size, prober)
+        self._workload_fn = WorkloadFn(workload, batch_size, prober)
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         return self._is_too_big(RunningTrial.of_hook(study, trial)) or self._base_pruner.prune(study, trial)
 
     def _is_too_big(self, trial: RunningTrial) -> bool:
-        report = Report.so_far(trial)
-        is_same_question = report.asker == "sampler" and confirms_by(trial.study.sampler, self._recipe)
+        report = TrialReport.so_far(trial)
+        is_same_question = report.asker == "sampler" and confirms_by(trial.study.sampler, self._workload_fn)
         if report.asker in ("check", "pruner") or is_same_question or trial.frozen.state.is_finished():
             return report.is_refusal
-        probes = TrialProbes(trial, self._recipe.prober, "pruner")
+        probes = TrialProbes(trial, self._workload_fn.prober, "pruner")
         is_training = bool(trial.frozen.intermediate_values)
         try:
             with nullcontext() if is_training else probes.noting_busy():
-                refusal = refusal_of(self._recipe, probes, trial.frozen.params)
+                refusal = refusal_of(self._workload_fn, probes, trial.frozen.params)
         except NotYetSuggested:
             return False
         except NoBatchSize as missing:

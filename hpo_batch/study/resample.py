@@ -15,7 +15,7 @@ from hpo_batch.study import history
 from hpo_batch.study.internals import contains
 from hpo_batch.study.trial_probe import Answer, TrialProbes
 from hpo_batch.study.verdict import out_of_memory_while_building
-from hpo_batch.study.workload_fn import Draw, Recipe, StandIn
+from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
 # The first few draws are the wrapped sampler's. Where 85% of a space is too big, all fail in 0.6% of trials.
@@ -28,7 +28,7 @@ class Candidate:
     """One proposal, and what became of it."""
 
     joint: dict[str, Any]  # the sampler's relative parameters, also those that the workload does not use
-    trial: StandIn
+    trial: DraftTrial
     answer: Answer | None = None
     refusal: str = ""  # why there is no answer
     ran_out: bool = False  # building the model ran out of memory
@@ -39,10 +39,10 @@ class Candidate:
 
 
 @dataclass
-class Redraws:
+class Resampler:
     """The search for one trial's parameters. ``propose`` and ``draw`` ask the wrapped sampler."""
 
-    recipe: Recipe
+    workload_fn: WorkloadFn
     probes: TrialProbes
     space: dict[str, BaseDistribution]
     propose: Callable[[], dict[str, Any]]
@@ -54,12 +54,12 @@ class Redraws:
         self._refused: set[str] = set()
 
     def first_that_fits(self) -> Candidate:
-        """Raises ``TrialPruned`` when the draws run out."""
+        """The first proposal that fits. Raises ``TrialPruned`` when the draws run out."""
         first = latest = self._try(self.propose(), self.draw, is_samplers=True)
         # Seeded by the proposal, so that a study repeats exactly when its own sampler does.
         seed = zlib.crc32(repr((self._trial.frozen.number, first.trial.drawn, first.joint)).encode())
         at_random = partial(RandomSampler(seed).sample_independent, self._trial.study, self._trial.frozen)
-        has_alternatives = bool(first.trial.drawn.keys() - {self.recipe.batch_size})
+        has_alternatives = bool(first.trial.drawn.keys() - {self.workload_fn.batch_size})
         while not latest.fits and has_alternatives and self.probes.redraws + 1 < _DRAWS:
             self.probes.redraws += 1
             if self.probes.redraws < _DRAWS_BY_SAMPLER:
@@ -78,13 +78,15 @@ class Redraws:
         return chosen
 
     def _try(self, joint: dict[str, Any], draw: Draw, *, is_samplers: bool) -> Candidate:
-        candidate = Candidate(joint, self._stand_in(joint if is_samplers else {}, draw))
+        candidate = Candidate(joint, self._draft(joint if is_samplers else {}, draw))
         # A sampler learns from how far a point overshoots, which a forecast does not tell. For TPE the
         # first proposal is enough; GP would repeat each one that it heard nothing of.
-        is_lesson = is_samplers and (not self.probes.redraws or history.is_gp(self._trial.study.sampler))
+        informs_sampler = is_samplers and (
+            not self.probes.redraws or history.is_gp(self._trial.study.sampler)
+        )
         self.probes.memo = {}  # for this proposal alone, which is built again if its batch is lowered
         try:
-            self._judge(candidate, forecast_first=self.probes.redraws > 0 and not is_lesson)
+            self._judge(candidate, forecast_first=self.probes.redraws > 0 and not informs_sampler)
             proposed, wanted = joint | candidate.trial.params, candidate.answer
             self._lower(candidate, draw)
         except TrialPruned as unwanted:  # the workload's own way to reject a combination
@@ -96,7 +98,7 @@ class Redraws:
                 self._write_params(candidate)  # so that the failed trial shows what failed
                 raise
             return Candidate(joint, candidate.trial, refusal=refusal, ran_out=True)
-        if is_lesson and wanted and wanted.decision.is_fact and wanted.decision.outcome != "fits":
+        if informs_sampler and wanted and wanted.decision.is_fact and wanted.decision.outcome != "fits":
             history.set_aside(self._trial, proposed, None if wanted.size else wanted.decision.need_bytes)
         return candidate
 
@@ -104,8 +106,8 @@ class Redraws:
         trial = candidate.trial
 
         def ask(work: Workload) -> Answer | None:
-            sizes = self.recipe.sizes(trial)
-            model = repr([item for item in trial.drawn.items() if item[0] != self.recipe.batch_size])
+            sizes = self.workload_fn.sizes(trial)
+            model = repr([item for item in trial.drawn.items() if item[0] != self.workload_fn.batch_size])
             if model in self._refused:
                 return None
             is_promising = not forecast_first or self.probes.is_promising(work, sizes[0])
@@ -115,14 +117,14 @@ class Redraws:
             return answer
 
         with self.probes.timed():
-            candidate.answer = self.recipe.use(trial, ask)
+            candidate.answer = self.workload_fn.use(trial, ask)
 
     def _lower(self, candidate: Candidate, draw: Draw) -> None:
         """Build again at the lowered size, since the step may depend on it: a token budget, say."""
         wanted = candidate.answer
         while (found := candidate.answer) and found.decision.outcome == "shrunk":
-            lowered = {**candidate.trial.drawn, str(self.recipe.batch_size): found.size}
-            candidate.trial = self._stand_in(lowered, draw)
+            lowered = {**candidate.trial.drawn, str(self.workload_fn.batch_size): found.size}
+            candidate.trial = self._draft(lowered, draw)
             self._judge(candidate, forecast_first=False)
         if wanted and found and found.size and found is not wanted:
             asked = wanted.decision
@@ -132,15 +134,15 @@ class Redraws:
             )
             candidate.answer = replace(found, decision=shrunk)
 
-    def _stand_in(self, preferred: dict[str, Any], draw: Draw) -> StandIn:
+    def _draft(self, preferred: dict[str, Any], draw: Draw) -> DraftTrial:
         def answer(name: str, distribution: BaseDistribution) -> Any:
             is_usable = name in preferred and contains(distribution, preferred[name])
             return preferred[name] if is_usable else draw(name, distribution)
 
-        return StandIn(self._trial, self._settled, answer)
+        return DraftTrial(self._trial, self._settled, answer)
 
     def _write_params(self, candidate: Candidate) -> None:
-        """TPE stops sampling jointly any parameter that a pruned trial lacks."""
+        """Set all values on the trial: TPE stops sampling jointly any parameter that a pruned one lacks."""
         values = candidate.joint | candidate.trial.params
         for name, distribution in (self.space | candidate.trial.distributions).items():
             if name in values:

@@ -13,13 +13,13 @@ from hpo_batch.errors import UsageError
 from hpo_batch.probe.planner import release
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study import internals
-from hpo_batch.study.attrs import Report
+from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.history import InformedSampler
 from hpo_batch.study.internals import RunningTrial
-from hpo_batch.study.resample import Redraws
+from hpo_batch.study.resample import Resampler
 from hpo_batch.study.trial_probe import TrialProbes
 from hpo_batch.study.verdict import refusal_of
-from hpo_batch.study.workload_fn import NotYetSuggested, Recipe
+from hpo_batch.study.workload_fn import NotYetSuggested, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
 
@@ -48,7 +48,7 @@ class MemorySampler(InformedSampler):
         if not isinstance(sampler, BaseSampler):
             raise UsageError(f"sampler must be an Optuna sampler such as TPESampler(), not {sampler!r}.")
         super().__init__(sampler)
-        self._recipe = Recipe(workload, batch_size, prober)
+        self._workload_fn = WorkloadFn(workload, batch_size, prober)
         self._only_prunes = internals.is_or_wraps(sampler, GridSampler, BruteForceSampler)
         self._confirmed: dict[tuple[str, int], dict[str, Any]] = {}  # by study and running trial
 
@@ -59,10 +59,10 @@ class MemorySampler(InformedSampler):
         if self._only_prunes:
             self._prune_if_too_big(RunningTrial.of_hook(study, trial))
             return propose()
-        probes = TrialProbes(RunningTrial.of_hook(study, trial), self._recipe.prober, "sampler")
+        probes = TrialProbes(RunningTrial.of_hook(study, trial), self._workload_fn.prober, "sampler")
         draw = partial(super().sample_independent, study, trial)
         with probes.noting_busy():
-            chosen = Redraws(self._recipe, probes, search_space, propose, draw).first_that_fits()
+            chosen = Resampler(self._workload_fn, probes, search_space, propose, draw).first_that_fits()
         confirmed = self._confirmed[study.study_name, trial.number] = chosen.trial.drawn
         return {name: confirmed.get(name, value) for name, value in chosen.joint.items()}
 
@@ -88,18 +88,18 @@ class MemorySampler(InformedSampler):
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
         self._confirmed.pop((study.study_name, trial.number), None)
-        release(self._recipe.prober)
+        release(self._workload_fn.prober)
         super().after_trial(study, trial, state, values)
 
     def _prune_if_too_big(self, trial: RunningTrial, *pending: tuple[str, Any, BaseDistribution]) -> None:
-        """BruteForce must be asked in the objective's order, so judge once the last value is known."""
-        if Report.so_far(trial).outcome:
+        """Judge the trial once its last value is known: BruteForce must be asked in the objective's order."""
+        if TrialReport.so_far(trial).outcome:
             return
-        probes = TrialProbes(trial, self._recipe.prober, "sampler")
+        probes = TrialProbes(trial, self._workload_fn.prober, "sampler")
         params = trial.settled_params | {name: value for name, value, _ in pending}
         try:
             with probes.noting_busy():
-                refusal = refusal_of(self._recipe, probes, params)
+                refusal = refusal_of(self._workload_fn, probes, params)
         except NotYetSuggested:
             return
         except TrialPruned as unwanted:
@@ -110,9 +110,9 @@ class MemorySampler(InformedSampler):
             raise TrialPruned(refusal)
 
 
-def confirms_by(sampler: BaseSampler, recipe: Recipe) -> bool:
+def confirms_by(sampler: BaseSampler, workload_fn: WorkloadFn) -> bool:
     samplers = internals.samplers_in(sampler)
-    return any(isinstance(inner, MemorySampler) and inner._recipe == recipe for inner in samplers)
+    return any(isinstance(inner, MemorySampler) and inner._workload_fn == workload_fn for inner in samplers)
 
 
 def consult_sampler(trial: Trial) -> None:

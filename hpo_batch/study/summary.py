@@ -10,7 +10,7 @@ from optuna import Study
 from optuna.trial import TrialState
 
 from hpo_batch.errors import UsageError, warn
-from hpo_batch.study.attrs import OUTCOMES, Report
+from hpo_batch.study.attrs import OUTCOMES, TrialReport
 from hpo_batch.study.trial_probe import nothing_trains_warning
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _PRUNES_SHOWN = 3
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Summary:
-    """Print it, read its attributes, or call :meth:`plot`.
+    """A study's memory outcomes. Print it, read its attributes, or call :meth:`plot`.
 
     Attributes:
         trials: The trials that have started, probed or not.
@@ -42,7 +42,7 @@ class Summary:
     probing_seconds: float
     trial_seconds: float
     prunes: Mapping[int, str]
-    _reports: Mapping[int, Report]
+    _reports: Mapping[int, TrialReport]
 
     def __repr__(self) -> str:
         counts = {**self.outcomes, "not probed": self.trials - sum(self.outcomes.values())}
@@ -84,7 +84,7 @@ def summary(study: Study) -> Summary:
     if not isinstance(study, Study):
         raise UsageError(f"summary takes an Optuna study, not a {type(study).__name__}.")
     trials = [trial for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
-    reports = {trial.number: report for trial in trials if (report := Report.of(trial))}
+    reports = {trial.number: report for trial in trials if (report := TrialReport.of(trial))}
     counts = Counter(report.outcome for report in reports.values())
     admitted = [report for report in reports.values() if report.peak_bytes]
     if trials and counts["too_big"] == len(trials):

@@ -20,7 +20,7 @@ from hpo_batch.probe.planner import Decision, decide, forecast
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.study import history
-from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, Report
+from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
 from hpo_batch.workload.workload import Workload
 
@@ -120,7 +120,7 @@ class TrialProbes:
             guarded.append(answer)
 
     def save(self, **verdict: Any) -> None:
-        before = Report.so_far(self.trial)
+        before = TrialReport.so_far(self.trial)
         replace(
             before,
             asker=self._asker,
@@ -143,7 +143,7 @@ class TrialProbes:
         return all(constraint_of(trial) is not None for trial in completed)
 
 
-def nothing_trains_warning(refusals: Sequence[Report]) -> str:
+def nothing_trains_warning(refusals: Sequence[TrialReport]) -> str:
     nearest = min(refusals, key=lambda report: report.need_bytes or math.inf)
     return (
         f"All of the last {len(refusals)} trials were pruned because they do not fit in memory. "
@@ -157,7 +157,9 @@ def _warn_if_nothing_trains(study: Study) -> None:
     judged = [
         report
         for trial in study.get_trials(deepcopy=False)
-        if (report := Report.of(trial) or (Report() if trial.state == TrialState.COMPLETE else None))
+        if (
+            report := TrialReport.of(trial) or (TrialReport() if trial.state == TrialState.COMPLETE else None)
+        )
     ]
     refusals = list(takewhile(lambda report: report.is_refusal, reversed(judged)))
     if len(refusals) >= (_REFUSALS_AT_START if len(refusals) == len(judged) else _REFUSALS_LATER):

@@ -6,12 +6,12 @@ from typing import Any
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import Error
 from hpo_batch.study.trial_probe import TrialProbes
-from hpo_batch.study.workload_fn import Recipe, StandIn
+from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
 
 
-def refusal_of(recipe: Recipe, probes: TrialProbes, params: Mapping[str, Any]) -> str | None:
+def refusal_of(recipe: WorkloadFn, probes: TrialProbes, params: Mapping[str, Any]) -> str | None:
     """Why the trial cannot train, or ``None`` if it can. Raises ``NotYetSuggested`` if that is still open."""
-    trial = StandIn(probes.trial, params)
+    trial = DraftTrial(probes.trial, params)
     try:
         with probes.timed():
             answer = recipe.use(trial, lambda work: probes.ask(work, recipe.sizes(trial), trial.params)[0])

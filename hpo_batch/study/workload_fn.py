@@ -1,4 +1,4 @@
-"""Runs the user's ``workload(trial)`` on a stand-in, so that the real trial is not bound by what it draws."""
+"""Runs the user's ``workload(trial)`` on a draft trial, so that what it draws binds no real one."""
 
 import gc
 import weakref
@@ -31,7 +31,7 @@ class NoBatchSize(UsageError):
     """The workload is complete, and neither it nor the objective has suggested the batch size."""
 
 
-class StandIn(FixedTrial):
+class DraftTrial(FixedTrial):
     """A trial that writes nowhere. It answers from ``settled``, and else from ``draw``."""
 
     def __init__(self, trial: RunningTrial, settled: Mapping[str, Any], draw: Draw | None = None) -> None:
@@ -68,8 +68,8 @@ class StandIn(FixedTrial):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The arguments that the sampler and the pruner share."""
+class WorkloadFn:
+    """A ``workload(trial)`` function with its batch size and prober, as the sampler and pruner take them."""
 
     workload: Callable[[Any], Workload]
     batch_size: str | int
@@ -92,7 +92,7 @@ class Recipe:
     def prober(self) -> Prober:
         return checked_prober(self.given_prober)
 
-    def use(self, trial: StandIn, judge: Callable[[Workload], Verdict]) -> Verdict:
+    def use(self, trial: DraftTrial, judge: Callable[[Workload], Verdict]) -> Verdict:
         """Build the workload for ``judge``, then free its model: the objective is about to build its own."""
         work = self._build(trial)
         model = weakref.ref(work.model) if isinstance(work.model, nn.Module) else None
@@ -102,7 +102,7 @@ class Recipe:
             gc.collect()
         return verdict
 
-    def _build(self, trial: StandIn) -> Workload:
+    def _build(self, trial: DraftTrial) -> Workload:
         try:
             with preserve_rng_state():
                 work = self.workload(trial)
@@ -112,8 +112,8 @@ class Recipe:
             raise UsageError(f"workload(trial) must return a hb.Workload, not a {type(work).__name__}.")
         return work
 
-    def sizes(self, trial: StandIn) -> Sequence[int]:
-        """The acceptable batch sizes. Only one that the stand-in drew may be lowered."""
+    def sizes(self, trial: DraftTrial) -> Sequence[int]:
+        """The acceptable batch sizes. Only one that the draft drew may be lowered."""
         name = self.batch_size
         if not isinstance(name, str):
             return [int(name)]
@@ -127,5 +127,5 @@ class Recipe:
         return [positive_int(trial.params[name], f"The batch size {name!r}")]
 
 
-def _unpickled(workload: bytes, batch_size: str | int, prober: Prober | None) -> Recipe:
-    return Recipe(cloudpickle.loads(workload), batch_size, prober)
+def _unpickled(workload: bytes, batch_size: str | int, prober: Prober | None) -> WorkloadFn:
+    return WorkloadFn(cloudpickle.loads(workload), batch_size, prober)
