@@ -1,0 +1,200 @@
+"""The pytest plugin behind the `null_gpu` marker.
+
+The library must be preloaded, so a marked test is sent to a second pytest, the fork server. That imports
+the test's file and forks. The fork sets the GPUs' variables, runs the test and sends back its reports.
+"""
+
+import atexit
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import pytest
+
+from tests import null_gpu
+
+_STOP_SECONDS = 10
+_REPLIED = 77  # the exit code of a fork that has sent its reports; a test might exit with 0
+
+
+def pytest_addoption(parser):
+    parser.addoption("--null-gpu-server", type=int, metavar="FD", help="internal: serve marked tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "null_gpu(gpu, mib, count, ...): runs on the null GPU")
+    descriptor = config.getoption("--null-gpu-server")
+    config.pluginmanager.register(Client(config) if descriptor is None else Server(config, descriptor))
+
+
+def settings_of(item):
+    """The settings of a test's markers, or None if it has none."""
+    markers = list(item.iter_markers("null_gpu"))
+    if not markers:
+        return None
+    settings = {name: value for marker in reversed(markers) for name, value in marker.kwargs.items()}
+    if hasattr(item, "callspec") and "gpu" in item.callspec.params:
+        settings["gpu"] = item.callspec.params["gpu"]
+    return settings
+
+
+class Client:
+    """The side of the pytest that the user started."""
+
+    def __init__(self, config):
+        self.config = config
+        self.missing = null_gpu.missing()
+        self.process = self.connection = self.folder = self.env = None
+
+    def runs_elsewhere(self, item):
+        return settings_of(item) is not None and not self.missing
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item):
+        if settings_of(item) is not None:
+            leave = pytest.fail if os.environ.get("CI") else pytest.skip
+            leave(f"The CUDA tests are left out: the null GPU needs {self.missing}")
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item):
+        return self.runs_elsewhere(item) or None  # the fork keeps the time
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item, nextitem):
+        if not self.runs_elsewhere(item):
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for report in self.run(item, nextitem):
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        # Fixtures of earlier tests end here, as they would have after this test.
+        item.session._setupstate.teardown_exact(nextitem)
+        return True
+
+    def run(self, item, nextitem):
+        settings = settings_of(item)
+        shares = nextitem and nextitem.path == item.path and settings_of(nextitem) == settings
+        following = nextitem.nodeid if settings.pop("shared", False) and shares else None
+        self.start(settings.pop("env", {}))
+        try:
+            self.connection.send((item.nodeid, settings, following))
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            self.stop()
+            reply = "The null GPU's fork server ended. Its errors are on standard error."
+        if isinstance(reply, str):
+            return [pytest.TestReport(item.nodeid, item.location, {}, "failed", reply, "call")]
+        return [self.config.hook.pytest_report_from_serializable(config=self.config, data=d) for d in reply]
+
+    def start(self, env):
+        if self.process and env == self.env:
+            return
+        self.stop()
+        self.env, self.folder = env, Path(tempfile.mkdtemp(prefix="null-gpu-"))
+        self.connection, theirs = Pipe()
+        capture = self.config.getoption("capture")
+        command = [sys.executable, "-m", "pytest", "-qq", "-p", "no:cacheprovider", f"--capture={capture}"]
+        command += [f"--null-gpu-server={theirs.fileno()}", f"--basetemp={self.folder / 'tests'}"]
+        command += ["-m", "", f"--tb={self.config.getoption('tbstyle')}"]
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                cwd=self.config.rootpath,
+                env=null_gpu.environment(self.folder) | {"PYTEST_ADDOPTS": ""} | env,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=None if capture == "no" else subprocess.DEVNULL,
+            )
+
+    def stop(self):
+        if not self.process:
+            return
+        self.connection.close()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.process = None
+
+    def pytest_unconfigure(self):
+        self.stop()
+
+
+class Server:
+    """The side of the pytest that has the library preloaded. It never starts CUDA itself."""
+
+    def __init__(self, config, descriptor):
+        os.set_inheritable(descriptor, False)
+        self.config = config
+        self.connection = Connection(descriptor)
+        self.folder = Path(os.environ["NULLGPU_STATE"]).parent
+        self.items = {}
+        self.reports = []
+        self.collection_errors = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self):
+        return True  # a file is collected when one of its tests is asked for
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self.collection_errors.append(report.longreprtext)
+
+    def pytest_runtest_logreport(self, report):
+        self.reports.append(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session):
+        import torch._dynamo  # noqa: F401  every optimizer imports it, which takes seconds
+
+        while request := self.receive():
+            nodeid = request[0]
+            if nodeid not in self.items:
+                self.collect(session, nodeid.partition("::")[0])
+            if nodeid not in self.items:
+                self.connection.send("\n".join(["Not collected on the null GPU.", *self.collection_errors]))
+            elif (code := self.run_in_fork(request)) != _REPLIED:
+                self.connection.send(f"The test's process on the null GPU ended with code {code}.")
+        os._exit(0)
+
+    def receive(self):
+        try:
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            return None
+
+    def collect(self, session, path):
+        with pytest.MonkeyPatch.context() as patch:
+            # So that a library which asks for torch.cuda.is_available() on import does not start CUDA.
+            patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+            self.items = {item.nodeid: item for item in session.perform_collect([path])}
+        gc.freeze()  # a collection in a fork would copy every page
+
+    def run_in_fork(self, request):
+        """Returns the fork's exit code."""
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        try:
+            os.environ.update(null_gpu.variables(tempfile.mkdtemp(dir=self.folder), **request[1]))
+            while request:
+                nodeid, _, following = request
+                item, self.reports = self.items[nodeid], []
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=self.items.get(following))
+                if not following:
+                    atexit._run_exitfuncs()
+                self.connection.send(self.reports)
+                request = following and self.receive()
+            os._exit(_REPLIED)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
