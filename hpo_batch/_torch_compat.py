@@ -1,4 +1,4 @@
-"""Every private API of torch that we use. `tests/device/test_private.py` notices when one changes."""
+"""Every private API of torch that we use. `tests/test_torch_compat.py` notices when one changes."""
 
 import os
 import sys
@@ -249,6 +249,10 @@ def also_in_backward(mode: AbstractContextManager[object]) -> Iterator[None]:
 
     with patched(torch.autograd, "_engine_run_backward", run_in_mode):
         yield
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def clear_cublas_workspaces() -> None:

@@ -52,6 +52,7 @@ class FakeGpu:
             uuid=self.uuid,
             major=8,
             minor=0,
+            multi_processor_count=108,
             is_integrated=self.integrated,
         )
         replies = {

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from hpo_batch.device.flags import read_flags
+from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.records import Environment
 
 
@@ -20,15 +20,6 @@ class Reading:
     tensor_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class KernelMemory:
-    """What an operation takes beyond the results that fake tensors show."""
-
-    scratch_bytes: int = 0  # freed when it returns
-    is_optional: bool = False  # with no room for the scratch, a slower kernel runs without it
-    result_bytes: tuple[tuple[int, int], ...] = ()  # (index among the results, its storage's true size)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Real steps to be measured."""
@@ -38,24 +29,6 @@ class Run:
     on_host: Sequence[torch.Tensor]  # these do not count: each step copies its batch from them
     allowed_bytes: int
     compiled: bool
-
-
-class TraceTarget:
-    """A device as the tracer sees it. It need not be present."""
-
-    name: str  # as torch names it
-    caching: bool  # whether a caching allocator stands between the tensors and the budget
-
-    def tracing(self) -> AbstractContextManager[object]:
-        """Entered around a whole trace, from before the model is built."""
-        return nullcontext()
-
-    def kernel_memory(self, op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
-        return None
-
-    def workspaces(self) -> tuple[int, ...]:
-        """Allocations that libraries make once and keep."""
-        return ()
 
 
 class Device(TraceTarget, ABC):

@@ -13,11 +13,12 @@ import psutil
 import torch
 
 from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations
-from hpo_batch.device.base import Device, KernelMemory, Reading, Run, common_settings
+from hpo_batch.device.base import Device, Reading, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
 from hpo_batch.device.failures import Failure, OverBudget, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.storages import storage_bytes, storages_of, tensors_in
+from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.records import Environment
 from hpo_batch.units import GIB, MIB, format_bytes
@@ -30,6 +31,7 @@ _BUDGET_BITS = 5
 class Cpu(Device):
     name = "cpu"
     caching = False
+    scratch_in_signature = True
     worker_bytes = 0
 
     def identity(self) -> str:
@@ -64,8 +66,10 @@ class Cpu(Device):
     def release_cache(self) -> None:
         """The CPU allocator keeps no cache."""
 
-    def kernel_memory(self, op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
-        return kernel_memory(op, args, results)
+    def kernel_memory(
+        self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
+    ) -> None:
+        kernel_memory(op, args, results, memory)
 
     @contextmanager
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from hpo_batch.device.base import KernelMemory
+from hpo_batch.device.trace_target import KernelMemory
 
 aten = torch.ops.aten
-Rule = Callable[[Sequence[Any], Sequence[Any]], KernelMemory | None]
+Rule = Callable[[Sequence[Any], Sequence[Any], KernelMemory], int]  # it returns the bytes of scratch
 
 
-def kernel_memory(op: Any, args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
-    rule = _RULES.get(op)
-    return rule(args, results) if rule else None
+def kernel_memory(op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
+    if op in _RULES and (scratch_bytes := _RULES[op](args, results, memory)):
+        memory.results(*results)
+        memory.scratch(scratch_bytes)
 
 
 def _is_reordered(image: torch.Tensor) -> bool:
@@ -30,47 +31,51 @@ def _blocked_bytes(image: torch.Tensor) -> int:
     return image.nbytes if channels <= 4 else image.nbytes // channels * -(-channels // width) * width
 
 
-def _convolution(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+def _convolution(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
     image, weight, is_transposed, output = args[0], args[1], args[6], results[0]
-    beside_bytes = max(_blocked_bytes(image) + weight.nbytes - output.nbytes, output.nbytes * is_transposed)
-    return KernelMemory(_blocked_bytes(output) + beside_bytes) if _is_reordered(image) else None
+    beside_bytes = max(
+        _blocked_bytes(image) + weight.nbytes - output.nbytes, output.nbytes if is_transposed else 0
+    )
+    return _blocked_bytes(output) + beside_bytes if _is_reordered(image) else 0
 
 
-def _convolution_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+def _convolution_backward(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
     gradient, image, weight, stride = args[0], args[1], args[2], args[4]
     scratch_bytes, image_bytes = _blocked_bytes(gradient) + weight.nbytes, _blocked_bytes(image)
     if results[0] is not None:
         scratch_bytes = max(scratch_bytes + image_bytes, 2 * image_bytes if max(stride) > 1 else 0)
-    return KernelMemory(scratch_bytes) if _is_reordered(image) else None
+    return scratch_bytes if _is_reordered(image) else 0
 
 
-def _batch_norm_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
-    return KernelMemory(args[1].nbytes)
+def _batch_norm_backward(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
+    return int(args[1].nbytes)
 
 
 def _loss(scratch_copies: int, *, keeps_buffer: bool) -> Rule:
     """A reduced loss is computed element by element first. Some keep that buffer under their scalar."""
 
-    def rule(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory | None:
+    def rule(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
         if results[0].ndim:
-            return None
-        return KernelMemory(
-            scratch_copies * args[0].nbytes, result_bytes=((0, args[0].nbytes),) if keeps_buffer else ()
-        )
+            return 0
+        if keeps_buffer:
+            memory.results(results[0], true_bytes=args[0].nbytes)
+        return int(scratch_copies * args[0].nbytes)
 
     return rule
 
 
-def _lstm(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
+def _lstm(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
     """The workspace holds every step's gates and states, and lives until backward."""
     output, is_training = results[0], args[-1]
     states_bytes = max(args[0].nbytes, output.nbytes)
-    workspace = ((3, 6 * states_bytes + 19 * output.nbytes // 2),) if is_training else ()
-    return KernelMemory(9 * output.nbytes // 2, result_bytes=workspace)
+    if is_training:
+        memory.results(*results[:3])
+        memory.results(results[3], true_bytes=6 * states_bytes + 19 * output.nbytes // 2)
+    return int(9 * output.nbytes // 2)
 
 
-def _lstm_backward(args: Sequence[Any], results: Sequence[Any]) -> KernelMemory:
-    return KernelMemory(9 * args[7].nbytes // 2)
+def _lstm_backward(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
+    return int(9 * args[7].nbytes // 2)
 
 
 _RULES: dict[Any, Rule] = {

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -11,11 +11,13 @@ import torch
 
 from hpo_batch._torch_compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
 from hpo_batch.device.base import Device, Reading, Run, common_settings
-from hpo_batch.device.cuda_kernels import cublas_workspaces, has_fixed_segments, like_real_tensors
+from hpo_batch.device.cuda_dispatch import like_real_tensors
+from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.storages import storage_bytes
+from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment
@@ -107,13 +109,13 @@ class Cuda(Device):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        kind = torch.device(self.name).type
-        # Backward on one thread frees its tensors in the same order every time.
-        with self._in_use(), torch.autograd.set_multithreading_enabled(False), like_real_tensors(kind):
+        with self._in_use(), like_real_tensors(torch.device(self.name).type):
             yield
 
-    def workspaces(self) -> tuple[int, ...]:
-        return cublas_workspaces(self._properties().major)
+    def kernel_memory(
+        self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
+    ) -> None:
+        self._kernels.record(op, args, results, memory)
 
     @contextmanager
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:
@@ -206,6 +208,10 @@ class Cuda(Device):
         """As requested, which is what a trace shows. Only the native allocator counts that."""
         stats = torch.cuda.memory_stats(self.index)
         return int(stats.get(f"requested_bytes.all.{when}") or stats.get(f"allocated_bytes.all.{when}", 0))
+
+    @cached_property
+    def _kernels(self) -> CudaKernels:
+        return CudaKernels.of_device(self.index)
 
     @cached_property
     def _uuid(self) -> str:

@@ -1,34 +1,51 @@
-"""What CUDA's libraries allocate and fake tensors do not show. It is reasoned, and unmeasured on a card."""
+"""What CUDA's kernels and libraries allocate and fake tensors do not show.
 
+Scratch is recorded at every batch size, with no bytes where the kernel needs none, so that traces at
+different sizes line up allocation by allocation. Buffers that stay a few kilobytes are left out.
+A wrong rule costs an attempt, never safety.
+"""
+
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpo_batch._torch_compat import (
-    FakeTensor,
-    allocator_settings,
-    foreach_on_fakes,
-    kernels_replaced,
-    run_composite,
-)
+from hpo_batch._torch_compat import allocator_settings, is_in_backward
+from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.units import KIB, MIB
 
-# For each hidden unit and time step: the gates, and the values that cuDNN keeps for backward.
-_RECURRENT = {"lstm": (4, 6), "gru": (3, 6), "rnn_tanh": (1, 2), "rnn_relu": (1, 2)}
+aten = torch.ops.aten
 
 
-def cublas_workspaces(capability_major: int) -> tuple[int, int]:
-    """Forward and backward run on two threads, and cuBLAS keeps a workspace for each."""
-    size = 32 * MIB if capability_major in (9, 10, 12) else 8320 * KIB
-    if pairs := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
-        size = sum(int(kib) * KIB * int(count) for kib, count in pairs)
-    return size, size
+@dataclass(frozen=True)
+class CudaKernels:
+    """The kernels of one model of GPU."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    cublas_workspace_bytes: int
+
+    @classmethod
+    def of_device(cls, index: int) -> "CudaKernels":
+        """Those of a GPU that is present."""
+        gpu = torch.cuda.get_device_properties(index)
+        return cls.of_model((gpu.major, gpu.minor), gpu.multi_processor_count)
+
+    @classmethod
+    def of_model(cls, capability: tuple[int, int], multiprocessors: int) -> "CudaKernels":
+        workspace_bytes = 32 * MIB if capability[0] in (9, 10, 12) else 8320 * KIB
+        if pairs := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+            workspace_bytes = sum(int(kib) * KIB * int(count) for kib, count in pairs)
+        return cls(capability, multiprocessors, workspace_bytes)
+
+    def record(self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
+        if rule := _RULES.get(op.overloadpacket):
+            rule(self, args, results, memory)
 
 
 def has_fixed_segments() -> bool:
@@ -37,93 +54,64 @@ def has_fixed_segments() -> bool:
     return "expandable_segments:True" not in settings and "backend:cudaMallocAsync" not in settings
 
 
-@contextmanager
-def like_real_tensors(device_type: str) -> Iterator[None]:
-    """Mend the choices that torch makes otherwise for a fake tensor than for one on a card."""
-    kernels: dict[str, Any] = {
-        f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
-    }
-    with (
-        foreach_on_fakes(device_type),
-        kernels_replaced("Meta", _SHAPE_RULES),
-        kernels_replaced(f"Autograd{device_type.upper()}", kernels),
-    ):
-        yield
+def _matrix_product(
+    gpu: CudaKernels, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
+) -> None:
+    """Forward and backward run on two threads, and cuBLAS takes a workspace for each at its first use."""
+    memory.results(*results)
+    memory.workspace("cuBLAS in backward" if is_in_backward() else "cuBLAS", gpu.cublas_workspace_bytes)
 
 
-def _recurrent(kind: str, form: str, *args: Any) -> Any:
-    """cuDNN's recurrent kernels have no fake backward, and their fake forward leaves the reserve out."""
-    if not (isinstance(args[0], FakeTensor) and torch.backends.cudnn.enabled):
-        return run_composite(getattr(getattr(torch.ops.aten, kind), form), *args)
-    if form == "input":
-        steps, hidden, weights, _, layers, dropout, is_training, is_two_way, is_batch_first = args
-    else:
-        steps, _, hidden, weights, _, layers, dropout, is_training, is_two_way = args
-        is_batch_first = False
-    states = list(hidden) if kind == "lstm" else [hidden]
-    inputs = [steps.transpose(0, 1) if is_batch_first else steps, *states, *weights]
-    if torch.is_autocast_enabled(steps.device.type):
-        inputs = [tensor.to(torch.get_autocast_dtype(steps.device.type)) for tensor in inputs]
-    gates, kept = _RECURRENT[kind]
-    units = steps.shape[:-1].numel() * states[-1].shape[-1] * (1 + is_two_way)
-    masks = layers - 1 if dropout and is_training else 0
-    reserve = units * (kept * layers + masks) if is_training else 0
-    sizes = (len(states), 1 + is_two_way, reserve, units * gates, units * gates * layers)
-    output, *last = _CudnnRecurrent.apply(sizes, *inputs)
-    return output.transpose(0, 1) if is_batch_first else output, *last
+def _sum(gpu: CudaKernels, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
+    memory.results(*results)
+    dims = args[1] if len(args) > 1 and args[1] else range(args[0].ndim)
+    memory.scratch(_staging_bytes(gpu, args[0], {dim % args[0].ndim for dim in dims if args[0].ndim}))
 
 
-class _CudnnRecurrent(torch.autograd.Function):
-    """Allocates as cuDNN's forward and backward do, and computes nothing."""
+def _staging_bytes(gpu: CudaKernels, tensor: Tensor, dims: set[int]) -> int:
+    """Where blocks of threads share long columns, as in a bias's gradient, they stage their partial sums.
 
-    @staticmethod
-    def forward(ctx: Any, sizes: Sequence[int], steps: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        state_count, directions, reserve, scratch, ctx.backward_scratch = sizes
-        dense = steps.contiguous()
-        output = dense.new_empty(*steps.shape[:-1], others[0].shape[-1] * directions)
-        last = [state.new_empty(state.shape) for state in others[:state_count]]
-        workspace = dense.new_empty(scratch)
-        ctx.save_for_backward(output, workspace.new_empty(reserve), steps, *others)
-        return output, *last
-
-    @staticmethod
-    def backward(ctx: Any, of_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        _output, _reserve, *inputs = ctx.saved_tensors
-        dense = of_output.contiguous()
-        workspace = dense.new_empty(ctx.backward_scratch)
-        return None, *(workspace.new_empty(tensor.shape) for tensor in inputs)
-
-
-def _in_place(*_: object, **__: object) -> None:
-    """An update that allocates nothing."""
-
-
-def _gru_cell(_gates: Tensor, _state_gates: Tensor, state: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
-
-
-def _gru_cell_backward(of_state: Tensor, _kept: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
-    size, width = of_state.shape
-    gates = [of_state.new_empty(size, 3 * width) for _ in range(2)]
-    biases = [of_state.new_empty(3 * width) if has_bias else None for _ in range(2)]
-    return *gates, of_state.new_empty(size, width), *biases
+    This follows `setReduceConfig` in torch's `Reduce.cuh`. Rows that are summed need next to nothing.
+    """
+    strides = {dim: stride for dim, stride in enumerate(tensor.stride()) if tensor.shape[dim] > 1}
+    summed, kept = [strides[d] for d in strides if d in dims], [strides[d] for d in strides if d not in dims]
+    if not (summed and kept and tensor.numel()) or min(summed) < kept[-1]:
+        return 0
+    rows = math.prod(tensor.shape[dim] for dim in dims)
+    columns = tensor.numel() // rows
+    while rows * columns * tensor.itemsize > 2**31 and rows > 1:  # in parts that 32 bits can index
+        rows = _parts(rows, 2)
+    vector = math.gcd(4, columns, *summed) if kept[-1] == 1 else 1
+    most_threads = 512 // vector
+    widest = min(_power_of_two(columns // vector), most_threads)
+    height = min(_power_of_two(rows), most_threads // min(widest, 32))
+    width = min(widest, most_threads // height)
+    rows_per_thread, blocks_across = _parts(rows, height), _parts(columns // vector, width)
+    threads = _THREADS_PER_MULTIPROCESSOR.get(gpu.capability, 2048)
+    resident_blocks = gpu.multiprocessors * (threads // (width * height))
+    if rows_per_thread < 256 or blocks_across > resident_blocks:
+        return 0
+    wanted = _parts(resident_blocks, blocks_across)
+    blocks_down = min(max(wanted, _parts(rows_per_thread, 256)), _parts(rows_per_thread, 16))
+    sum_bytes = max(tensor.itemsize, 4) if tensor.is_floating_point() else 8
+    return sum_bytes * columns * blocks_down * width * vector if blocks_down > 1 else 0
 
 
-def _grouped_mm(left: Tensor, right: Tensor, offsets: Any = None, *_: object) -> Tensor:
-    """Torch's own rule refuses float32, which a mixture of experts keeps also under autocast."""
-    groups = [len(offsets if left.ndim == 2 else left)] if left.ndim == right.ndim else []
-    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+def _parts(whole: int, part: int) -> int:
+    return -(-whole // part)
 
 
-# These run on a card, and would end a trace: torch does not know their results' shapes on fake tensors.
-_SHAPE_RULES: dict[str, Any] = {
-    "_fused_adagrad_": _in_place,
-    "_fused_adagrad_.tensor_lr": _in_place,
-    "_fused_sgd_": _in_place,
-    "_fused_sgd_.tensor_lr": _in_place,
-    "_grouped_mm": _grouped_mm,
-    "_thnn_fused_gru_cell": _gru_cell,
-    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
-    "cudnn_grid_sampler": lambda image, grid: image.new_empty(*image.shape[:2], *grid.shape[1:3]),
-    "cudnn_grid_sampler_backward": lambda *parts: tuple(part.new_empty(part.shape) for part in parts[:2]),
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() - 1
+
+
+_THREADS_PER_MULTIPROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
+
+Rule = Callable[[CudaKernels, Sequence[Any], Sequence[Any], KernelMemory], None]
+
+_RULES: dict[Any, Rule] = {
+    **dict.fromkeys(
+        [aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot], _matrix_product
+    ),
+    **dict.fromkeys([aten.sum, aten.mean], _sum),
 }

@@ -13,8 +13,9 @@ from types import TracebackType
 
 import torch
 
-from hpo_batch.device.base import Device, TraceTarget
+from hpo_batch.device.base import Device
 from hpo_batch.device.storages import parked_on_host
+from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import UsageError, WorkerLost
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve

@@ -18,8 +18,8 @@ from hpo_batch._torch_compat import (
     device_of_fake,
     storage_id,
 )
-from hpo_batch.device.base import TraceTarget
 from hpo_batch.device.storages import storages_of, tensors_in
+from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
 from hpo_batch.trace.op_cache import Shortcut, Unusual, key_of, shortcut_for
 from hpo_batch.workload.fixed_draws import may_choose_a_path
@@ -42,7 +42,7 @@ class TraceTooLong(BaseException):
     pass
 
 
-class Recorder(UncompiledMode):
+class Recorder(UncompiledMode, KernelMemory):
     """Attributes:
     events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
     guesses: How often a value had to be made up.
@@ -64,6 +64,8 @@ class Recorder(UncompiledMode):
         self._notes: list[object] = []
         self._live: dict[int, object] = {}
         self._frees: list[int] = []
+        self._scratch: set[int] = set()
+        self._workspaces: set[str] = set()
         self._allocations = self._operations = 0
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
@@ -90,17 +92,32 @@ class Recorder(UncompiledMode):
                 size = storage.nbytes() if true_bytes is None else true_bytes
                 self._live[key] = weakref.ref(storage, partial(self._freed, key, self.allocate(size)))
 
-    def allocate(self, size_bytes: int) -> int:
+    def allocate(self, size_bytes: int, *, in_signature: bool = True) -> int:
         self._settle_frees()
         self.events.append(size_bytes)
-        self._notes.append(size_bytes)
+        if in_signature:
+            self._notes.append(size_bytes)
         self._allocations += 1
         return self._allocations - 1
 
-    def start(self) -> None:
-        """The model is counted, and the first step is next."""
-        for workspace_bytes in self._target.workspaces():
-            self.allocate(workspace_bytes)
+    def results(self, *tensors: torch.Tensor | None, true_bytes: int | None = None) -> None:
+        self.count(tensors_in(tensors), true_bytes)
+
+    def scratch(self, size_bytes: int, *, optional: bool = False) -> int:
+        number = self.allocate(size_bytes, in_signature=self._target.scratch_in_signature)
+        self._scratch.add(number)
+        if optional:
+            self.optional.add(number)
+        return number
+
+    def free(self, *numbers: int) -> None:
+        self._scratch.difference_update(numbers)
+        self._frees += [~number for number in numbers]
+
+    def workspace(self, name: str, size_bytes: int) -> None:
+        if name not in self._workspaces:
+            self._workspaces.add(name)
+            self.allocate(size_bytes, in_signature=False)
 
     def end_step(self) -> None:
         self._settle_frees()
@@ -139,18 +156,11 @@ class Recorder(UncompiledMode):
             result = shortcut.results(inputs, self._mode)
         if op.overloadpacket in _DRAWS and may_choose_a_path(result, in_place=op is _UNIFORM):
             self.drew_a_number = True
-        self._count_results(op, args, list(result) if isinstance(result, list | tuple) else [result])
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        self._target.kernel_memory(op, args, results, self)
+        self.results(*results)
+        self.free(*self._scratch)
         return result
-
-    def _count_results(self, op: Any, args: Any, results: list[Any]) -> None:
-        hidden = self._target.kernel_memory(op, args, results)
-        true_bytes = dict(hidden.result_bytes) if hidden else {}
-        for index, value in enumerate(results):
-            self.count(tensors_in([value]), true_bytes.get(index))
-        if hidden and hidden.scratch_bytes:
-            if hidden.is_optional:
-                self.optional.add(self._allocations)
-            self._frees = [~self.allocate(hidden.scratch_bytes)]
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is _UNSCALE:  # no overflow, or a gradient scaler would skip the update

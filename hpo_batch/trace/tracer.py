@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from hpo_batch._torch_compat import compiler_switched_off
-from hpo_batch.device.base import TraceTarget
 from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
@@ -81,7 +81,6 @@ def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quant
             steps = training.steps(task, size, batches.__getitem__, quantiles)
             recorder.leave_out(training.on_host)
             recorder.count(tensor for tensor in training.tensors() if not is_lazy(tensor))
-            recorder.start()
             generators = host_generators(work.loss, work.step, work.evaluate, *model.modules())
             randomness = states_of(generators)
             with ExitStack() as stack:

@@ -237,4 +237,3 @@ def test_the_key_is_the_kind_of_card_and_its_settings_and_not_the_node(card, mon
         change()
         keys.add(Cuda(0).environment().key)
     assert len(keys) == 1 + len(changes)
-    assert Cuda(0).workspaces() == (32 * MIB, 32 * MIB)
