@@ -56,7 +56,7 @@ DEFAULT_GPU = "RTX3090"
 # These differ in their attention kernels, their cuBLAS workspaces and their support for bfloat16.
 EACH_CAPABILITY = ("T4", "A100", "H100")
 SETTINGS = {
-    *("name", "cc", "sms", "mib", "count", "exclusive", "integrated"),
+    *("name", "cc", "sms", "mib", "count", "exclusive", "integrated", "nvml", "mig", "slices"),
     *("context_mib", "context_ms", "reserve_mib", "handle_mib", "conv_ws", "rnn_ws"),
     *("bool", "copy_max", "log"),
 }

@@ -50,31 +50,25 @@ def library_folder():
 
 
 def _build(scratch):
-    compiler = [COMPILER, "-O1", "-fPIC", f"-I{scratch}", *(f"-isystem{folder}" for folder in _headers())]
-
-    def preprocessed(header):
-        return _run(*compiler, "-E", "-P", "-xc", "-", input=f"#include <{header}>")
-
-    # Only cuDNN's constants: with its prototypes, each function here would have to spell every parameter.
-    enums = re.findall(r"enum\s*\w*\s*\{[^}]*CUDNN_[^}]*\}", preprocessed("cudnn.h"))
-    (scratch / "enums.h").write_text("".join(f"{enum};\n" for enum in enums))
-    _run(*compiler, "-w", "-c", *SOURCES.glob("*.c"), cwd=scratch)
+    compiler = [COMPILER, "-fPIC", "-D_GNU_SOURCE", *(f"-isystem{folder}" for folder in _headers())]
+    _run(*compiler, "-O1", "-c", *SOURCES.glob("*.c"), cwd=scratch)
     objects = list(scratch.glob("*.o"))
 
     imported = _symbols(
         "-D", "--undefined-only", *(_site() / f"torch/lib/lib{n}.so" for n in TORCH_LIBRARIES)
     )
     wanted = {name for name in imported if re.match(r"(cuda|cublas|cudnn)[A-Z]", name)}
-    wanted.update(re.findall(r"CUresult\s+(cu\w+)", preprocessed("cuda.h")))  # these are found with dlsym
+    # The driver's functions are not imported but looked up, so any of them may be wanted.
+    driver = _run(*compiler, "-E", "-P", "-xc", "-", input="#include <cuda.h>")
+    wanted.update(re.findall(r"CUresult\s+(cu\w+)", driver))
     unwritten = sorted(wanted - _symbols("--defined-only", *objects))
     stubs = [_stub(name) for name in unwritten if not LEFT_TO_NVIDIA.search(name)]
-    declarations = "int nullgpu_context(void);\nvoid nullgpu_stub(const char *);\n"
-    (scratch / "stubs.c").write_text(declarations + "".join(stubs))
+    (scratch / "stubs.c").write_text("int nullgpu_stub(const char *, int);\n" + "".join(stubs))
 
     built = scratch / "lib"
     built.mkdir()
     link = ["-shared", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", "-o", built / "libnullgpu.so"]
-    _run(*compiler, "-O0", *link, scratch / "stubs.c", *objects, "-ldl", "-lpthread")
+    _run(*compiler, *link, scratch / "stubs.c", *objects, "-ldl", "-lpthread")
     for alias in ALIASES:
         (built / alias).symlink_to("libnullgpu.so")
     return built
@@ -83,8 +77,7 @@ def _build(scratch):
 def _stub(name):
     """A function that succeeds and does nothing, but for making a context where the runtime would."""
     makes_context = re.match(r"cuda[A-Z]", name) and not re.search(r"^cudaThreadExchange|Destroy$", name)
-    result = "nullgpu_context()" if makes_context else "0"
-    return f'int {name}(void) {{ nullgpu_stub("{name}"); return {result}; }}\n'
+    return f'int {name}(void) {{ return nullgpu_stub("{name}", {1 if makes_context else 0}); }}\n'
 
 
 def _site():
