@@ -23,7 +23,7 @@ _MODELS_AT_ONCE = 5000
 
 
 def key_of(number: int) -> tuple[str, Environment]:
-    """The signature and the card of a model. Each signature is on every card."""
+    """The signature and the GPU of a model. Each signature is on every GPU."""
     return hashlib.sha256(str(number // len(GPUS)).encode()).hexdigest(), GPUS[number % len(GPUS)]
 
 
@@ -53,7 +53,7 @@ def fill(store: str | os.PathLike[str], observations: int) -> None:
 
 
 def report_of(number: int) -> ProbeReport:
-    (signature, card), architecture = key_of(number), number // len(GPUS)
+    (signature, gpu), architecture = key_of(number), number // len(GPUS)
     draw = random.Random(architecture)
     params = {"width": 2 ** draw.randint(5, 11), "depth": draw.randint(1, 12), "lr": draw.uniform(1e-4, 1e-1)}
     weights, per_sample = (
@@ -63,7 +63,7 @@ def report_of(number: int) -> ProbeReport:
     resident = Breakdown(weights=weights, gradients=weights, optimizer=2 * weights)
     polynomials = ((4.0 * weights, 0.0, 0.0), (0.0, float(per_sample), 0.0))
     curve = Curve(caching=False, resident=resident, polynomials=polynomials, events=(0, 1))
-    allowed_bytes = card.capacity_bytes - 900 * MIB
+    allowed_bytes = gpu.capacity_bytes - 900 * MIB
     largest = (allowed_bytes - 4 * weights) // per_sample
     sizes = range(largest - OBSERVATIONS_PER_MODEL + 2, largest + 2)
     observations = tuple(
@@ -94,7 +94,7 @@ def report_of(number: int) -> ProbeReport:
     )
     return ProbeReport(
         signature=signature,
-        environment=card,
+        environment=gpu,
         description=Description(
             name=f"net-{architecture % 1000}",
             model_class="Net",

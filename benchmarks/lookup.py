@@ -24,22 +24,22 @@ MOST_GROWTH = 2.0
 SERVERS = {"postgresql": servers.PostgreSQL, "mariadb": servers.MariaDB}
 
 
-def look_up(ledger: ProbeCache, number: int) -> None:
-    found = ledger.lookup(*big_store.key_of(number))
+def look_up(cache: ProbeCache, number: int) -> None:
+    found = cache.lookup(*big_store.key_of(number))
     assert len(found.observations) == big_store.OBSERVATIONS_PER_MODEL
 
 
-def log_a_hit(ledger: ProbeCache, number: int) -> None:
-    ledger.save(ProbeReport(**vars(big_store.report_of(number)) | {"learned": Measurements()}))
+def log_a_hit(cache: ProbeCache, number: int) -> None:
+    cache.save(ProbeReport(**vars(big_store.report_of(number)) | {"learned": Measurements()}))
 
 
-def median_ms(operation: Callable[[ProbeCache, int], None], ledgers: dict[int, ProbeCache]) -> list[float]:
+def median_ms(operation: Callable[[ProbeCache, int], None], caches: dict[int, ProbeCache]) -> list[float]:
     """The stores take turns, so that a change in the machine's load meets both."""
-    draw, times = random.Random(0), {size: [] for size in ledgers}
+    draw, times = random.Random(0), {size: [] for size in caches}
     for _ in range(ROUNDS):
-        for size, ledger in ledgers.items():
+        for size, cache in caches.items():
             number, began = draw.randrange(size // big_store.OBSERVATIONS_PER_MODEL), time.perf_counter()
-            operation(ledger, number)
+            operation(cache, number)
             times[size].append(time.perf_counter() - began)
     return [statistics.median(seconds) * 1000 for seconds in times.values()]
 
@@ -58,8 +58,8 @@ def main() -> int:
         for size, store in stores.items():
             print(f"Storing {size:,} observations in {backend}", file=sys.stderr)
             big_store.fill(store, size)
-        ledgers = {size: ProbeCache(store) for size, store in stores.items()}
-        figures = {"look-up": median_ms(look_up, ledgers), "logging a hit": median_ms(log_a_hit, ledgers)}
+        caches = {size: ProbeCache(store) for size, store in stores.items()}
+        figures = {"look-up": median_ms(look_up, caches), "logging a hit": median_ms(log_a_hit, caches)}
     for name, (small, large) in figures.items():
         times = f"{small:.2f} ms among {SIZES[0]:,}, {large:.2f} ms among {SIZES[1]:,}"
         print(f"{name}: {times}: {large / small:.2f} x")

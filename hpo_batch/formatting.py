@@ -1,4 +1,4 @@
-"""Records in words, as the terminal and the page both put them. A tilde marks an estimate."""
+"""Records in words, for the terminal and the dashboard. A tilde marks an estimate."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -11,8 +11,8 @@ SHORT_SIGNATURE = 8
 _OUTCOMES = {"fits": "fits", "oom": "out of memory", "kernel": "kernel error", "late_oom": "late OOM"}
 
 
-def local_time(stamp: str) -> str:
-    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M}"
+def local_time(stamp: str | None) -> str:
+    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M}" if stamp else ""
 
 
 def title(model: Mapping[str, Any]) -> str:
@@ -21,10 +21,7 @@ def title(model: Mapping[str, Any]) -> str:
 
 
 def short_device(device: str) -> str:
-    """
-    >>> short_device("NVIDIA GeForce RTX 4090")
-    'RTX 4090'
-    """
+    """A GPU's name without its brand."""
     return device.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
@@ -48,7 +45,7 @@ def outcome_in_words(observation: Mapping[str, Any]) -> str:
 
 
 def peak_in_words(observation: Mapping[str, Any]) -> str:
-    """A step that failed was cut short, so its peak is only a lower bound."""
+    """A step's peak. One that failed was cut short, so its peak is a lower bound."""
     if observation["outcome"] == "fits":
         return format_bytes(observation["peak_bytes"])
     return f">= {format_bytes(observation['peak_bytes'])}" if observation["peak_bytes"] else ""
@@ -60,15 +57,12 @@ def trial_in_words(record: Mapping[str, Any]) -> str:
 
 
 def pairs_in_words(pairs: Mapping[str, Any]) -> str:
-    """
-    >>> pairs_in_words({"lr": 0.000123456, "width": 64})
-    'lr=0.0001235 width=64'
-    """
+    """Names and values, as in ``lr=0.0001235 width=64``."""
     return " ".join(f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in pairs.items())
 
 
 def measured_peak(result: Mapping[str, Any]) -> str:
-    """Where no size ran, ``peak_bytes`` is only what the smallest would need."""
+    """A result's peak. Where no size ran, it is an estimate of what the smallest needs."""
     if result["max_batch"]:
         return format_bytes(result["peak_bytes"])
     return "" if result.get("late_oom_batch") else f"~{format_bytes(result['peak_bytes'])}"
@@ -112,26 +106,24 @@ def result_in_words(result: Mapping[str, Any], model: Mapping[str, Any]) -> dict
 
 
 def duration(seconds: float) -> str:
-    """
-    >>> duration(4.26), duration(5400)
-    ('4.3 s', '1.5 h')
-    """
-    unit, length = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 60 else ("s", 1)
-    return f"{seconds / length:.1f} {unit}"
+    if seconds >= 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
 
 
-def capacity_in_words(card: Mapping[str, Any]) -> str:
-    return format_bytes(card["capacity_bytes"]) if card["capacity_bytes"] else ""
+def capacity_in_words(gpu: Mapping[str, Any]) -> str:
+    return format_bytes(gpu["capacity_bytes"]) if gpu["capacity_bytes"] else ""
 
 
-def card_peak_in_words(card: Mapping[str, Any]) -> str:
-    """A run at a larger size gives only an upper bound."""
-    size = card["measured_batch"]
-    sign = "~" if size is None else "<= " if size > card["batch_size"] else ""
-    return sign + format_bytes(card["peak_bytes"])
+def gpu_peak_in_words(gpu: Mapping[str, Any]) -> str:
+    """The peak on a GPU: an estimate, or an upper bound if it was a larger size that ran."""
+    size, peak = gpu["measured_batch"], format_bytes(gpu["peak_bytes"])
+    if size is None:
+        return f"~{peak}"
+    return f"<= {peak}" if size > gpu["batch_size"] else peak
 
 
-def basis_in_words(card: Mapping[str, Any]) -> str:
-    if card["measured_batch"]:
-        return f"{card['basis']} at {card['measured_batch']}"
-    return f"estimated from {short_device(card['source'])}"
+def basis_in_words(gpu: Mapping[str, Any]) -> str:
+    if gpu["measured_batch"]:
+        return f"{gpu['basis']} at {gpu['measured_batch']}"
+    return f"estimated from {short_device(gpu['source'])}"

@@ -65,7 +65,8 @@ def unit_for(size_bytes: float) -> tuple[str, int]:
 
 
 def format_bytes(size_bytes: float) -> str:
-    """
+    """A size in the largest binary unit that it fills.
+
     >>> format_bytes(1536 * MIB), format_bytes(12)
     ('1.5 GiB', '12 B')
     """

@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 import hpo_batch as hb
-from hpo_batch.cli.app import create_app as create_command
+from hpo_batch import cli
 from hpo_batch.study.summary import Summary
 from hpo_batch.web.app import create_app
 
@@ -53,7 +53,7 @@ def surface(store):
         module = importlib.import_module(f"hpo_batch.integrations.{framework}")
         for name in module.__all__:
             yield from members(f"integrations.{framework}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(create_command()).commands.items():
+    for name, command in typer.main.get_command(cli.app).commands.items():
         yield from (f"hpo-batch {name} {flag}" for option in command.params for flag in option.opts)
     yield from (f"GET {path}" for path in create_app(store).openapi()["paths"])
 

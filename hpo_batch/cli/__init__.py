@@ -1,46 +1,68 @@
-"""The ``hpo-batch`` command. A command imports what it needs when it runs, so that queries start fast."""
+"""The ``hpo-batch`` command. Only the commands that run the user's code import torch, and only once run."""
 
-import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
-# These are over in a moment, most of it spent on imports, which make many objects and no garbage.
-_BRIEF_COMMANDS = ("list", "show", "fits", "stats")
+import typer
+
+from hpo_batch.cli import doctor, manage, output, preview, probe, query, serve
+from hpo_batch.errors import Error, UsageError
+from hpo_batch.store.database import NoStore
+from hpo_batch.store.queries.lookup import HOW_TO_FILL
+from hpo_batch.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # it can print local variables, and one of them is the store's URL
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list", rich_help_panel="Query the store")(query.list_results)
+app.command("show", rich_help_panel="Query the store")(query.show)
+app.command("fits", rich_help_panel="Query the store")(query.fits)
+app.command("stats", rich_help_panel="Query the store")(query.stats)
+app.command("export", rich_help_panel="Manage the store")(manage.export)
+app.command("import", rich_help_panel="Manage the store")(manage.import_)
+app.command("forget", rich_help_panel="Manage the store")(manage.forget)
+app.command("probe", rich_help_panel="Size your model")(probe.probe)
+app.command("estimate", rich_help_panel="Size your model")(probe.estimate)
+app.command("preview", rich_help_panel="Size your model")(preview.preview)
+app.command("doctor", rich_help_panel="Other")(doctor.doctor)
+app.command("serve", rich_help_panel="Other")(serve.serve)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hpo-batch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the largest safe batch of a PyTorch model, and query what was found before."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit. Any error of ours becomes one message."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    command = arguments[0] if arguments else None
-    skips_collection = argv is None and command in _BRIEF_COMMANDS
-    if skips_collection:
-        gc.disable()
-
-    from hpo_batch.cli.app import create_app
-    from hpo_batch.cli.output import hint
-    from hpo_batch.errors import Error, UsageError
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not be in the terminal's encoding
     try:
         try:
-            create_app(command)(args=arguments, prog_name="hpo-batch")
+            app(args=argv, prog_name="hpo-batch")
         finally:
             sys.stdout.flush()
     except Error as error:
-        from hpo_batch.store.database import NoStore
-        from hpo_batch.store.queries.lookup import HOW_TO_FILL
-
-        hint(f"Error: {error} {HOW_TO_FILL}" if isinstance(error, NoStore) else f"Error: {error}")
+        output.hint(f"Error: {error} {HOW_TO_FILL}" if isinstance(error, NoStore) else f"Error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:  # a full disk, or a reader that has left
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits
         if not isinstance(error, BrokenPipeError):
-            hint(f"Error: {error}")
+            output.hint(f"Error: {error}")
         sys.exit(1)
-    finally:
-        if skips_collection:
-            gc.freeze()  # Python collects once more as it exits
-            gc.enable()

@@ -2,20 +2,19 @@
 
 import csv
 import json
-import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from hpo_batch.records import Breakdown
-
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.segment import Segment
 
 Row = TypeVar("Row")
 
@@ -47,24 +46,17 @@ def printable(text: str) -> str:
     >>> printable("red\x1b[31m\n")
     'red\\x1b[31m\\n'
     """
-    if text.isprintable():
-        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def console(*, stderr: bool = False) -> "Console":
-    from rich.console import Console
-
+def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(*lines: str) -> None:
-    """Part of the answer, in words."""
+    """Print sentences of the answer, wrapped to the terminal."""
     for line in lines:
-        print(
-            *textwrap.wrap(printable(line), _width(), break_long_words=False, break_on_hyphens=False),
-            sep="\n",
-        )
+        print(textwrap.fill(printable(line), console().width, break_long_words=False, break_on_hyphens=False))
 
 
 def heading(text: str, *, gap: bool = False) -> None:
@@ -72,17 +64,13 @@ def heading(text: str, *, gap: bool = False) -> None:
 
 
 def hint(text: str) -> None:
-    """What is no part of the answer goes to standard error, so that JSON and CSV stay clean."""
+    """Print what is no part of the answer to standard error, so that JSON and CSV stay clean."""
     sys.stdout.flush()
     for line in text.split("\n"):
         print(printable(line), file=sys.stderr)
 
 
 def print_table(rows: Iterable[Row], columns: Sequence[Column[Row]], *, headers: bool = True) -> None:
-    from rich.segment import Segment, Segments
-    from rich.table import Table
-    from rich.text import Text
-
     terminal = console()
     terminal.width = max(terminal.width, _NARROWEST)  # or figures would lose digits
     shown = [column for column in columns if column.from_width <= terminal.width]
@@ -94,17 +82,19 @@ def print_table(rows: Iterable[Row], columns: Sequence[Column[Row]], *, headers:
         table.add_column(Text(column.header), justify=justify, no_wrap=is_whole, overflow="fold")
     for row in cells:
         table.add_row(*map(Text, row))
-    lines = terminal.render_lines(table, pad=False)
-    terminal.print(Segments([part for line in lines for part in (*_trimmed(line), Segment.line())]))
+    with terminal.capture() as drawn:
+        terminal.print(table)
+    for line in drawn.get().splitlines():
+        print(line.rstrip())
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """Labels and their values, less the empty ones."""
+    """Print labels and their values, less the empty ones."""
     print_grid([(label, value) for label, value in fields.items() if value is not None and value != ""])
 
 
 def print_grid(rows: Sequence[Sequence[object]]) -> None:
-    """A table with no headers."""
+    """Print a table with no headers."""
     columns: list[Column[Sequence[object]]] = [Column("", itemgetter(index)) for index in range(len(rows[0]))]
     print_table(rows, columns, headers=False)
 
@@ -114,7 +104,7 @@ def print_json(document: object) -> None:
 
 
 def print_csv(rows: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> None:
-    """A breakdown becomes a column for each part. Other nested values become JSON."""
+    """Print CSV, with a column for each part of a breakdown, and other nested values as JSON."""
     parts = {f"{part}_bytes": part for part in Breakdown()}
     header = [name for field in fields for name in (parts if field == "breakdown" else [field])]
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -134,18 +124,23 @@ def print_records(
         print_table(records, columns)
 
 
+def print_record(
+    record: Mapping[str, Any], output_format: Format, in_words: Mapping[str, object] | None = None
+) -> None:
+    if output_format is Format.JSON:
+        print_json(record)
+    elif output_format is Format.CSV:
+        print_csv([record], list(record))
+    else:
+        print_fields(in_words or record)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _text(cell: object) -> str:
     return "" if cell is None else printable(str(cell))
-
-
-def _trimmed(line: list["Segment"]) -> list["Segment"]:
-    while line and not line[-1].text.strip():
-        line.pop()
-    return [*line[:-1], line[-1]._replace(text=line[-1].text.rstrip())] if line else []
 
 
 def _csv_cell(value: object) -> object:
@@ -155,7 +150,3 @@ def _csv_cell(value: object) -> object:
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text
-
-
-def _width() -> int:
-    return shutil.get_terminal_size().columns

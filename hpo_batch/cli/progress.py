@@ -10,21 +10,22 @@ from typing import Any
 
 from hpo_batch.cli import output
 from hpo_batch.errors import HpoBatchWarning
+from hpo_batch.patching import patched
 
 
-class _Relay(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         output.hint(record.getMessage())
 
 
 @contextlib.contextmanager
 def working(doing: str, *, details: bool = True) -> Iterator[Callable[[str], None]]:
-    """Yields a function that tells the next stage. With ``details``, the prober's log is shown too."""
+    """Show progress, and yield a function that names the next stage. ``details`` adds the prober's log."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_stdout_to_stderr())
         stack.enter_context(_plain_warnings())
         if details:
-            stack.enter_context(_relayed(logging.getLogger("hpo_batch.probe")))
+            stack.enter_context(_logged_to_stderr(logging.getLogger("hpo_batch.probe")))
         terminal = output.console(stderr=True)
         if not terminal.is_terminal:
             output.hint(doing)
@@ -39,8 +40,8 @@ def working(doing: str, *, details: bool = True) -> Iterator[Callable[[str], Non
 
 
 @contextlib.contextmanager
-def _relayed(logger: logging.Logger) -> Iterator[None]:
-    handler, level, propagates = _Relay(logging.INFO), logger.level, logger.propagate
+def _logged_to_stderr(logger: logging.Logger) -> Iterator[None]:
+    handler, level, propagates = _StderrHandler(logging.INFO), logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # the user's file may set up logging too
@@ -52,9 +53,8 @@ def _relayed(logger: logging.Logger) -> Iterator[None]:
         logger.propagate = propagates
 
 
-@contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Our warnings need no file and line here, since those would be our own."""
+def _plain_warnings() -> contextlib.AbstractContextManager[None]:
+    """Show our warnings without a file and a line, which here would be our own."""
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
@@ -63,16 +63,12 @@ def _plain_warnings() -> Iterator[None]:
         else:
             usual(message, category, *place, **more)
 
-    warnings.showwarning = show
-    try:
-        yield
-    finally:
-        warnings.showwarning = usual
+    return patched(warnings, "showwarning", show)
 
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """What the user's code prints, in this process or a child, must not spoil our JSON."""
+    """Divert what the user's code prints, in this process or a child, so that our JSON stays clean."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -5,6 +5,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import json
 import os
 import sys
 import traceback
@@ -60,10 +61,11 @@ class Target:
             return False
         return True
 
-    def at(self, params: dict[str, Any]) -> Workload:
-        """The workload, at these parameters if the function takes a trial."""
+    def at(self, typed: dict[str, str]) -> tuple[Workload, dict[str, Any]]:
+        """The workload and its parameters' values, from those that were typed."""
+        params = {name: _typed(value) for name, value in typed.items()}
         if self.accepts() and not params:
-            return self.workload()
+            return self.workload(), {}
         if not self.accepts("a trial"):
             rule = "takes no trial, so --param has no use" if self.accepts() else "needs more arguments"
             raise UsageError(f"{self.text} {rule}. It may take none, or one: the trial.")
@@ -74,7 +76,7 @@ class Target:
             raise UsageError(f"{self.text} prunes the trial at these parameters. Give others.") from None
         if unused := [name for name in params if name not in trial.params]:
             raise UsageError(f"{self.text} never asks for {unused[0]!r}. It asks for {list(trial.params)}.")
-        return made
+        return made, params
 
     def workload(self, *trial: BaseTrial) -> Workload:
         if isinstance(self._found, Workload):
@@ -105,6 +107,17 @@ def _as_users_code(what: str, argv: list[str]) -> Iterator[None]:
         raise WorkloadError(f"{what} failed:\n{''.join(lines).rstrip()}") from error
     finally:
         sys.argv = ours
+
+
+def _typed(value: str) -> Any:
+    """
+    >>> _typed("64"), _typed("1e-3"), _typed("True"), _typed("relu")
+    (64, 0.001, True, 'relu')
+    """
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return value
 
 
 def _import_module(name: str) -> ModuleType:

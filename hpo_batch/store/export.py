@@ -17,7 +17,7 @@ from sqlalchemy import Connection, func, select
 from hpo_batch.errors import StoreError, UsageError
 from hpo_batch.store import jsonl, results, schema, upsert
 from hpo_batch.store.database import Conflict, Database, NoStore
-from hpo_batch.store.queries.record import Record
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.results import Model
 
 File = str | os.PathLike[str] | IO[Any]
@@ -26,9 +26,9 @@ _ROWS_AT_ONCE = 500
 _CURVES_AT_ONCE = 20  # one can be megabytes
 
 
-def export(database: Database, destination: File) -> Record:
+def export(database: Database, destination: File) -> AttrDict:
     """Write every row in the order of its key, so that equal stores give equal files."""
-    counts = Record(dict.fromkeys(jsonl.TABLES, 0))
+    counts = AttrDict(dict.fromkeys(jsonl.TABLES, 0))
     with database.reading() as connection, _written_whole(destination, database) as stream:
         if database.backend != "sqlite":
             # One snapshot, or a busy store gives answers whose model is not in the file.
@@ -44,7 +44,7 @@ def export(database: Database, destination: File) -> Record:
     return counts
 
 
-def import_(database: Database, sources: Sequence[File]) -> Record:
+def import_(database: Database, sources: Sequence[File]) -> AttrDict:
     """Check every line before the store is touched, and then merge them all in one transaction."""
     if not sources:
         raise UsageError("There is nothing to import. Give a file that `hpo-batch export` wrote.")
@@ -55,7 +55,7 @@ def import_(database: Database, sources: Sequence[File]) -> Record:
                 with _opened(source) as (stream, label):
                     staged.read(stream, label)
             staged.require_owners(database)
-            return Record(rows=staged.counts.total(), new=_merge(database, staged) if staged.counts else 0)
+            return AttrDict(rows=staged.counts.total(), new=_merge(database, staged) if staged.counts else 0)
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise StoreError(f"Cannot import: {error.strerror or error}{where}. Nothing was imported.") from None

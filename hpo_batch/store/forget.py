@@ -8,15 +8,15 @@ from typing import Any
 from sqlalchemy import Connection, Table, and_, bindparam, case, delete, select, true, union
 
 from hpo_batch.store import results
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.queries.record import Record
 from hpo_batch.store.queries.results import same_model
 from hpo_batch.store.results import Model
 from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters
 
 COUNTS = ("observations", "answers", "curves")
 _DESCRIBED = ("signature", "name", "model_class", "device")
-FIELDS = (*_DESCRIBED, *COUNTS, "other_names")
+FORGOTTEN_FIELDS = (*_DESCRIBED, *COUNTS, "other_names")
 
 _SIGNATURES_AT_ONCE = 200
 # Beside its key, what is read of each row to decide its fate.
@@ -45,8 +45,8 @@ class _Loss:
 
 def forget(
     connection: Connection, of_models: Sequence[Condition], written: Provenance, *, go_ahead: bool
-) -> list[Record]:
-    """What goes, a record for each model and card. A rehearsal takes the same path, and only reads."""
+) -> list[AttrDict]:
+    """What goes, a record for each model and GPU. A dry run takes the same path, and only reads."""
     affected = select(models.c.signature, models.c.environment).where(*of_models)
     if written.conditions(answers):
         selects = [
@@ -103,8 +103,8 @@ def _remove(connection: Connection, losses: Sequence[_Loss]) -> None:
             connection.execute(delete(parameters).where(parameters.c.answer_id == bindparam("id")), gone)
 
 
-def _record(loss: _Loss) -> Record:
+def _record(loss: _Loss) -> AttrDict:
     described = {name: getattr(loss.model, name) for name in _DESCRIBED}
     counts = {name: len(loss.gone[table]) for name, table in zip(COUNTS, _READ, strict=True)}
     others = {row.name for row in loss.gone[answers] if row.name} - {loss.model.name}
-    return Record(described | counts, other_names=sorted(others))
+    return AttrDict(described | counts, other_names=sorted(others))

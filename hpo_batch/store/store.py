@@ -9,8 +9,8 @@ from hpo_batch.errors import UsageError
 from hpo_batch.store import schema
 from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries import lookup, results, stats
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Moment, Provenance, microseconds
-from hpo_batch.store.queries.record import Record
 from hpo_batch.units import positive_int
 
 if TYPE_CHECKING:
@@ -53,17 +53,17 @@ class Store:
         sort: str = "-date",
         limit: int | None = None,
         offset: int = 0,
-    ) -> list[Record]:
-        """The current answer for each model, card and budget, newest first.
+    ) -> list[AttrDict]:
+        """The current answer for each model, GPU and budget, newest first.
 
         Args:
             name: The workload's name. Here and in the other labels, ``*`` stands for any text.
-            gpu: Words of the card's name, such as ``"A100"`` or ``"a100-40gb"``; or ``"cpu"``.
+            gpu: Words of the GPU's name, such as ``"A100"`` or ``"a100-40gb"``; or ``"cpu"``.
             signature: The start of a signature.
             study: With the next six, what must hold for one of the calls that got the answer.
             params: Values of the trial's parameters.
             since: A date, a time, or an age such as ``"7d"``. Both ends are inclusive.
-            search: Words to look for in names, classes, cards and signatures.
+            search: Words to look for in names, classes, GPUs and signatures.
             late_oom: Keep only the answers that later ran out of memory.
             sort: date, name, signature, device, max_batch, peak, budget or parameters; a minus reverses.
         """
@@ -83,7 +83,7 @@ class Store:
         except NoStore:
             return []
 
-    def show(self, model: str, *, gpu: str | None = None, limit: int | None = None) -> list[Record]:
+    def show(self, model: str, *, gpu: str | None = None, limit: int | None = None) -> list[AttrDict]:
         """A record for each environment of a model, with its ``results``, ``curve`` and ``observations``.
 
         Args:
@@ -94,8 +94,8 @@ class Store:
         with self.database.reading() as connection:
             return show(connection, model, gpu, None if limit is None else _count(limit, "limit"))
 
-    def fits(self, model: str, batch_size: int) -> list[Record]:
-        """The cards that run a model at a batch size, smallest first.
+    def fits(self, model: str, batch_size: int) -> list[AttrDict]:
+        """The GPUs that run a model at a batch size, smallest first.
 
         A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
         """
@@ -114,7 +114,7 @@ class Store:
         version: str | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
-    ) -> Record:
+    ) -> AttrDict:
         """Hits, probes, seconds spent and saved, and late OOMs: in all, and under ``nodes`` for each host."""
         asked = _provenance(study, host, user, version, since, until)
         try:
@@ -123,13 +123,13 @@ class Store:
         except NoStore:
             return stats.totals([], 0)
 
-    def export(self, destination: "File") -> Record:
+    def export(self, destination: "File") -> AttrDict:
         """Write the store as JSON Lines to a path or an open text file. Returns each table's row count."""
         from hpo_batch.store import export
 
         return export.export(self.database, destination)
 
-    def import_(self, *sources: "File") -> Record:
+    def import_(self, *sources: "File") -> AttrDict:
         """Merge exports into the store, all or none. Returns how many ``rows`` were read and were ``new``."""
         from hpo_batch.store import export
 
@@ -145,8 +145,8 @@ class Store:
         version: str | None = None,
         older_than: Moment | None = None,
         yes: bool = False,
-    ) -> list[Record]:
-        """Count, for each model and card, the rows that meet every filter. With ``yes``, remove them.
+    ) -> list[AttrDict]:
+        """Count, for each model and GPU, the rows that meet every filter. With ``yes``, remove them.
 
         Args:
             model: A name, or the start of a signature.
@@ -155,7 +155,7 @@ class Store:
         from hpo_batch.store.forget import forget
 
         if all(value is None for value in (model, gpu, host, user, version, older_than)):
-            raise UsageError("Say what to forget: a model, a card, a host, a user, a version or an age.")
+            raise UsageError("Say what to forget: a model, a GPU, a host, a user, a version or an age.")
         if not isinstance(yes, bool):
             raise UsageError(f"yes must be True or False, not {yes!r}.")
         before_us = microseconds(older_than, "older_than")

@@ -1,4 +1,4 @@
-"""The page and its JSON routes. Every route only reads."""
+"""The dashboard and its JSON routes. Every route only reads."""
 
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
@@ -42,13 +42,13 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(
-    words=formatting, format_bytes=format_bytes, version=__version__, colours=chart.COLOURS
+    formatting=formatting, format_bytes=format_bytes, version=__version__, colours=chart.COLOURS
 )
 _routes = APIRouter()
 
 
 def create_app(store: Store, *, host_names: Collection[str] | None = None) -> FastAPI:
-    """With ``host_names``, other names are refused: a site could point its own at 127.0.0.1 and read on."""
+    """The dashboard of a store. With ``host_names`` it refuses other names, which stops DNS rebinding."""
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(title="hpo-batch", version=__version__, docs_url=None, redoc_url=None)
     app.state.store = store
@@ -111,7 +111,7 @@ def index(
     request: Request, store: OpenStore, wanted: Filters, page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
     found = store.results(**wanted, limit=_PAGE_ROWS + 1, offset=(page - 1) * _PAGE_ROWS)
-    labels = [("name", wanted.get("search") or wanted.get("name"))]
+    labels = {"name": wanted.get("search") or wanted.get("name")}
     # The filters that a link brought, and that the search form has no field for.
     narrowed = [pair for pair in request.query_params.multi_items() if pair[1] and pair[0] in _LINK_FILTERS]
 
@@ -124,7 +124,7 @@ def index(
         "index.html",
         results=found[:_PAGE_ROWS],
         has_more=len(found) > _PAGE_ROWS,
-        advice=None if found else explain_no_match(store.database, labels, "No result matches."),
+        advice=None if found else explain_no_match(store.database, "No result matches.", labels),
         page=page,
         wanted=wanted,
         narrowed=narrowed,
@@ -145,7 +145,7 @@ def model_page(
         has_more=len(found) > len(shown),
         charts=chart.draw(shown),
         batch_size=batch_size,
-        cards=store.fits(model, batch_size) if batch_size else None,
+        gpus=store.fits(model, batch_size) if batch_size else None,
     )
 
 
@@ -214,6 +214,6 @@ def _failure(request: Request, error: Exception) -> Response:
 
 
 def _page(request: Request, template: str, **values: object) -> Response:
-    # Links are relative, so that the page works under any prefix of a proxy.
+    # Links are relative, so that the dashboard works under any prefix of a proxy.
     depth = request.scope.get("raw_path", b"/").partition(b"?")[0].count(b"/") - 1
     return HTMLResponse(_templates.get_template(template).render(root="../" * depth or "./", **values))

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from hpo_batch.formatting import short_device
 from hpo_batch.memory.gpus import find_gpu
-from hpo_batch.store.queries.record import Record
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.units import GIB, format_bytes, unit_for
 
 # Told apart with any kind of colour vision.
@@ -31,22 +31,22 @@ _STYLE = {
     "axes.formatter.useoffset": False,
 }
 _MARKERS = {"fits": "o", "oom": "x", "kernel": "s", "late_oom": "X"}
-_WELL_KNOWN_CARDS = ("T4", "H100", "A100-40GB", "RTX 4090", "H200", "RTX 3070")
+_WELL_KNOWN_GPUS = ("T4", "H100", "A100-40GB", "RTX 4090", "H200", "RTX 3070")
 _LINE_OF_TEXT = 0.045  # as a share of the axes' height
 _LONGEST_LABEL = 18
 # Matplotlib's settings are global, and requests are served by threads.
 _drawing = threading.Lock()
 
 
-def draw(shown: Sequence[Record]) -> dict[str, Markup]:
-    """Two views, by their captions: near what was measured, and out to the cards' capacities."""
+def draw(shown: Sequence[AttrDict]) -> dict[str, Markup]:
+    """Two views, by their captions: near what was measured, and out to the GPUs' capacities."""
     if not any(one.curve or _points(one) for one in shown):
         return {}
     with _drawing, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        return {"Where it was measured": _close_up(shown), "Against the cards' memory": _overview(shown)}
+        return {"Where it was measured": _close_up(shown), "Against the GPUs' memory": _overview(shown)}
 
 
-def _close_up(shown: Sequence[Record]) -> Markup:
+def _close_up(shown: Sequence[AttrDict]) -> Markup:
     points = [point for one in shown for point in _points(one)]
     reach = 1.25 * max((size for _, size, _ in points), default=32)
     curves = [point.estimated_bytes for one in shown for point in one.curve if point.batch_size <= reach]
@@ -66,18 +66,18 @@ def _close_up(shown: Sequence[Record]) -> Markup:
     return _svg(axes)
 
 
-def _overview(shown: Sequence[Record]) -> Markup:
+def _overview(shown: Sequence[AttrDict]) -> Markup:
     points = [(point.batch_size, point.estimated_bytes) for one in shown for point in one.curve]
     points += [(size, height) for one in shown for _, size, height in _points(one)]
-    cards = [(short_device(one.device), one.capacity_bytes) for one in shown if one.capacity_bytes]
-    cards += [(card.name, card.capacity_bytes) for card in map(find_gpu, _WELL_KNOWN_CARDS)]
-    bottom = max(min(min(height for _, height in points), *(size for _, size in cards)) / 2, 1)
-    top = 2 * max(size for _, size in cards)
+    gpus = [(short_device(one.device), one.capacity_bytes) for one in shown if one.capacity_bytes]
+    gpus += [(gpu.name, gpu.capacity_bytes) for gpu in map(find_gpu, _WELL_KNOWN_GPUS)]
+    bottom = max(min(min(height for _, height in points), *(size for _, size in gpus)) / 2, 1)
+    top = 2 * max(size for _, size in gpus)
     axes = _axes(shown, "far", 1)
     axes.set_xscale("log", base=2)
     axes.set_yscale("log", base=2)
     axes.set(xlim=(1, 1.2 * max(size for size, _ in points)), ylim=(bottom, top))
-    _levels(axes, [(size, _card_label(name, size), _GREY) for name, size in cards])
+    _levels(axes, [(size, _gpu_label(name, size), _GREY) for name, size in gpus])
     for axis, label in ((axes.xaxis, "{:,.0f}".format), (axes.yaxis, _round_bytes)):
         axis.set_major_locator(LogLocator(2, numticks=7))
         axis.set_minor_locator(NullLocator())
@@ -85,7 +85,7 @@ def _overview(shown: Sequence[Record]) -> Markup:
     return _svg(axes)
 
 
-def _axes(shown: Sequence[Record], view: str, unit_bytes: int) -> Axes:
+def _axes(shown: Sequence[AttrDict], view: str, unit_bytes: int) -> Axes:
     axes = Figure(figsize=(5.8, 3.3)).add_axes((0.115, 0.14, 0.66, 0.84))
     axes.set_xlabel("batch size")
     for index, (one, colour) in enumerate(zip(shown, COLOURS, strict=False)):
@@ -103,7 +103,7 @@ def _axes(shown: Sequence[Record], view: str, unit_bytes: int) -> Axes:
     return axes
 
 
-def _points(one: Record) -> list[tuple[str, int, int]]:
+def _points(one: AttrDict) -> list[tuple[str, int, int]]:
     """Outcome, size and bytes. A step that ran out of memory stands at the limit that it passed."""
     return [
         (
@@ -127,7 +127,7 @@ def _levels(axes: Axes, levels: Sequence[tuple[float, str, str]]) -> None:
             axes.text(1.015, share, label, color=colour, size=8, va="center", transform=axes.transAxes)
 
 
-def _card_label(name: str, capacity_bytes: int) -> str:
+def _gpu_label(name: str, capacity_bytes: int) -> str:
     name = "".join(filter(str.isprintable, name))[:_LONGEST_LABEL]
     return name if "GB" in name else f"{name}, {capacity_bytes / GIB:.0f} GiB"
 

@@ -1,4 +1,4 @@
-"""Listens, by default on loopback alone."""
+"""The dashboard's web server."""
 
 import ipaddress
 import socket
@@ -12,7 +12,7 @@ from hpo_batch.web.app import create_app
 
 
 class Server:
-    """Takes its port at once, so that a taken one is an error of ours and port 0 can be told."""
+    """A server that binds at once, so that a port in use is an error of ours and port 0 has a URL."""
 
     def __init__(self, store: Store, host: str, port: int, proxy_names: Iterable[str] = ()) -> None:
         try:

@@ -4,14 +4,14 @@ import sys
 import pynvml
 import pytest
 
-from hpo_batch.cli import checks
+from hpo_batch.cli import doctor
 from tests.store import lab
 
 
 @pytest.fixture
 def examine(cli, monkeypatch):
     """The doctor's findings by check, less the slow one."""
-    monkeypatch.setattr(checks, "_worker", lambda device: ("skipped", "", None))
+    monkeypatch.setattr(doctor, "_worker", lambda device: ("skipped", "", None))
 
     def run(*options):
         ran = cli("doctor", "--format", "json", *options)
@@ -32,11 +32,11 @@ def test_a_sound_machine_passes_and_keeps_no_trace(cli, tmp_path):
     assert not (tmp_path / "default-store.db").exists()
 
 
-def test_a_worker_that_cannot_train_fails_with_a_cure(cli, monkeypatch):
+def test_a_worker_that_cannot_train_fails_with_a_fix(cli, monkeypatch):
     monkeypatch.setenv("HPO_BATCH_BUDGET", "16B")
     ran = cli("doctor")
     assert ran.code == 1
-    assert "worker  failed" in ran.out and "Cure: Raise or unset $HPO_BATCH_BUDGET" in ran.out
+    assert "worker  failed" in ran.out and "Fix: Raise or unset $HPO_BATCH_BUDGET" in ran.out
 
 
 def test_one_fault_does_not_hide_another(examine, tmp_path, monkeypatch):
@@ -47,7 +47,7 @@ def test_one_fault_does_not_hide_another(examine, tmp_path, monkeypatch):
     assert "corrupt" in found["store"]["detail"]
 
 
-def test_a_card_that_torch_cannot_see_is_noticed(examine, monkeypatch):
+def test_a_gpu_that_torch_cannot_see_is_noticed(examine, monkeypatch):
     replies = {
         "nvmlInit": None,
         "nvmlShutdown": None,
@@ -58,14 +58,14 @@ def test_a_card_that_torch_cannot_see_is_noticed(examine, monkeypatch):
         monkeypatch.setattr(pynvml, name, lambda reply=reply: reply)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     nvml = examine()["NVML"]
-    assert (nvml["status"], "2 cards, but torch sees none" in nvml["detail"]) == ("warning", True)
+    assert (nvml["status"], "2 GPUs, but torch sees none" in nvml["detail"]) == ("warning", True)
 
 
 def test_a_store_that_cannot_be_made_or_lies_on_nfs(examine, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     assert examine("--store", tmp_path / "file" / "store.db")["store"]["status"] == "failed"
     assert "s3cret" not in str(examine("--store", "postgresql:/lab:s3cret@host"))
-    monkeypatch.setattr(checks, "network_file_system", lambda path: "nfs4")
+    monkeypatch.setattr(doctor, "network_file_system", lambda path: "nfs4")
     assert "nfs4" in examine()["store"]["detail"]
 
 

@@ -14,12 +14,12 @@ import typer
 from rich.cells import cell_len
 
 import hpo_batch as hb
-from hpo_batch.cli.app import create_app
+from hpo_batch.cli import app
 from tests.store import lab
-from tests.store.lab import LONG_CARD, probed, save
+from tests.store.lab import LONG_GPU, probed, save
 
 QUERIES = [["list"], ["show", "resnet"], ["fits", "resnet", "12"], ["stats"], ["forget", "resnet"]]
-COMMANDS = typer.main.get_command(create_app()).commands
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.fixture
@@ -78,8 +78,8 @@ def test_a_cut_list_says_so_beside_clean_json(cli, store):
 
 def test_a_table_tells_the_kinds_of_answer_apart(cli, store):
     save(store, lab.late_oom(64))
-    save(store, probed("0e" * 32, LONG_CARD, 0, name="huge"))
-    save(store, probed("1e" * 32, LONG_CARD, 7, "kernel", name="folded"))
+    save(store, probed("0e" * 32, LONG_GPU, 0, name="huge"))
+    save(store, probed("1e" * 32, LONG_GPU, 7, "kernel", name="folded"))
     listed = cli("list").out
     for line in (
         r"bert .* at least 32 ",
@@ -89,17 +89,17 @@ def test_a_table_tells_the_kinds_of_answer_apart(cli, store):
         r"at most 7\*",
     ):
         assert re.search(line, listed)
-    cards = cli("fits", "resnet", 12).out
-    assert re.search(r"\nT4 +16.0 GiB +12.0 GiB +measured at 12\n", cards)
-    assert re.search(r"\nL4 .* ~12.0 GiB +estimated from ", cards)
+    gpus = cli("fits", "resnet", 12).out
+    assert re.search(r"\nT4 +16.0 GiB +12.0 GiB +measured at 12\n", gpus)
+    assert re.search(r"\nL4 .* ~12.0 GiB +estimated from ", gpus)
     measured = rows(cli("fits", "resnet", 12, "--measured", "-f", "csv"))
-    assert [card["device"] for card in measured] == ["T4", "A100-80GB"]
+    assert [gpu["device"] for gpu in measured] == ["T4", "A100-80GB"]
     assert {row["basis"] for row in rows(cli("show", "resnet", "-f", "csv"))} == {"measured", "estimated"}
 
 
 def test_fits_tells_when_its_rows_rest_on_different_steps(cli, store):
     assert "signature" not in cli("fits", "resnet", 12).out
-    save(store, probed("0e" * 32, LONG_CARD, 30, name="resnet"))
+    save(store, probed("0e" * 32, LONG_GPU, 30, name="resnet"))
     assert re.search(r"measured at 30 +0e0e0e0e\n", cli("fits", "resnet", 12).out)
 
 
@@ -114,14 +114,14 @@ def test_show_has_the_curve_the_breakdown_the_observations_and_the_provenance(cl
     ):
         assert part in shown
     assert "newest 1" in cli("show", "resnet", "--limit", 1).err
-    assert "never ran on that card" in cli("show", "bert", "--gpu", "T4").err
+    assert "never ran on that GPU" in cli("show", "bert", "--gpu", "T4").err
 
 
 def test_every_table_fits_80_columns(cli, store):
     long = "très-long-模型-" * 12
-    card = replace(LONG_CARD, device=f"NVIDIA {long}")
+    gpu = replace(LONG_GPU, device=f"NVIDIA {long}")
     save(
-        store, probed("0e" * 32, card, 65536, "ceiling", name=long, params={long: long}), host=long, user=long
+        store, probed("0e" * 32, gpu, 65536, "ceiling", name=long, params={long: long}), host=long, user=long
     )
     save(store, lab.late_oom(64), host=long)
     for query in [*QUERIES, ["show", long], ["fits", long, 1], ["forget", long]]:
@@ -135,7 +135,7 @@ def test_every_table_fits_80_columns(cli, store):
     "name", ["=1+1", "<script>", "[bold]", "[/red]", ":smile:", "@SUM(1)", "-2+3", " =1"]
 )
 def test_a_name_stays_text(cli, name):
-    save(None, probed("0e" * 32, LONG_CARD, 7, name=name, study=name), host=name)
+    save(None, probed("0e" * 32, LONG_GPU, 7, name=name, study=name), host=name)
     for query in (["list"], ["show", "--", name], ["stats"], ["forget", "--", name]):
         assert name in cli(*query).out
     assert name in cli("show", "--", f"{name}x").err
@@ -145,7 +145,7 @@ def test_a_name_stays_text(cli, name):
 
 
 def test_a_name_cannot_steer_the_terminal(cli):
-    save(None, probed("0e" * 32, LONG_CARD, 7, name="a\x1b[2J\r\u202e\x9b"))
+    save(None, probed("0e" * 32, LONG_GPU, 7, name="a\x1b[2J\r\u202e\x9b"))
     for query in (["list"], ["list", "-f", "csv"], ["list", "-f", "json"], ["show", "0e0e"], ["show", "b"]):
         ran = cli(*query)
         assert "[2J" in ran.out + ran.err
@@ -165,7 +165,7 @@ def test_an_empty_store_and_a_mistyped_name_get_a_helpful_line(cli, tmp_path):
     assert "There is no" not in cli("list", "--name", "bert", "--gpu", "t4").err
     assert "no parameter 'widht'. Did you mean 'width'?" in cli("list", "-p", "lr=1", "-p", "widht=256").err
     for name in ("alexnet", "convnet", "net"):
-        save(store, probed("0e" * 32, LONG_CARD, 7, name=name))
+        save(store, probed("0e" * 32, LONG_GPU, 7, name=name))
     assert cli("list", "--name", "net", "--gpu", "t4").err == "No result matches.\n"
     assert "past the end" in cli("list", "--page", 9).err
     store.forget(host="*", yes=True)
@@ -217,7 +217,7 @@ def test_forget_waits_to_be_told(cli, store):
 
 def test_every_name_of_one_step_is_shown_and_finds_it(cli):
     for name in ("first", "second", None):
-        save(None, probed("0e" * 32, LONG_CARD, 7, name=name))
+        save(None, probed("0e" * 32, LONG_GPU, 7, name=name))
     assert "first, second" in cli("forget", "second").out
     assert re.findall(r"asked as +(.*)", cli("show", "second").out) in (
         ["first", "(Net)"],
@@ -242,7 +242,7 @@ def test_export_and_import_through_files_and_a_pipe(cli, store, tmp_path):
 
 
 def test_queries_import_nothing_heavy_and_survive_an_ascii_terminal(store):
-    save(store, probed("0e" * 32, LONG_CARD, 7, name="模型"))
+    save(store, probed("0e" * 32, LONG_GPU, 7, name="模型"))
     script = f"""
 import contextlib, sys
 from hpo_batch.cli import main

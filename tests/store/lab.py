@@ -1,4 +1,4 @@
-"""A small lab's store, for tests of the queries. The cards and their figures are made up."""
+"""A small lab's store, for tests of the queries. The GPUs and their figures are made up."""
 
 import secrets
 import time
@@ -15,7 +15,7 @@ from tests.store import reports
 from tests.store.reports import A100, CPU, T4, observation
 
 RESNET, BERT, TINY = "ab" * 32, "abab" + "c" * 60, "f1" * 32
-LONG_CARD = Environment(kind="cuda", device="NVIDIA A100-SXM4-40GB", capacity_bytes=40 * GIB, settings={})
+LONG_GPU = Environment(kind="cuda", device="NVIDIA A100-SXM4-40GB", capacity_bytes=40 * GIB, settings={})
 HOSTILE_NAMES = [
     "=1+1",
     "<script>alert(1)</script>",
@@ -68,11 +68,11 @@ def late_oom(size, signature=RESNET, environment=A100, budget_gib=70, **changes)
 
 
 def fill(url):
-    """resnet on two cards, and asked for again in another study; bert on one; a nameless one on the CPU."""
+    """resnet on two GPUs, and asked for again in another study; bert on one; a nameless one on the CPU."""
     wide = {"width": 256, "lr": 0.001, "bias": True, "activation": "relu"}
     save(url, probed(RESNET, T4, 12, budget_gib=13, name="resnet", seconds=10.0), days_ago=40)
     save(url, probed(RESNET, A100, 64, name="resnet", seconds=20.0), host="node-2", days_ago=3)
-    bert = probed(BERT, LONG_CARD, 32, "ceiling", budget_gib=37, name="bert", study="text", params=wide)
+    bert = probed(BERT, LONG_GPU, 32, "ceiling", budget_gib=37, name="bert", study="text", params=wide)
     save(url, bert, host="node-2", user="bob", version="0.2.0", days_ago=2)
     save(url, reports.hit(name="resnet", study="again", params={"width": 64}, seconds=0.5), days_ago=1)
     save(url, probed(TINY, CPU, 3, budget_gib=4, name=None, study=None), host="laptop")

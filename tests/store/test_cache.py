@@ -21,29 +21,29 @@ pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning
 
 
 def test_what_is_saved_is_found_under_its_key_alone(store_url):
-    ledger = ProbeCache(store_url)
-    assert ledger.lookup(SIGNATURE, A100) == Measurements()
+    cache = ProbeCache(store_url)
+    assert cache.lookup(SIGNATURE, A100) == Measurements()
     large = replace(curve(), events=(0, 1) * 100_000)
     learned = Measurements(
         curves={("train", ""): large, ("eval", "v"): curve(1), ("eval", "V"): curve(2)},
         observations=(observation(64), observation(80, "oom", exact=False, message="full")),
     )
-    ledger.save(report(learned=learned))
+    cache.save(report(learned=learned))
 
     assert ProbeCache(store_url).lookup(SIGNATURE, A100) == learned
-    assert ledger.lookup(SIGNATURE, T4) == ledger.lookup("cd" * 32, A100) == Measurements()
+    assert cache.lookup(SIGNATURE, T4) == cache.lookup("cd" * 32, A100) == Measurements()
 
 
 def test_repeats_keep_the_largest_measurements_and_the_newest_curve(store_url):
-    ledger = ProbeCache(store_url)
+    cache = ProbeCache(store_url)
     for peak_bytes, seconds in ((5, 9.0), (7, 1.0), (6, 2.0)):
         seen = observation(peak_bytes=peak_bytes, seconds=seconds)
-        ledger.save(
+        cache.save(
             report(learned=Measurements(curves={("train", ""): curve(peak_bytes)}, observations=(seen,)))
         )
 
     merged = observation(peak_bytes=7, seconds=9.0)
-    assert ledger.lookup(SIGNATURE, A100) == Measurements(
+    assert cache.lookup(SIGNATURE, A100) == Measurements(
         curves={("train", ""): curve(6)}, observations=(merged,)
     )
     assert len(stored(store_url, schema.observations)) == 1
@@ -59,21 +59,21 @@ def test_nodes_keep_their_own_rows_and_a_lookup_merges_them(store_url, monkeypat
 
 
 def test_elsewhere_is_the_newest_other_environment_of_the_same_kind(store_url):
-    ledger, h100 = ProbeCache(store_url), replace(A100, device="H100")
-    assert ledger.elsewhere(SIGNATURE, T4) == Measurements()
+    cache, h100 = ProbeCache(store_url), replace(A100, device="H100")
+    assert cache.elsewhere(SIGNATURE, T4) == Measurements()
     for slope, environment in enumerate((A100, h100, T4, CPU), start=1):
-        ledger.save(
+        cache.save(
             report(environment=environment, learned=Measurements(curves={("train", ""): curve(slope)}))
         )
 
-    assert ledger.elsewhere(SIGNATURE, T4).curves == {("train", ""): curve(2)}
-    assert ledger.elsewhere(SIGNATURE, CPU) == ledger.elsewhere("cd" * 32, T4) == Measurements()
+    assert cache.elsewhere(SIGNATURE, T4).curves == {("train", ""): curve(2)}
+    assert cache.elsewhere(SIGNATURE, CPU) == cache.elsewhere("cd" * 32, T4) == Measurements()
 
 
 def test_every_answer_is_logged_with_its_origin(store_url):
-    ledger = ProbeCache(store_url)
-    ledger.save(report(params={"lr": 1e-3, "act": "relu"}))
-    ledger.save(hit(name="alias", study="other"))
+    cache = ProbeCache(store_url)
+    cache.save(report(params={"lr": 1e-3, "act": "relu"}))
+    cache.save(hit(name="alias", study="other"))
 
     answers = sorted(stored(store_url, schema.answers), key=lambda row: row["created_us"])
     assert [(row["name"], row["study"], row["hit"]) for row in answers] == [
@@ -82,7 +82,7 @@ def test_every_answer_is_logged_with_its_origin(store_url):
     ]
     found = {(row["name"], row["value"], row["number"]) for row in stored(store_url, schema.parameters)}
     assert found == {("lr", "0.001", 0.001), ("act", "relu", None), ("width", "128", 128)}
-    with ledger.database.reading() as connection:
+    with cache.database.reading() as connection:
         query = f"SELECT name, device, max_batch, created_at FROM {schema.VIEW} ORDER BY name"
         rows = connection.execute(sa.text(query)).all()
     assert [row[:3] for row in rows] == [("alias", "A100-80GB", 64), ("net", "A100-80GB", 64)]
@@ -125,19 +125,19 @@ def test_no_text_or_value_makes_a_save_fail(store_url):
 
 
 def test_damaged_rows_are_skipped(store_url):
-    ledger = ProbeCache(store_url)
-    ledger.save(report(learned=replace(report().learned, observations=tuple(map(observation, range(1, 6))))))
+    cache = ProbeCache(store_url)
+    cache.save(report(learned=replace(report().learned, observations=tuple(map(observation, range(1, 6))))))
     damage = ["outcome = 'maybe'", "peak_bytes = -1", "mode = 'fly'", "allowed_bytes = -5"]
-    if ledger.database.path:
+    if cache.database.path:
         damage[2:] = ["peak_bytes = 'many'", "exact = 'perhaps'"]
-    with ledger.database.writing() as connection:
+    with cache.database.writing() as connection:
         connection.execute(schema.curves.update().values(curve='{"format": 1'))
         for size, change in enumerate(damage, start=1):
             connection.execute(
                 sa.text(f"UPDATE {schema.observations} SET {change} WHERE batch_size = {size}")
             )
 
-    assert ledger.lookup(SIGNATURE, A100) == Measurements(observations=(observation(5),))
+    assert cache.lookup(SIGNATURE, A100) == Measurements(observations=(observation(5),))
 
 
 @pytest.mark.parametrize("optuna_is_first", [True, False])
@@ -156,10 +156,10 @@ def test_it_shares_a_database_with_optuna(store_url, optuna_is_first):
     assert ProbeCache(store_url).lookup(SIGNATURE, A100) == report().learned
 
 
-def save_and_find(ledger, number):
+def save_and_find(cache, number):
     for size in range(1, 6):
-        ledger.save(measured(observation(size, digest=str(number)), signature=f"{number:x}"))
-        found = ledger.lookup(f"{number:x}", A100).observations
+        cache.save(measured(observation(size, digest=str(number)), signature=f"{number:x}"))
+        found = cache.lookup(f"{number:x}", A100).observations
         assert [(seen.batch_size, seen.digest) for seen in found] == [
             (n + 1, str(number)) for n in range(size)
         ]
@@ -167,14 +167,14 @@ def save_and_find(ledger, number):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_threads_and_forks_get_their_own_answers(store_url):
-    ledger = pickle.loads(pickle.dumps(ProbeCache(store_url)))
+    cache = pickle.loads(pickle.dumps(ProbeCache(store_url)))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(save_and_find, [ledger] * 4, range(4)))
+        list(pool.map(save_and_find, [cache] * 4, range(4)))
     fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=save_and_find, args=(ledger, number)) for number in range(4, 8)]
+    children = [fork.Process(target=save_and_find, args=(cache, number)) for number in range(4, 8)]
     for child in children:
         child.start()
-    save_and_find(ledger, 8)
+    save_and_find(cache, 8)
     for child in children:
         child.join()
 
@@ -183,15 +183,15 @@ def test_threads_and_forks_get_their_own_answers(store_url):
 
 
 def test_making_one_touches_nothing_and_a_store_object_serves_as_the_address(tmp_path):
-    ledger = ProbeCache(SimpleNamespace(database=Database(tmp_path / "new" / "store.db")))
-    assert ledger.lookup(SIGNATURE, A100) == Measurements()
+    cache = ProbeCache(SimpleNamespace(database=Database(tmp_path / "new" / "store.db")))
+    assert cache.lookup(SIGNATURE, A100) == Measurements()
     assert not (tmp_path / "new").exists()
-    ledger.save(report())
+    cache.save(report())
     assert (tmp_path / "new" / "store.db").exists()
 
 
 def test_the_global_random_generator_is_left_alone(store_url):
-    ledger, before = ProbeCache(store_url), random.getstate()
-    with ledger.lease(SIGNATURE, A100, 1), ledger.lease(SIGNATURE, A100, 0.1):
-        ledger.save(report())
+    cache, before = ProbeCache(store_url), random.getstate()
+    with cache.lease(SIGNATURE, A100, 1), cache.lease(SIGNATURE, A100, 0.1):
+        cache.save(report())
     assert random.getstate() == before

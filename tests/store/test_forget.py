@@ -28,16 +28,16 @@ def sizes(store):
     ],
     ids=str,
 )
-def test_a_rehearsal_tells_exactly_what_then_goes(tmp_path, asked, left):
+def test_a_dry_run_tells_exactly_what_then_goes(tmp_path, asked, left):
     path = tmp_path / "store.db"
     store = lab.fill(path)
     before, observation_count = path.read_bytes(), len(stored(path, schema.observations))
-    rehearsed = store.forget(**asked)
+    planned = store.forget(**asked)
     assert path.read_bytes() == before
-    assert store.forget(**asked, yes=True) == rehearsed
+    assert store.forget(**asked, yes=True) == planned
     assert sizes(store) == left
     removed = observation_count - len(stored(path, schema.observations))
-    assert removed == sum(loss.observations for loss in rehearsed)
+    assert removed == sum(loss.observations for loss in planned)
 
 
 def test_a_hit_goes_with_the_measurement_that_it_repeated(store_url):

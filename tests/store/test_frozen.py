@@ -36,11 +36,11 @@ def old_store(request, tmp_path):
 
 def test_an_old_store_still_answers(old_store):
     observations = (observation(40), observation(64), observation(64, "late_oom"), observation(70, "oom"))
-    ledger = ProbeCache(old_store)
-    assert ledger.lookup(SIGNATURE, A100) == Measurements(
+    cache = ProbeCache(old_store)
+    assert cache.lookup(SIGNATURE, A100) == Measurements(
         curves={("train", ""): curve()}, observations=observations
     )
-    with ledger.database.reading() as connection:
+    with cache.database.reading() as connection:
         rows = connection.execute(sa.text(f"SELECT * FROM {schema.VIEW} ORDER BY name")).all()
     assert [(row.name, row.max_batch, row.late_oom_batch) for row in rows] == [
         ("alias", 32, None),

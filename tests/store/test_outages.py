@@ -29,14 +29,14 @@ def study(url, keys=KEYS):
     """What a prober does for each model, twice over. Returns the models that it had to probe."""
     probed = []
     for key in keys * 2:
-        ledger = ProbeCache(url)
-        if ledger.lookup(key, A100) == report().learned:
-            ledger.save(hit(signature=key))
+        cache = ProbeCache(url)
+        if cache.lookup(key, A100) == report().learned:
+            cache.save(hit(signature=key))
             continue
-        with ledger.lease(key, A100, 60):
-            assert ledger.lookup(key, A100) == ledger.elsewhere(key, A100) == Measurements()
+        with cache.lease(key, A100, 60):
+            assert cache.lookup(key, A100) == cache.elsewhere(key, A100) == Measurements()
             probed.append(key)
-            ledger.save(report(key))
+            cache.save(report(key))
     return probed
 
 

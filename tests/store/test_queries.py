@@ -26,7 +26,7 @@ def sizes(records):
 
 def test_a_result_is_a_plain_record(store):
     (result,) = store.results("bert")
-    assert tuple(result) == results.FIELDS
+    assert tuple(result) == results.RESULT_FIELDS
     assert result == json.loads(json.dumps(result)) == pickle.loads(pickle.dumps(result))
     assert (result.signature, result["device"], result.bound) == (BERT, "NVIDIA A100-SXM4-40GB", "ceiling")
     assert (result.peak_bytes, result.budget_bytes) == (32 * GIB + MIB, 37 * GIB)
@@ -114,7 +114,7 @@ def test_a_late_oom_lowers_the_listed_answer(store):
     assert result.max_batch < 64
 
 
-def test_show_has_a_model_on_every_card(store_url):
+def test_show_has_a_model_on_every_gpu(store_url):
     store = lab.fill(store_url)
     a100, t4 = store.show("resnet")
     assert store.show(RESNET[:6].upper()) == [a100, t4]

@@ -43,7 +43,7 @@ def test_a_late_oom_lowers_the_results_that_it_contradicts(store_url):
     answers = [report(), hit(7, budget_bytes=8 * GIB), hit(75, budget_bytes=79 * GIB)]
     answers += [hit(60, budget_bytes=66 * GIB), hit(90, "ceiling", budget_bytes=140 * GIB)]
     late = measured(observation(40), observation(64, "late_oom"))
-    # What is free on a card varies, so the rows of nearby budgets fall too.
+    # What is free on a GPU varies, so the rows of nearby budgets fall too.
     lowered = [(40, "memory", 64)] * 3
     assert after(store_url, *answers, late) == [(7, "memory", None), *lowered, (90, "ceiling", None)]
     (row,) = [row for row in stored(store_url, schema.results) if row["budget_bytes"] == BUDGET]

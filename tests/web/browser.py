@@ -21,7 +21,7 @@ _FLAGS = (
 
 @contextmanager
 def served(store):
-    """The page's URL, as the command prints it."""
+    """The dashboard's URL, as the command prints it."""
     command = [sys.executable, "-m", "hpo_batch", "serve", "--port", "0", "--store", str(store)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -11,7 +11,7 @@ from hpo_batch.store.exchange import Measurements
 from hpo_batch.web.app import create_app
 from hpo_batch.web.server import Server
 from tests.store import lab
-from tests.store.lab import LONG_CARD, probed, save
+from tests.store.lab import LONG_GPU, probed, save
 from tests.store.reports import report
 
 
@@ -26,7 +26,7 @@ def client(store):
 
 
 def test_json_routes_mirror_the_python_interface(client, store):
-    save(store, probed("0e" * 32, LONG_CARD, 7, name="team/net?"))
+    save(store, probed("0e" * 32, LONG_GPU, 7, name="team/net?"))
     for route, expected in [
         ("results", store.results()),
         ("results?gpu=a100&sort=max_batch&limit=1&offset=1", store.results("bert")),
@@ -45,7 +45,7 @@ def test_json_routes_mirror_the_python_interface(client, store):
         ("/api/models/restnet", 404, "Did you mean"),
         ("/models/restnet", 404, "Did you mean"),
         ("/models/abab", 409, "Several signatures"),
-        ("/api/results?sort=luck", 400, "Cannot sort"),
+        ("/api/results?sort=colour", 400, "Cannot sort"),
         ("/api/results?limit=99999999", 400, "limit"),
         ("/api/fits?model=bert&batch_size=0", 400, "positive"),
         ("/?page=x", 400, "page"),
@@ -72,7 +72,7 @@ def test_nothing_writes_and_nothing_comes_from_elsewhere(client, store):
 
 def test_a_model_with_little_to_draw_has_a_page(client, store):
     save(store, report("0e" * 32, name="bare", learned=Measurements()))
-    save(store, probed("1e" * 32, LONG_CARD, 0, name="huge", budget_gib=500))
+    save(store, probed("1e" * 32, LONG_GPU, 0, name="huge", budget_gib=500))
     save(store, lab.late_oom(64, "2e" * 32, name="late"))
     drawn = {name: client.get(f"/models/{name}").raise_for_status().text for name in ("bare", "huge", "late")}
     assert {name: text.count("<svg") for name, text in drawn.items()} == {"bare": 0, "huge": 2, "late": 2}
@@ -86,7 +86,7 @@ def test_a_filter_from_a_link_is_shown_and_outlives_a_search(client):
 
 
 def test_architectures_that_share_a_name_are_told_apart(client, store):
-    save(store, probed("0e" * 32, LONG_CARD, 7, name="bert"))
+    save(store, probed("0e" * 32, LONG_GPU, 7, name="bert"))
     legend = client.get("/models/bert").text.partition('class="legend')[2].partition("</p>")[0]
     assert re.findall(r"<code>(\w+)", legend) == ["0e0e0e0e", lab.BERT[:8]]
 
@@ -111,7 +111,7 @@ def test_a_dead_store_is_a_503_without_its_password():
             assert (response.status_code, "s3cret" in response.text) == (503, False)
 
 
-def test_a_private_page_answers_only_to_its_own_names(store):
+def test_a_private_dashboard_answers_only_to_its_own_names(store):
     client = TestClient(create_app(store, host_names={"localhost", "::1", "Proxy.test"}))
     names = {"localhost:8000": 200, "[::1]:8000": 200, "proxy.test": 200, "other.test": 400, "[": 400}
     assert {name: client.get("/health", headers={"host": name}).status_code for name in names} == names

@@ -6,22 +6,22 @@ from selenium.webdriver.support.expected_conditions import url_changes
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.store import lab
-from tests.store.lab import HOSTILE_NAMES, LONG_CARD, probed, save
+from tests.store.lab import HOSTILE_NAMES, LONG_GPU, probed, save
 from tests.web.browser import chromium, served
 
-HOSTILE_CARD = "<img src=x>$\\frac$"
+HOSTILE_GPU = "<img src=x>$\\frac$"
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     store = lab.fill(tmp_path_factory.mktemp("page") / "store.db")
-    card = replace(LONG_CARD, device=HOSTILE_CARD)
+    gpu = replace(LONG_GPU, device=HOSTILE_GPU)
     for number, name in enumerate(HOSTILE_NAMES):
-        save(store, probed(f"{number}e" * 32, card, 7, name=name, study=name, params={name: name}), host=name)
+        save(store, probed(f"{number}e" * 32, gpu, 7, name=name, study=name, params={name: name}), host=name)
     for number in range(45):
         save(
             store,
-            probed(f"{number:02}" + "d" * 62, LONG_CARD, 1, name=f"old-{number}"),
+            probed(f"{number:02}" + "d" * 62, LONG_GPU, 1, name=f"old-{number}"),
             days_ago=100 + number,
         )
     with served(store.database.path) as url:
@@ -84,8 +84,8 @@ def test_a_model_has_its_curves_points_and_capacities(page):
     assert {"A100-80GB", "T4, 16 GiB", "batch size"} <= set(texts(page, "svg text"))
     page.find_element(By.ID, "batch_size").send_keys("50")
     follow(page, By.TAG_NAME, "button")
-    assert texts(page, "#cards .measured td") == ["A100-80GB", "80.0 GiB", "<= 64.0 GiB", "measured at 64"]
-    assert "H200" in texts(page, "#cards .estimated td")
+    assert texts(page, "#gpus .measured td") == ["A100-80GB", "80.0 GiB", "<= 64.0 GiB", "measured at 64"]
+    assert "H200" in texts(page, "#gpus .estimated td")
 
 
 def test_names_stay_text(page):
@@ -93,7 +93,7 @@ def test_names_stay_text(page):
     name = "<script>alert(1)</script>"
     follow(page, By.LINK_TEXT, name)
     assert (texts(page, "h1"), page.title) == ([name], f"{name} · hpo-batch")
-    assert f"{HOSTILE_CARD}, 40 GiB" in texts(page, "svg text")
+    assert f"{HOSTILE_GPU}, 40 GiB" in texts(page, "svg text")
     assert texts(page, "script, img") == []
     follow(page, By.LINK_TEXT, "Statistics")
     assert set(HOSTILE_NAMES) <= set(texts(page, "#nodes td:first-child"))

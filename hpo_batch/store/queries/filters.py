@@ -11,11 +11,12 @@ from sqlalchemy import ColumnElement, Connection, FromClause, and_, func, or_, s
 
 from hpo_batch.errors import UsageError
 from hpo_batch.store import text
-from hpo_batch.store.queries.record import EPOCH
 from hpo_batch.store.schema import environments, parameters
 
 Condition = ColumnElement[bool]
 Moment = datetime | date | timedelta | str
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _AGE = re.compile(r"(\d+(?:\.\d+)?)\s*(s|sec|second|min|minute|h|hour|d|day|w|week|month|y|year)s?(?: ago)?")
 _SECONDS = {"s": 1, "mi": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
@@ -79,10 +80,10 @@ def parameter_conditions(params: Mapping[str, object]) -> list[Condition]:
         raise UsageError(f"params must hold numbers, strings, flags or None: {error}.") from None
 
 
-def names_card(wanted: str, device: str) -> bool:
+def names_gpu(wanted: str, device: str) -> bool:
     """Whether each wanted word is one of the device's, or a run of them.
 
-    >>> names_card("a100-40gb", "NVIDIA A100-SXM4-40GB"), names_card("A10", "NVIDIA A100-SXM4-40GB")
+    >>> names_gpu("a100-40gb", "NVIDIA A100-SXM4-40GB"), names_gpu("A10", "NVIDIA A100-SXM4-40GB")
     (True, False)
     """
     words, asked = _words(device), _words(wanted)
@@ -91,9 +92,9 @@ def names_card(wanted: str, device: str) -> bool:
 
 
 def environments_of(connection: Connection, gpu: str) -> list[str]:
-    """The keys of the environments with this card. "cpu" and "cuda" take every one of their kind."""
+    """The keys of the environments with this GPU. "cpu" and "cuda" take every one of their kind."""
     rows = connection.execute(select(environments.c.id, environments.c.kind, environments.c.device))
-    return [row.id for row in rows if names_card(str(gpu), row.device) or str(gpu).lower() == row.kind]
+    return [row.id for row in rows if names_gpu(str(gpu), row.device) or str(gpu).lower() == row.kind]
 
 
 def microseconds(moment: Moment | None, argument: str, *, inclusive: bool = False) -> int | None:

@@ -1,4 +1,4 @@
-"""Which cards run a model at a batch size, and how well that is known."""
+"""Which GPUs run a model at a batch size, and how well that is known."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
 from hpo_batch.records import Observation
 from hpo_batch.store.queries import lookup
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.model import Evidence, described, evidence
-from hpo_batch.store.queries.record import Record
 from hpo_batch.store.queries.results import MODEL_FIELDS
 from hpo_batch.store.schema import environments
 
-FIELDS = (
+FIT_FIELDS = (
     "device",
     "capacity_bytes",
     "batch_size",
@@ -28,15 +28,15 @@ FIELDS = (
     "signature",
 )
 
-Card = tuple[str, int]  # its name and capacity
+Gpu = tuple[str, int]  # its name and capacity
 
-# A failure with this much of a card's memory is a failure of that card.
-_MOST_OF_A_CARD = 0.8
+# A failure with this much of a GPU's memory is a failure of that GPU.
+_MOST_OF_A_GPU = 0.8
 # The catalogue's capacity and a driver's differ a little.
 _SAME_CAPACITY = 0.1
 
 
-def fits(connection: Connection, model: str, batch_size: int) -> list[Record]:
+def fits(connection: Connection, model: str, batch_size: int) -> list[AttrDict]:
     meant = lookup.models_meant(connection, model)
     rows = described(connection, meant)
     # One model has a signature for each kind of device, but never two in one environment.
@@ -46,19 +46,19 @@ def fits(connection: Connection, model: str, batch_size: int) -> list[Record]:
     ):
         raise lookup.ambiguity(connection, f"Several different models go by {model!r}", meant)
     known = [evidence(connection, row) for row in rows]
-    by_card: dict[Card, list[Evidence]] = defaultdict(list)
+    by_gpu: dict[Gpu, list[Evidence]] = defaultdict(list)
     for one in known:
-        by_card[one.model["device"], one.model["capacity_bytes"]].append(one)
-    found = {card: ran for card, ours in by_card.items() if (ran := _measured(card, ours, batch_size))}
-    others = [card for card in _cards(connection) if card not in found]
+        by_gpu[one.model["device"], one.model["capacity_bytes"]].append(one)
+    found = {gpu: ran for gpu, ours in by_gpu.items() if (ran := _measured(gpu, ours, batch_size))}
+    others = [gpu for gpu in _gpus(connection) if gpu not in found]
     records = [*found.values(), *_estimated(others, known, batch_size)]
     return sorted(
         records, key=lambda record: (record.capacity_bytes, record.basis != "measured", record.device)
     )
 
 
-def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record | None:
-    """From the smallest run of at least this size that no failure on the card belies."""
+def _measured(gpu: Gpu, known: Sequence[Evidence], batch_size: int) -> AttrDict | None:
+    """From the smallest run of at least this size that no failure on the GPU belies."""
     tried = [seen for one in known for seen in _training(one)]
     runs = [
         (seen, one)
@@ -73,7 +73,7 @@ def _measured(card: Card, known: Sequence[Evidence], batch_size: int) -> Record 
         return None
     seen, one = min(runs, key=lambda run: (not run[0].exact, run[0].batch_size, -run[0].peak_bytes))
     basis = "measured" if seen.exact else "hint"
-    return _record(card, one, batch_size, seen.peak_bytes, basis, seen.batch_size)
+    return _record(gpu, one, batch_size, seen.peak_bytes, basis, seen.batch_size)
 
 
 def _is_ruled_out(tried: Sequence[Observation], batch_size: int, allowed_bytes: int) -> bool:
@@ -93,7 +93,7 @@ def _holds_below(known: Evidence, run: Observation, batch_size: int) -> bool:
     return not (known.curve and known.curve.caching) or known.curve.fits(batch_size, run.allowed_bytes)
 
 
-def _estimated(cards: Sequence[Card], known: Sequence[Evidence], batch_size: int) -> Iterator[Record]:
+def _estimated(gpus: Sequence[Gpu], known: Sequence[Evidence], batch_size: int) -> Iterator[AttrDict]:
     failures = [
         (seen, one.model["capacity_bytes"])
         for one in known
@@ -105,28 +105,26 @@ def _estimated(cards: Sequence[Card], known: Sequence[Evidence], batch_size: int
         return
     tried = [seen for one in known for seen in _training(one)]
     too_few_bytes = max((seen.allowed_bytes for seen, _ in failures), default=0)
-    too_small = max(
-        (card for seen, card in failures if seen.allowed_bytes >= _MOST_OF_A_CARD * card), default=0
-    )
+    too_small = max((gpu for seen, gpu in failures if seen.allowed_bytes >= _MOST_OF_A_GPU * gpu), default=0)
     source, curve = max(traced, key=lambda pair: pair[1].caching)  # the newest, and from a GPU if any is
     curve = replace(curve, caching=True)
     roomy_bytes = curve.bytes_at(batch_size)
-    for card in cards:
-        allowed_bytes = usable_bytes(card[1])
-        if card[1] <= too_small * (1 + _SAME_CAPACITY) or _is_ruled_out(tried, batch_size, allowed_bytes):
+    for gpu in gpus:
+        allowed_bytes = usable_bytes(gpu[1])
+        if gpu[1] <= too_small * (1 + _SAME_CAPACITY) or _is_ruled_out(tried, batch_size, allowed_bytes):
             continue
         if roomy_bytes <= allowed_bytes or curve.fits(batch_size, allowed_bytes):
             peak_bytes = (
                 roomy_bytes if roomy_bytes <= allowed_bytes else curve.bytes_at(batch_size, allowed_bytes)
             )
-            yield _record(card, source, batch_size, max(peak_bytes, too_few_bytes), "estimated", None)
+            yield _record(gpu, source, batch_size, max(peak_bytes, too_few_bytes), "estimated", None)
 
 
-def _cards(connection: Connection) -> list[Card]:
-    """The store's own cards, and those of the catalogue that are not among them."""
+def _gpus(connection: Connection) -> list[Gpu]:
+    """The store's own GPUs, and those of the catalogue that are not among them."""
     query = select(environments.c.device, environments.c.capacity_bytes).where(environments.c.kind == "cuda")
     ours = [(device, capacity_bytes) for device, capacity_bytes in connection.execute(query.distinct())]
-    catalogue = {card.name: card.capacity_bytes for card in GPUS}
+    catalogue = {gpu.name: gpu.capacity_bytes for gpu in GPUS}
     for device, capacity_bytes in ours:
         with suppress(UsageError):
             twin = find_gpu(device)
@@ -145,7 +143,9 @@ def _training(known: Evidence) -> list[Observation]:
 
 
 def _record(
-    card: Card, source: Evidence, batch_size: int, peak_bytes: int, basis: str, measured_batch: int | None
-) -> Record:
+    gpu: Gpu, source: Evidence, batch_size: int, peak_bytes: int, basis: str, measured_batch: int | None
+) -> AttrDict:
     origin = (source.model["device"], source.model["signature"])
-    return Record(zip(FIELDS, (*card, batch_size, peak_bytes, basis, measured_batch, *origin), strict=True))
+    return AttrDict(
+        zip(FIT_FIELDS, (*gpu, batch_size, peak_bytes, basis, measured_batch, *origin), strict=True)
+    )

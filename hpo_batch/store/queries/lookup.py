@@ -1,7 +1,7 @@
 """From a name or the start of a signature to the models meant, with help for a slip of the hand."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Column, Connection, select
@@ -82,13 +82,15 @@ def ambiguity(connection: Connection, cause: str, condition: filters.Condition) 
     return AmbiguousModel("\n".join([f"{cause}. Give one of these signatures:", *lines]))
 
 
-def explain_no_match(database: Database, labels: Iterable[tuple[str, str | None]], lead: str) -> str:
+def explain_no_match(
+    database: Database, lead: str, labels: Mapping[str, str | None], params: Iterable[str] = ()
+) -> str:
     """Why a query came back empty: there is no store, it has no rows, or a label is mistyped."""
     try:
         with database.reading() as connection:
             if not connection.scalar(select(models.c.signature).limit(1)):
                 return f"The store {database} is empty. {HOW_TO_FILL}"
-            for label, wanted in labels:
+            for label, wanted in [*labels.items(), *(("parameter", name) for name in params)]:
                 if wanted is None or (label == "gpu" and filters.environments_of(connection, wanted)):
                     continue
                 if advice := suggestion(connection, _LABELS[label], wanted):

@@ -11,9 +11,9 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.gpus import GPUS
 from hpo_batch.records import Observation
 from hpo_batch.store.queries import lookup
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition
-from hpo_batch.store.queries.record import Record, provenance
-from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, about_model, find
+from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, about_model, find, provenance
 from hpo_batch.store.results import is_model
 from hpo_batch.store.rows import OBSERVED, known_from
 from hpo_batch.store.schema import curves, environments, models, observations, results
@@ -55,18 +55,18 @@ def evidence(connection: Connection, model: Mapping[Any, Any]) -> Evidence:
     return Evidence(model, seen, known.observations, curve and curve.corrected(trained))
 
 
-def show(connection: Connection, model: str, gpu: str | None, limit: int | None) -> list[Record]:
-    on_card = about_model(connection, models, name=None, gpu=gpu, signature=None)
-    found = described(connection, lookup.models_meant(connection, model), *on_card, limit=limit)
+def show(connection: Connection, model: str, gpu: str | None, limit: int | None) -> list[AttrDict]:
+    on_gpu = about_model(connection, models, name=None, gpu=gpu, signature=None)
+    found = described(connection, lookup.models_meant(connection, model), *on_gpu, limit=limit)
     return [_record(connection, evidence(connection, row), model) for row in found]
 
 
-def _record(connection: Connection, known: Evidence, asked_for: str) -> Record:
+def _record(connection: Connection, known: Evidence, asked_for: str) -> AttrDict:
     model = known.model
     answers = find(connection, is_model(results, (model["signature"], model["environment"])), sort="-budget")
     names = [name for name in (model["name"], *(answer.name for answer in answers)) if name]
     ordered = sorted(known.rows, key=lambda row: (row["mode"] != "train", row["mode"], row["batch_size"]))
-    return Record(
+    return AttrDict(
         signature=model["signature"],
         name=asked_for if asked_for in names else next(iter(names), None),
         **{field: model[field] for field in (*DEVICE_FIELDS, *MODEL_FIELDS, "environment")},
@@ -74,21 +74,22 @@ def _record(connection: Connection, known: Evidence, asked_for: str) -> Record:
         results=answers,
         curve=list(_points(known)),
         observations=[
-            Record({field: row[field] for field in OBSERVATION_FIELDS}, **provenance(row)) for row in ordered
+            AttrDict({field: row[field] for field in OBSERVATION_FIELDS}, **provenance(row))
+            for row in ordered
         ],
     )
 
 
-def _points(known: Evidence) -> Iterator[Record]:
-    """The curve at each power of two and each size tried, until no card could hold it."""
+def _points(known: Evidence) -> Iterator[AttrDict]:
+    """The curve at each power of two and each size tried, until no GPU could hold it."""
     if known.curve is None:
         return
     tried = {seen.batch_size for seen in known.observations if seen.mode == "train"}
-    largest_bytes = max(known.model["capacity_bytes"], *(card.capacity_bytes for card in GPUS))
+    largest_bytes = max(known.model["capacity_bytes"], *(gpu.capacity_bytes for gpu in GPUS))
     # A replay takes milliseconds, and a lab may have tried hundreds of sizes.
     sample = sorted(tried, reverse=True)[:: len(tried) // len(_CURVE_SIZES) + 1]
     for size in sorted({*_CURVE_SIZES, *sample}):
         estimated_bytes = known.curve.bytes_at(size)
-        yield Record(batch_size=size, estimated_bytes=estimated_bytes)
+        yield AttrDict(batch_size=size, estimated_bytes=estimated_bytes)
         if estimated_bytes > largest_bytes and size >= max(tried, default=0):
             return

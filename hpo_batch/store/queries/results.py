@@ -2,21 +2,23 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, func, or_, select
 
 from hpo_batch.errors import UsageError
 from hpo_batch.store.queries import filters
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.queries.record import PROVENANCE_FIELDS, Record, provenance
 from hpo_batch.store.schema import BREAKDOWN_COLUMNS, answers, environments, models, parameters, results
 
 LIMIT_FIELDS = ("max_batch", "bound", "eval_batch", "peak_bytes", "budget_bytes", "late_oom_batch", "message")
 MODEL_FIELDS = ("model_class", "parameter_count", "optimizer", "autocast", "sample_shapes")
 DEVICE_FIELDS = ("device", "kind", "capacity_bytes")
 _OWN_FIELDS = ("signature", "name", *DEVICE_FIELDS, *LIMIT_FIELDS)
-FIELDS = (*_OWN_FIELDS, "breakdown", *MODEL_FIELDS, "params", *PROVENANCE_FIELDS, "environment")
+PROVENANCE_FIELDS = ("study", "trial", "host", "user", "version", "created_at")
+RESULT_FIELDS = (*_OWN_FIELDS, "breakdown", *MODEL_FIELDS, "params", *PROVENANCE_FIELDS, "environment")
 _ASKED = ("study", "trial", "host", "username", "version", "params")
 
 SORT_KEYS = {
@@ -60,7 +62,7 @@ def about_model(
 
 
 def searched_for(connection: Connection, search: str) -> list[Condition]:
-    """Each word must be in the name or the class, name the card, or start the signature."""
+    """Each word must be in the name or the class, name the GPU, or start the signature."""
     return [
         or_(
             filters.matches(results.c.name, f"*{word}*"),
@@ -84,7 +86,7 @@ def find(
     sort: str = "-date",
     limit: int | None = None,
     offset: int = 0,
-) -> list[Record]:
+) -> list[AttrDict]:
     """The results that meet the conditions, and that some call got as ``asked`` and with ``params``."""
     column, descending = sort_order(sort)
     plain = asked.conditions(answers) if asked else []
@@ -122,6 +124,15 @@ def find(
     return [_record(row) for row in connection.execute(query).mappings()]
 
 
+def provenance(row: Mapping[Any, Any]) -> dict[str, Any]:
+    labels = [row[column] for column in ("study", "trial", "host", "username", "version")]
+    return dict(zip(PROVENANCE_FIELDS, [*labels, timestamp(row["created_us"])], strict=True))
+
+
+def timestamp(microseconds: int) -> str:
+    return (filters.EPOCH + timedelta(microseconds=microseconds)).isoformat(timespec="seconds")
+
+
 def _shortcut(connection: Connection, leads: Sequence[Select[Any]]) -> list[Condition]:
     """A redundant condition that lets the database start from the first filter with few matches."""
     for lead in leads:
@@ -135,10 +146,10 @@ def _ordered(descending: bool, *columns: ColumnElement[Any]) -> list[ColumnEleme
     return [column.desc() if descending else column for column in columns]
 
 
-def _record(row: Mapping[Any, Any]) -> Record:
-    return Record(
+def _record(row: Mapping[Any, Any]) -> AttrDict:
+    return AttrDict(
         {field: row[field] for field in _OWN_FIELDS},
-        breakdown=Record({part: row[column] for part, column in BREAKDOWN_COLUMNS.items()}),
+        breakdown=AttrDict({part: row[column] for part, column in BREAKDOWN_COLUMNS.items()}),
         **{field: row[field] for field in MODEL_FIELDS},
         params=json.loads(row["params"]),
         **provenance({**row, "created_us": row["asked_us"]}),

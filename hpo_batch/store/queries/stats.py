@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, case, func, select
 
+from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.queries.record import Record, timestamp
-from hpo_batch.store.queries.results import same_model
+from hpo_batch.store.queries.results import same_model, timestamp
 from hpo_batch.store.schema import answers, observations
 
 NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late_ooms", "last_late_oom_at")
 
 
-def summarize(connection: Connection, asked: Provenance) -> Record:
+def summarize(connection: Connection, asked: Provenance) -> AttrDict:
     of_answers = asked.conditions(answers)
     nodes = {node.host: node for node in _answers_by_node(connection, of_answers)}
     late = (
@@ -21,20 +21,20 @@ def summarize(connection: Connection, asked: Provenance) -> Record:
         .group_by(observations.c.host)
     )
     for host, count, last_us in connection.execute(late):
-        node = nodes.setdefault(host, Record(dict.fromkeys(NODE_FIELDS, 0), host=host))
+        node = nodes.setdefault(host, AttrDict(dict.fromkeys(NODE_FIELDS, 0), host=host))
         node.update(late_ooms=count, last_late_oom_at=timestamp(last_us))
     model_count = connection.scalar(select(func.count(answers.c.signature.distinct())).where(*of_answers))
     return totals(list(nodes.values()), model_count or 0)
 
 
-def totals(nodes: Sequence[Record], model_count: int) -> Record:
+def totals(nodes: Sequence[AttrDict], model_count: int) -> AttrDict:
     """The nodes' sums, and the nodes: those with the most late OOMs first."""
     sums = {field: round(sum(node[field] for node in nodes), 3) for field in NODE_FIELDS[1:-1]}
     ranked = sorted(nodes, key=lambda node: (-node.late_ooms, node.host))
-    return Record(models=model_count, **sums, nodes=ranked)
+    return AttrDict(models=model_count, **sums, nodes=ranked)
 
 
-def _answers_by_node(connection: Connection, conditions: Sequence[Condition]) -> list[Record]:
+def _answers_by_node(connection: Connection, conditions: Sequence[Condition]) -> list[AttrDict]:
     """A hit saves the mean time of its model's probes, by whomever, less its own time."""
     probe = answers.alias()
     cost = select(func.avg(probe.c.seconds)).where(same_model(probe, answers), ~probe.c.hit).scalar_subquery()
@@ -50,7 +50,7 @@ def _answers_by_node(connection: Connection, conditions: Sequence[Condition]) ->
         .group_by(answers.c.host)
     )
     return [
-        Record(
+        AttrDict(
             host=host,
             hits=hits,
             probes=count - hits,

@@ -1,4 +1,4 @@
-"""``export``, ``import`` and ``forget``."""
+"""The commands that copy and change the store: ``export``, ``import`` and ``forget``."""
 
 import sys
 from typing import Annotated
@@ -7,10 +7,13 @@ from typer import Argument, Option
 
 from hpo_batch import formatting
 from hpo_batch.cli import options, output
-from hpo_batch.cli.ask import SIGNATURE_COLUMN, open_store, why_nothing
 from hpo_batch.cli.output import Column, Format, counted
+from hpo_batch.cli.query import SIGNATURE_COLUMN
 from hpo_batch.errors import UsageError
-from hpo_batch.store.queries.record import Record
+from hpo_batch.store.forget import COUNTS, FORGOTTEN_FIELDS
+from hpo_batch.store.queries.attr_dict import AttrDict
+from hpo_batch.store.queries.lookup import explain_no_match
+from hpo_batch.store.store import Store
 
 _MOST_LISTED = 50
 
@@ -23,7 +26,7 @@ def export(
     """Write the whole store as JSON Lines."""
     destination = _either(file, output_file, "file") or "-"
     # As a path, /dev/stdout would replace the file to which the shell is appending.
-    counts = open_store(store).export(sys.stdout if destination in ("-", "/dev/stdout") else destination)
+    counts = Store(store).export(sys.stdout if destination in ("-", "/dev/stdout") else destination)
     parts = [counted(counts[table], table[:-1]) for table in ("models", "observations", "answers")]
     place = "" if destination == "-" else f" to {destination}"
     output.hint(f"Exported {parts[0]}, {parts[1]} and {parts[2]}{place}.")
@@ -35,12 +38,10 @@ def import_(
     store: options.StoreUrl = None,
 ) -> None:
     """Merge exports into the store, all of them or none."""
-    opened = open_store(store)
+    opened = Store(store)
     counts = opened.import_(*(sys.stdin.buffer if file == "-" else file for file in files))
-    if output_format is Format.JSON:
-        output.print_json(counts)
-    elif output_format is Format.CSV:
-        output.print_csv([counts], list(counts))
+    if output_format is not Format.TABLE:
+        output.print_record(counts, output_format)
     elif counts.rows:
         output.say(f"Imported {counted(counts.rows, 'row')} into {opened.database}: {counts.new:,} new.")
     else:
@@ -52,7 +53,7 @@ def forget(
         str | None, Argument(metavar="MODEL", help="A name, or the start of a signature.")
     ] = None,
     named: Annotated[str | None, Option("--model", "--name", "--signature", help="The same.")] = None,
-    gpu: options.Card = None,
+    gpu: options.Gpu = None,
     host: options.Host = None,
     user: options.User = None,
     version: options.Version = None,
@@ -64,21 +65,22 @@ def forget(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """Remove rows by model, card, node, user, version or age. Needs --yes."""
-    from hpo_batch.store.forget import COUNTS, FIELDS
-
-    opened = open_store(store)
+    """Remove rows by model, GPU, node, user, version or age. Needs --yes."""
+    opened = Store(store)
     labels = {"gpu": gpu, "host": host, "user": user, "version": version}
-    losses = opened.forget(_either(model, named, "model"), **labels, older_than=older_than, yes=yes)
+    found = opened.forget(_either(model, named, "model"), **labels, older_than=older_than, yes=yes)
     is_table = output_format is Format.TABLE
-    output.print_records(losses[:_MOST_LISTED] if is_table else losses, output_format, FIELDS, _LOSS_COLUMNS)
-    if not losses:
-        output.hint(why_nothing(opened, labels, "Nothing matches, so there is nothing to forget."))
+    listed = found[:_MOST_LISTED] if is_table else found
+    output.print_records(listed, output_format, FORGOTTEN_FIELDS, _FORGOTTEN_COLUMNS)
+    if not found:
+        output.hint(
+            explain_no_match(opened.database, "Nothing matches, so there is nothing to forget.", labels)
+        )
         return
     tell = output.say if is_table else output.hint
-    if is_table and len(losses) > _MOST_LISTED:
-        tell(f"and {len(losses) - _MOST_LISTED:,} more, which --format csv lists")
-    parts = [counted(sum(loss[table] for loss in losses), table[:-1]) for table in COUNTS]
+    if len(found) > len(listed):
+        tell(f"and {len(found) - _MOST_LISTED:,} more, which --format csv lists")
+    parts = [counted(sum(row[table] for row in found), table[:-1]) for table in COUNTS]
     rows = f"{parts[0]}, {parts[1]} and {parts[2]}"
     tell(f"Removed {rows}." if yes else f"Would remove {rows}. Add --yes to go ahead.")
 
@@ -89,11 +91,11 @@ def _either(argument: str | None, option: str | None, what: str) -> str | None:
     return option if argument is None else argument
 
 
-_LOSS_COLUMNS: list[Column[Record]] = [
-    Column("model", lambda loss: ", ".join([formatting.title(loss), *loss.other_names])),
+_FORGOTTEN_COLUMNS: list[Column[AttrDict]] = [
+    Column("model", lambda row: ", ".join([formatting.title(row), *row.other_names])),
     SIGNATURE_COLUMN,
-    Column("device", lambda loss: formatting.short_device(loss.device)),
-    Column("observations", lambda loss: loss.observations, is_figure=True),
-    Column("answers", lambda loss: loss.answers, is_figure=True),
-    Column("curves", lambda loss: loss.curves, is_figure=True),
+    Column("device", lambda row: formatting.short_device(row.device)),
+    Column("observations", lambda row: row.observations, is_figure=True),
+    Column("answers", lambda row: row.answers, is_figure=True),
+    Column("curves", lambda row: row.curves, is_figure=True),
 ]

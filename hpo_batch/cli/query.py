@@ -1,7 +1,7 @@
-"""``list``, ``fits`` and ``stats``."""
+"""The commands that query the store: ``list``, ``show``, ``fits`` and ``stats``."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,32 +9,32 @@ from hpo_batch import formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.output import Column, Format
 from hpo_batch.errors import UsageError
-from hpo_batch.store.queries.record import Record
+from hpo_batch.store.queries.attr_dict import AttrDict
+from hpo_batch.store.queries.filters import split_params
+from hpo_batch.store.queries.fits import FIT_FIELDS
+from hpo_batch.store.queries.lookup import explain_no_match
+from hpo_batch.store.queries.model import OBSERVATION_FIELDS
+from hpo_batch.store.queries.results import PROVENANCE_FIELDS, RESULT_FIELDS
+from hpo_batch.store.queries.stats import NODE_FIELDS
+from hpo_batch.store.store import Store
 from hpo_batch.units import format_bytes
-
-if TYPE_CHECKING:
-    from hpo_batch.store.store import Store
 
 _TABLE_ROWS = 50
 _DATA_ROWS = 1000
+_CURVE_ROWS = 8
+_MODEL_FIELDS = ("signature", "name", "device")
 _LEGEND = {
     "!": "! lowered, since this model ran out of memory later in training",
     "*": "* larger batches meet a kernel's limit, not the memory's",
 }
 
 
-def open_store(url: str | None) -> "Store":
-    from hpo_batch.store.store import Store
-
-    return Store(url)
-
-
 def list_results(
     search: Annotated[
-        list[str] | None, Argument(metavar="WORDS", help="Look in names, classes, cards and signatures.")
+        list[str] | None, Argument(metavar="WORDS", help="Look in names, classes, GPUs and signatures.")
     ] = None,
     name: Annotated[str | None, Option("--name", "--model", help='The exact name; "*" is any text.')] = None,
-    gpu: options.Card = None,
+    gpu: options.Gpu = None,
     signature: Annotated[str | None, Option(help="The start of a signature.")] = None,
     study: options.Study = None,
     param: options.Params = None,
@@ -60,11 +60,8 @@ def list_results(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """The largest measured batch for each model, card and budget."""
-    from hpo_batch.store.queries.filters import split_params
-    from hpo_batch.store.queries.results import FIELDS
-
-    opened, params = open_store(store), split_params(param)
+    """The largest measured batch for each model, GPU and budget."""
+    opened, params = Store(store), split_params(param)
     size = limit or (_TABLE_ROWS if output_format is Format.TABLE else _DATA_ROWS)
     skipped = offset + (page - 1) * size
     if reverse:
@@ -83,7 +80,7 @@ def list_results(
         offset=skipped,
     )
     shown = found if everything else found[:size]
-    output.print_records(shown, output_format, FIELDS, _RESULT_COLUMNS)
+    output.print_records(shown, output_format, RESULT_FIELDS, _RESULT_COLUMNS)
     if output_format is Format.TABLE:
         output.say(*(_LEGEND[mark] for mark in sorted({_mark(result) for result in shown} - {""})))
     if len(found) > len(shown):
@@ -91,7 +88,32 @@ def list_results(
     elif not found:
         typed = labels | {"name": name or " ".join(search or ()) or None}
         lead = "This page is past the end." if skipped else "No result matches."
-        output.hint(why_nothing(opened, typed, lead, list(params)))
+        output.hint(explain_no_match(opened.database, lead, typed, params))
+
+
+def show(
+    model: options.Model,
+    gpu: options.Gpu = None,
+    limit: Annotated[int, Option("--limit", "-n", min=1, help="The most GPUs and signatures to show.")] = 20,
+    output_format: options.OutputFormat = Format.TABLE,
+    store: options.StoreUrl = None,
+) -> None:
+    """One model on every GPU: limits, breakdown, curve, observations and provenance."""
+    opened = Store(store)
+    found = opened.show(model, gpu=gpu, limit=limit + 1)
+    shown = found[:limit]
+    if output_format is Format.JSON:
+        output.print_json(shown)
+    elif output_format is Format.CSV:
+        header = [*_MODEL_FIELDS, "basis", *OBSERVATION_FIELDS, "estimated_bytes", *PROVENANCE_FIELDS]
+        output.print_csv((row for one in shown for row in _flat(one)), header)
+    else:
+        for index, one in enumerate(shown):
+            _print_model(one, gap=index > 0)
+    if len(found) > limit:
+        output.hint(f"These are the newest {limit}. Give a signature, --gpu or a higher --limit for others.")
+    elif not found:
+        output.hint(explain_no_match(opened.database, "It never ran on that GPU.", {"gpu": gpu}))
 
 
 def fits(
@@ -102,32 +124,29 @@ def fits(
     batch_size: Annotated[
         int | None, Option("--batch-size", "--batch", "-b", min=1, help="The same.")
     ] = None,
-    measured: Annotated[bool, Option("--measured", help="Only the cards on which it really ran.")] = False,
+    measured: Annotated[bool, Option("--measured", help="Only the GPUs on which it really ran.")] = False,
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """The cards that run a model at a batch size, smallest first."""
-    from hpo_batch.store.queries.fits import FIELDS
-
+    """The GPUs that run a model at a batch size, smallest first."""
     sizes = {given for given in (size, batch_size) if given}
     if len(sizes) != 1:
         raise UsageError("Give one batch size, as in `hpo-batch fits resnet50 64`.")
     wanted = sizes.pop()
-    cards = [
-        card for card in open_store(store).fits(model, wanted) if card.basis == "measured" or not measured
-    ]
-    is_mixed = len({card.signature for card in cards}) > 1
-    output.print_records(cards, output_format, FIELDS, [*_CARD_COLUMNS, *[SIGNATURE_COLUMN] * is_mixed])
-    bases = {card.basis for card in cards}
-    if not cards:
-        output.hint(f"No card is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
+    gpus = [gpu for gpu in Store(store).fits(model, wanted) if gpu.basis == "measured" or not measured]
+    is_mixed = len({gpu.signature for gpu in gpus}) > 1
+    columns = [*_GPU_COLUMNS, SIGNATURE_COLUMN] if is_mixed else _GPU_COLUMNS
+    output.print_records(gpus, output_format, FIT_FIELDS, columns)
+    bases = {gpu.basis for gpu in gpus}
+    if not gpus:
+        output.hint(f"No GPU is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
     elif output_format is Format.TABLE:
         if is_mixed:
-            output.say("The signatures differ, as cards make them do. A change to the step would, too.")
+            output.say("The signatures differ, as GPUs make them do. A change to the step would, too.")
         if "hint" in bases:
             output.say("A hint really ran, but its trace was inexact, so your step may differ from it.")
         if "estimated" in bases:
-            output.say("An estimate (~) never ran on that card at this size. Probe before relying on it.")
+            output.say("An estimate (~) never ran on that GPU at this size. Probe before relying on it.")
 
 
 def stats(
@@ -141,9 +160,7 @@ def stats(
     store: options.StoreUrl = None,
 ) -> None:
     """Hits, probes, time spent and saved, and late OOMs by node."""
-    from hpo_batch.store.queries.stats import NODE_FIELDS
-
-    opened = open_store(store)
+    opened = Store(store)
     labels = {"study": study, "host": host, "user": user, "version": version}
     total = opened.stats(**labels, since=since, until=until)
     if output_format is Format.JSON:
@@ -165,27 +182,49 @@ def stats(
         output.say("")
         output.print_table(total.nodes, _NODE_COLUMNS)
     if not total.nodes:
-        output.hint(why_nothing(opened, labels, "Nothing matches."))
+        output.hint(explain_no_match(opened.database, "Nothing matches.", labels))
 
 
-def why_nothing(
-    store: "Store", labels: Mapping[str, str | None], lead: str, params: Sequence[str] = ()
-) -> str:
-    from hpo_batch.store.queries.lookup import explain_no_match
-
-    return explain_no_match(
-        store.database, [*labels.items(), *(("parameter", name) for name in params)], lead
-    )
+def _flat(one: AttrDict) -> Iterator[dict[str, Any]]:
+    model = {field: one[field] for field in _MODEL_FIELDS}
+    yield from (model | seen | {"basis": "measured" if seen.exact else "hint"} for seen in one.observations)
+    yield from (model | point | {"basis": "estimated", "mode": "train"} for point in one.curve)
 
 
-def _mark(result: Record) -> str:
-    return "!" if result.late_oom_batch else "*" if result.bound == "kernel" else ""
+def _print_model(one: AttrDict, *, gap: bool) -> None:
+    output.heading(f"{formatting.title(one)} on {formatting.device_in_words(one)}", gap=gap)
+    output.print_fields({"signature": one.signature, **formatting.model_in_words(one)})
+    for result in one.results:
+        output.heading(f"Limit under a budget of {format_bytes(result.budget_bytes)}", gap=True)
+        output.print_fields(formatting.result_in_words(result, one))
+    if one.observations:
+        output.heading("Observations (measured)", gap=True)
+        output.print_table(one.observations, _OBSERVATION_COLUMNS)
+        notes = dict.fromkeys((seen.batch_size, seen.message) for seen in one.observations if seen.message)
+        if notes:
+            output.print_fields({f"at {size}": message for size, message in notes})
+    if one.curve:
+        output.heading("Curve (estimated)", gap=True)
+        output.print_table(_thinned(one), _CURVE_COLUMNS)
 
 
-SIGNATURE_COLUMN: Column[Record] = Column(
+def _thinned(one: AttrDict) -> list[AttrDict]:
+    """Powers of two, up to the second one above what was tried."""
+    reach = 4 * max((seen.batch_size for seen in one.observations), default=32)
+    points = [point for point in one.curve if point.batch_size.bit_count() == 1 and point.batch_size <= reach]
+    return points[-_CURVE_ROWS:]
+
+
+def _mark(result: AttrDict) -> str:
+    if result.late_oom_batch:
+        return "!"
+    return "*" if result.bound == "kernel" else ""
+
+
+SIGNATURE_COLUMN: Column[AttrDict] = Column(
     "signature", lambda row: row.signature[: formatting.SHORT_SIGNATURE], is_figure=True
 )
-_RESULT_COLUMNS: list[Column[Record]] = [
+_RESULT_COLUMNS: list[Column[AttrDict]] = [
     Column("model", formatting.title),
     SIGNATURE_COLUMN,
     Column("device", lambda row: formatting.short_device(row.device)),
@@ -195,20 +234,33 @@ _RESULT_COLUMNS: list[Column[Record]] = [
     Column("when", lambda row: formatting.local_time(row.created_at), is_figure=True, from_width=110),
     Column("study", formatting.trial_in_words, from_width=140),
 ]
-_CARD_COLUMNS: list[Column[Record]] = [
-    Column("card", lambda card: formatting.short_device(card.device)),
+_GPU_COLUMNS: list[Column[AttrDict]] = [
+    Column("GPU", lambda gpu: formatting.short_device(gpu.device)),
     Column("memory", formatting.capacity_in_words, is_figure=True),
-    Column("peak", formatting.card_peak_in_words, is_figure=True),
+    Column("peak", formatting.gpu_peak_in_words, is_figure=True),
     Column("basis", formatting.basis_in_words),
 ]
-_NODE_COLUMNS: list[Column[Record]] = [
+_NODE_COLUMNS: list[Column[AttrDict]] = [
     Column("node", lambda node: node.host),
     Column("probes", lambda node: node.probes, is_figure=True),
     Column("hits", lambda node: node.hits, is_figure=True),
     Column("spent", lambda node: formatting.duration(node.seconds_spent), is_figure=True),
     Column("saved", lambda node: formatting.duration(node.seconds_saved), is_figure=True),
     Column("late OOMs", lambda node: node.late_ooms, is_figure=True),
-    Column(
-        "the last", lambda node: node.last_late_oom_at and formatting.local_time(node.last_late_oom_at), True
-    ),
+    Column("the last", lambda node: formatting.local_time(node.last_late_oom_at), is_figure=True),
+]
+_OBSERVATION_COLUMNS: list[Column[AttrDict]] = [
+    Column("mode", lambda seen: seen.mode),
+    Column("batch", lambda seen: seen.batch_size, is_figure=True),
+    Column("outcome", formatting.outcome_in_words),
+    Column("peak", formatting.peak_in_words, is_figure=True),
+    Column("allowed", lambda seen: format_bytes(seen.allowed_bytes), is_figure=True),
+    Column("node", lambda seen: seen.host),
+    Column("date", lambda seen: formatting.local_time(seen.created_at).split()[0], is_figure=True),
+    Column("user", lambda seen: seen.user, from_width=100),
+    Column("study", formatting.trial_in_words, from_width=120),
+]
+_CURVE_COLUMNS: list[Column[AttrDict]] = [
+    Column("batch", lambda point: point.batch_size, is_figure=True),
+    Column("memory", lambda point: f"~{format_bytes(point.estimated_bytes)}", is_figure=True),
 ]
