@@ -12,9 +12,8 @@ from hpo_batch.errors import Error
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.tracer import headline, no_collections
 from hpo_batch.worker.payload import Payload
-from hpo_batch.workload.accumulation import require_splittable
+from hpo_batch.workload.accumulation import require_splittable, split_difference
 from hpo_batch.workload.batches import BatchSource, ShortBatch
-from hpo_batch.workload.equivalence import split_difference
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.loop import Task, TrainingLoop, build_model
 from hpo_batch.workload.rng import seed_generators

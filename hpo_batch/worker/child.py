@@ -24,7 +24,7 @@ from hpo_batch.workload.batches import ShortBatch
 
 
 class ForkedTooLate(Exception):
-    """An import started CUDA in the helper, so its children cannot use it."""
+    """An import started CUDA in the fork server, so its children cannot use it."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     inherited = set(sys.modules)
     program, payload = pickle.load(requests)
     program.adopt()
-    importlib.invalidate_caches()  # the helper's view of the folders may be hours old
+    importlib.invalidate_caches()  # the fork server's view of the folders may be hours old
     while True:
         try:
             function, arguments = pickle.load(requests)

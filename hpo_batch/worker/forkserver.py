@@ -1,7 +1,7 @@
-"""The helper process. It imports torch once, never runs a step or touches CUDA, and forks a child per job.
+"""The fork server. It imports torch once, never runs a step or touches CUDA, and forks a child per job.
 
-A job arrives as two sockets. The child talks over the first. The second is its lifeline: when the caller
-closes it, or dies, the child is killed, and when the child ends, its exit code is written there.
+A job arrives as two sockets. The child talks over the first. The second is for its status: when the
+child ends, its exit code is written there, and when the caller closes it, or dies, the child is killed.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from contextlib import suppress
 from hpo_batch.worker import child
 
 # What a first traced step and a first real step import.
-_WARM = [
+_PRELOADED = [
     "torch._dynamo",
     "torch.fx.experimental.symbolic_shapes",
     "hpo_batch.probe.attempt",
@@ -35,44 +35,44 @@ def main(control_fd: int, caller_pid: int) -> None:
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno())
-    _import(_WARM)
-    lifelines: dict[socket.socket, int] = {}
+    _import(_PRELOADED)
+    watched: dict[socket.socket, int] = {}
     try:
         while os.getppid() == caller_pid:
-            for ready in select.select([control, woken, *lifelines], [], [], 0.2)[0]:
+            for ready in select.select([control, woken, *watched], [], [], 0.2)[0]:
                 if ready is woken:
                     woken.recv(4096)
                 elif ready is not control:
-                    _end(ready, lifelines.pop(ready))
-                elif not _start(control, lifelines, [control, woken, waker]):
+                    _end(ready, watched.pop(ready))
+                elif not _start(control, watched, [control, woken, waker]):
                     return
-            for lifeline, pid in list(lifelines.items()):
+            for status, pid in list(watched.items()):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                    _end(lifeline, lifelines.pop(lifeline))
+                    _end(status, watched.pop(status))
     finally:
-        for lifeline, pid in lifelines.items():
-            _end(lifeline, pid)
+        for status, pid in watched.items():
+            _end(status, pid)
         os._exit(0)
 
 
-def _start(control: socket.socket, lifelines: dict[socket.socket, int], ours: list[socket.socket]) -> bool:
+def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list[socket.socket]) -> bool:
     request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 2)
     if not request:
         return False
-    channel, lifeline = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    channel, status = (socket.socket(fileno=descriptor) for descriptor in descriptors)
     _import(json.loads(request))
     if pid := os.fork():
         channel.close()
-        lifelines[lifeline] = pid
+        watched[status] = pid
         with suppress(OSError):
-            lifeline.sendall(b"+")
+            status.sendall(b"+")
         return True
     try:
         os.setsid()  # so that what the step starts ends with it
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for inherited in (*ours, lifeline, *lifelines):
+        for inherited in (*ours, status, *watched):
             inherited.close()
         channel.set_inheritable(False)
         child.serve(channel.makefile("rb"), channel.makefile("wb"))
@@ -82,19 +82,21 @@ def _start(control: socket.socket, lifelines: dict[socket.socket, int], ours: li
         os._exit(1)
 
 
-def _end(lifeline: socket.socket, pid: int) -> None:
+def _end(status: socket.socket, pid: int) -> None:
     """The child is not yet reaped here, so its id cannot be another process's."""
     for kill in (os.killpg, os.kill):
         with suppress(OSError):
             kill(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with lifeline, suppress(OSError):
-        lifeline.sendall(str(code).encode())
+    with status, suppress(OSError):
+        status.sendall(str(code).encode())
 
 
 def _import(names: list[str]) -> None:
     if missing := [name for name in names if name not in sys.modules]:
         for name in missing:
-            with suppress(Exception):  # the child imports it again, and reports the error
+            try:
                 importlib.import_module(name)
+            except Exception:  # a child that needs it imports it again, and raises
+                traceback.print_exc()
         gc.freeze()  # a collection in a child would copy every page

@@ -1,4 +1,4 @@
-"""Start a worker process: forked from the helper on Linux, else spawned."""
+"""Start a worker process: forked from the fork server on Linux, else spawned."""
 
 import atexit
 import json
@@ -13,7 +13,7 @@ from typing import IO, Any, Protocol
 from hpo_batch.errors import WorkerNotStarted
 from hpo_batch.worker.scratch import scratch_log
 
-# Libraries read these when they are imported, so a change needs a new helper.
+# Libraries read these when they are imported, so a change needs a new fork server.
 _READ_AT_IMPORT = (
     "PYTORCH_",
     "TORCH",
@@ -33,6 +33,8 @@ _MOST_MODULES = 1000  # their names must fit in one request
 
 
 class Process(Protocol):
+    """A worker, with the pipes to it."""
+
     requests: IO[bytes]
     replies: IO[bytes]
 
@@ -62,43 +64,43 @@ class Spawned:
 class Forked:
     def __init__(self, frameworks: list[str]) -> None:
         self._channel, child_channel = socket.socketpair()
-        self._lifeline, child_lifeline = socket.socketpair()
+        self._status, child_status = socket.socketpair()
         self._channel.settimeout(None)
-        self._lifeline.settimeout(_START_SECONDS)
+        self._status.settimeout(_START_SECONDS)
         self.requests: IO[bytes] = self._channel.makefile("wb")
         self.replies: IO[bytes] = self._channel.makefile("rb")
         try:
-            with child_channel, child_lifeline:
-                helper = _helper.request(frameworks, [child_channel.fileno(), child_lifeline.fileno()])
+            with child_channel, child_status:
+                server = _servers.request(frameworks, [child_channel.fileno(), child_status.fileno()])
             with suppress(OSError):
-                if self._lifeline.recv(1):
+                if self._status.recv(1):
                     return
-            helper.process.kill()  # so that the next request starts another
-            helper.process.wait()
-            raise WorkerNotStarted(f"The probe's helper process did not start a worker.\n{helper.log_tail()}")
+            server.process.kill()  # so that the next request starts another
+            server.process.wait()
+            raise WorkerNotStarted(f"The probe's fork server did not start a worker.\n{server.log_tail()}")
         except BaseException:
             self.kill()
-            _close(self.requests, self.replies, self._channel, self._lifeline)
+            _close(self.requests, self.replies, self._channel, self._status)
             raise
 
     def kill(self) -> None:
         # A shutdown, unlike a close, is seen even if a forked data loader holds a copy of the socket.
         with suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._status.shutdown(socket.SHUT_WR)
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
 
     def finish(self) -> int | None:
         try:
             self.kill()
-            return int(self._lifeline.recv(16))
+            return int(self._status.recv(16))
         except (OSError, ValueError):
             return None
         finally:
-            _close(self.requests, self.replies, self._channel, self._lifeline)
+            _close(self.requests, self.replies, self._channel, self._status)
 
 
-class _HelperProcess:
+class _ForkServer:
     def __init__(self) -> None:
         self.settings = _import_settings()
         self._files = ExitStack()
@@ -118,43 +120,43 @@ class _HelperProcess:
         _close(self.control, self._files)
 
 
-class _Helper:
-    """This process's helper, started on first use and again if it dies."""
+class _ForkServers:
+    """This process's fork server, started on first use and again if it dies."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._started: list[_HelperProcess] = []
+        self._started: list[_ForkServer] = []
 
-    def start(self) -> _HelperProcess:
+    def start(self) -> _ForkServer:
         with self._lock:
             settings = _import_settings()
-            for helper in self._started:
-                if helper.settings == settings and helper.process.poll() is None:
-                    return helper
+            for server in self._started:
+                if server.settings == settings and server.process.poll() is None:
+                    return server
             # The one before stays, since another thread may have a job in it.
             while len(self._started) > 1:
                 self._started.pop(0).stop()
-            self._started.append(_HelperProcess())
+            self._started.append(_ForkServer())
             return self._started[-1]
 
-    def request(self, frameworks: list[str], descriptors: list[int]) -> _HelperProcess:
-        helper = self.start()
-        with suppress(OSError):  # a helper that has died shows as a closed lifeline
-            socket.send_fds(helper.control, [json.dumps(frameworks).encode()], descriptors)
-        return helper
+    def request(self, frameworks: list[str], descriptors: list[int]) -> _ForkServer:
+        server = self.start()
+        with suppress(OSError):  # a server that has died shows as a closed status socket
+            socket.send_fds(server.control, [json.dumps(frameworks).encode()], descriptors)
+        return server
 
     def stop(self) -> None:
         while self._started:
             self._started.pop().stop()
 
 
-_helper = _Helper()
-atexit.register(_helper.stop)
+_servers = _ForkServers()
+atexit.register(_servers.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helper.forget)
+    os.register_at_fork(after_in_child=_servers.forget)
 _can_fork = sys.platform == "linux"
 _imported_by_workers: list[str] = []
 
@@ -165,19 +167,19 @@ def launch(frameworks: list[str], log: IO[bytes]) -> Process:
     frameworks = [*frameworks, *_imported_by_workers][:_MOST_MODULES]
     try:
         return Forked(frameworks)
-    except WorkerNotStarted:  # the helper may have been killed a moment ago
+    except WorkerNotStarted:  # the fork server may have been killed a moment ago
         return Forked(frameworks)
 
 
 def import_ahead(names: list[str]) -> None:
-    """Have the helper import what a worker had to, so that the next one need not."""
+    """Have the fork server import what a worker had to, so that the next one need not."""
     _imported_by_workers.extend(set(names).difference(_imported_by_workers))
 
 
 def warm_up() -> None:
-    """Let the helper import torch while the caller reads its data."""
+    """Let the fork server import torch while the caller reads its data."""
     if _can_fork:
-        _helper.start()
+        _servers.start()
 
 
 def stop_forking() -> bool:

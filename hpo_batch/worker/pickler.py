@@ -58,6 +58,8 @@ def is_plain(value: object) -> bool:
 
 
 class Unsendable(Exception):
+    """An object cannot be pickled. The message gives the user's name for it."""
+
     def __init__(self, culprit: object, functions: Iterable[FunctionType]) -> None:
         self.culprit = culprit
         self._functions = list(functions)
@@ -76,8 +78,10 @@ class Unsendable(Exception):
 
 
 class StepPickler(cloudpickle.Pickler):
-    """Args:
-    shared: For a copy within this process: the objects that are not copied, by id. Else None.
+    """A cloudpickle pickler that writes tensors as views of the storages in `table`.
+
+    Args:
+        shared: For a copy within this process: the objects that are not copied, by id. Else None.
     """
 
     def __init__(self, table: StorageTable, shared: dict[int, object] | None) -> None:
@@ -167,7 +171,7 @@ def _tensor(*_: object) -> None:
 
 
 def _shared(_: int) -> None:
-    """Likewise."""
+    """A name in the pickle, for which the unpickler puts the lookup of shared objects."""
 
 
 def _restore_extras(tensor: torch.Tensor, extras: tuple[dict[str, Any], list[Any], list[Any]]) -> None:

@@ -27,10 +27,12 @@ _inline = threading.RLock()
 
 
 class TimedOut(WorkerLost):
-    pass
+    """The worker gave no reply in time, and was killed."""
 
 
 class InlineRunner:
+    """Runs calls in this process, on a copy of the workload."""
+
     def __init__(self, payload: Payload) -> None:
         self._payload = payload
         # The copy shares the user's classes and modules, whose caches would keep our fake tensors.
@@ -58,7 +60,7 @@ class InlineRunner:
 
 
 class ProcessRunner:
-    """Its worker starts with the first call, and lasts until `close`."""
+    """Runs calls in a worker, which starts with the first call, and lasts until `close`."""
 
     def __init__(self, payload: Payload, timeout_s: float) -> None:
         self._payload, self._timeout_s = payload, timeout_s
@@ -133,8 +135,10 @@ def _clear_if_filled(misses: dict[Any, int]) -> None:
 
 def _ending(code: int | None) -> str:
     if code is None:
-        return "was lost with its helper process"
+        return "was lost with its fork server"
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}" + ", as happens when the host runs out of memory," * (name == "SIGKILL")
+    if name == "SIGKILL":
+        return "was killed by SIGKILL, as happens when the host runs out of memory,"
+    return f"was killed by {name}"

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-# The helper imports these once, for all of its children. None of them starts CUDA or threads on import.
+# The fork server imports these once, for all of its children. None of them starts CUDA or threads on import.
 _FRAMEWORKS = {
     *("accelerate", "datasets", "diffusers", "einops", "lightning", "peft", "pytorch_lightning", "timm"),
     *("torch", "torch_geometric", "torchaudio", "torchmetrics", "torchvision", "transformers"),
@@ -23,7 +23,7 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class UserCode:
-    """Told of every function, class and module that is pickled."""
+    """The user's modules and classes that a pickle refers to, and the names that their code uses."""
 
     def __init__(self) -> None:
         self.frameworks: set[str] = set()

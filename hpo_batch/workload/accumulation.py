@@ -1,4 +1,4 @@
-"""Cut a batch into chunks whose gradients add up to the whole batch's."""
+"""Gradient accumulation: cut a batch into chunks (micro-batches), and check that they train as it does."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,13 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.workload.containers import children_of, map_tensors, rebuild
+from hpo_batch.workload.containers import copy_to, map_leaves, map_tensors, parts_of
+from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.workload import Workload
 
-_CURE = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
+_FIX = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
+# The relative distance between two gradients that rounding alone explains.
+_TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3}
+_HALF_PRECISION_TOLERANCE = 5e-2
+_TIMES_THE_NOISE = 4  # a random loss differs from itself, and only a distance well beyond that counts
 
 
 def chunk_size(batch_size: int, most: int, fewest: int = 1) -> int | None:
@@ -43,20 +50,20 @@ def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:
     if count <= most:
         return [batch]
     bounds = np.cumsum([0, *chunk_sizes(count, most)]).tolist()
-    return [_slice(batch, count, slice(*pair), top=True) for pair in pairwise(bounds)]
+    return [_slice(batch, count, slice(*pair)) for pair in pairwise(bounds)]
 
 
 def leading_chunk(work: Workload, batch: Any, size: int) -> Any:
     if work.split:
         return next(iter(work.split(batch, size)))
-    return _slice(batch, sample_count(batch), slice(size), top=True)
+    return _slice(batch, sample_count(batch), slice(size))
 
 
 def require_splittable(work: Workload, batch: Any, batch_size: int) -> None:
     """Refuse a batch whose first axis is not its samples: time-major, or a graph."""
     if not work.split and (count := sample_count(batch)) != batch_size:
         raise InvalidWorkload(
-            f"A batch of {batch_size} cannot be split: its first axis has length {count}. {_CURE}"
+            f"A batch of {batch_size} cannot be split: its first axis has length {count}. {_FIX}"
         )
     leading_chunk(work, batch, 1)
 
@@ -65,7 +72,7 @@ def sample_count(batch: Any) -> int:
     count = _first_length(batch)
     if count is None:
         raise InvalidWorkload(
-            f"A batch of type {type(batch).__name__} cannot be split: it has no tensor. {_CURE}"
+            f"A batch of type {type(batch).__name__} cannot be split: it has no tensor. {_FIX}"
         )
     return count
 
@@ -123,30 +130,81 @@ def backward_in_chunks(
     return torch.stack(losses).sum(0)
 
 
-def _first_length(part: Any) -> int | None:
-    if isinstance(part, PackedSequence):
-        return int(part.batch_sizes.numpy()[0])
-    if isinstance(part, torch.Tensor | np.ndarray):
-        return part.shape[0] if part.ndim else None
-    if isinstance(part, list | tuple) and part and all(isinstance(item, str) for item in part):
-        return len(part)
-    lengths = (_first_length(child) for child in children_of(part).values())
-    return next((length for length in lengths if length is not None), None)
+def split_difference(work: Workload, model: nn.Module, batch: Any, size: int, device: torch.device) -> str:
+    """Why chunks of `size` are not the same training as `batch` whole; empty if they are. Spoils `model`."""
+    if norms := [norm for norm in batch_norms(model) if norm.training]:
+        return f"{type(norms[0]).__name__} takes its statistics from each chunk, not from the whole batch"
+    batch = copy_to(batch, device)
+
+    def gradient(chunks: list[Any], seed: int) -> list[torch.Tensor]:
+        seed_generators(seed)
+        model.zero_grad()
+        shares = shares_of(work, chunks)
+        backward_in_chunks(work, model, chunks, shares, device)
+        found = (torch.zeros(()) if p.grad is None else p.grad for p in model.parameters())
+        return [tensor.to_dense().cpu() for tensor in found]
+
+    _switch_dropout_off(model)
+    whole = gradient([batch], seed=0)
+    noise = _distance(whole, gradient([batch], seed=1))
+    if noise:  # functional dropout, which follows the mode, or noise that is part of the loss
+        model.eval()
+        for recurrent in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+            recurrent.train()  # cuDNN has no backward pass in eval mode
+        whole = gradient([batch], seed=0)
+        noise = _distance(whole, gradient([batch], seed=1))
+    error = _distance(whole, gradient(split_batch(work, batch, size), seed=0))
+    dtype = work.autocast or next(model.parameters()).dtype
+    if not error > max(_TOLERANCE.get(dtype, _HALF_PRECISION_TOLERANCE), _TIMES_THE_NOISE * noise):
+        return ""
+    return (
+        f"its gradients differ from the whole batch's by {error:.1%}. The loss is no mean over samples: it "
+        "may be a sum, contrastive, the log of a mean, or a mean over tokens with no weight="
+    )
 
 
-def _slice(part: Any, count: int, rows: slice, top: bool = False) -> Any:
-    if isinstance(part, PackedSequence):
-        return pack_sequence(unpack_sequence(part)[rows], enforce_sorted=part.sorted_indices is None)
-    if isinstance(part, torch.Tensor | np.ndarray):
-        if not part.ndim or part.shape[0] == 1:
-            return part
-        if part.shape[0] != count:
-            raise InvalidWorkload(
-                f"A batch of {count} cannot be split: it holds shape {tuple(part.shape)}. {_CURE}"
-            )
-        return part[rows]
-    if type(part) in (list, tuple) and len(part) == count:
+def _switch_dropout_off(model: nn.Module) -> None:
+    for module in model.modules():
+        if "Dropout" in type(module).__name__:
+            module.eval()
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0
+
+
+def _distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
+    apart = sum(float((a - b).abs().double().square().sum()) for a, b in zip(first, second, strict=True))
+    length = sum(float(a.abs().double().square().sum()) for a in first)
+    return float((apart / length) ** 0.5) if length else 0.0
+
+
+def _first_length(batch: Any) -> int | None:
+    for _, part in parts_of(batch):
+        if isinstance(part, PackedSequence):
+            return int(part.batch_sizes.numpy()[0])
+        if isinstance(part, torch.Tensor | np.ndarray) and part.ndim:
+            return int(part.shape[0])
+        if isinstance(part, list | tuple) and part and all(isinstance(item, str) for item in part):
+            return len(part)
+    return None
+
+
+def _slice(batch: Any, count: int, rows: slice) -> Any:
+    def has_rows(part: Any) -> bool:
+        if type(part) not in (list, tuple) or len(part) != count:
+            return isinstance(part, PackedSequence | torch.Tensor | np.ndarray)
         is_fields = all(_first_length(item) == count for item in part)
-        if not is_fields and (not top or isinstance(part[0], str)):
-            return part[rows]
-    return rebuild(part, lambda child: _slice(child, count, rows))
+        return not is_fields and (part is not batch or isinstance(part[0], str))
+
+    def rows_of(part: Any) -> Any:
+        if isinstance(part, PackedSequence):
+            return pack_sequence(unpack_sequence(part)[rows], enforce_sorted=part.sorted_indices is None)
+        if isinstance(part, torch.Tensor | np.ndarray):
+            if not part.ndim or part.shape[0] == 1:
+                return part
+            if part.shape[0] != count:
+                raise InvalidWorkload(
+                    f"A batch of {count} cannot be split: it holds shape {tuple(part.shape)}. {_FIX}"
+                )
+        return part[rows]
+
+    return map_leaves(batch, rows_of, has_rows)

@@ -3,26 +3,25 @@
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.workload.containers import copy_sample, shapes_of
-from hpo_batch.workload.ranking import Shapes, element_count
+from hpo_batch.workload.containers import Shapes, copy_sample, shapes_of
+from hpo_batch.workload.ranking import element_count
 from hpo_batch.workload.rng import host_generators, states_of
 from hpo_batch.workload.scan import Collate, reading, scan
 from hpo_batch.workload.state import preserve_state
-from hpo_batch.workload.workload import is_dataset
 
 _DRAWS = 24
 _SIZE_THAT_TELLS_ORDERS_APART = 12
 
-Order = list[tuple[int, list[Any]]]  # for each tier, heaviest first: its count, and samples that stand for it
+Tiers = list[tuple[int, list[Any]]]  # heaviest first: each tier's count, and samples that stand for it
 
 
 class ShortBatch(Exception):
@@ -72,7 +71,7 @@ class BatchSource(ABC):
 class DatasetSource(BatchSource):
     """Collates a data set's heaviest samples."""
 
-    orders: list[Order]
+    orders: list[Tiers]
     lightest: list[Any]  # one sample, or none if all are of one size
     collate: Collate
 
@@ -93,7 +92,7 @@ class DatasetSource(BatchSource):
         return [*(partial(self._collated, order, []) for order in self._distinct_orders), *padded]
 
     @cached_property
-    def _distinct_orders(self) -> list[Order]:
+    def _distinct_orders(self) -> list[Tiers]:
         """Where the collate function pads, all orders give the same shapes."""
         if len(self.orders) == 1:
             return self.orders
@@ -101,12 +100,12 @@ class DatasetSource(BatchSource):
         shapes = [shapes_of(batch) for batch in batches]
         return [order for index, order in enumerate(self.orders) if shapes[index] not in shapes[:index]]
 
-    def _collated(self, order: Order, last: list[Any], size: int) -> Any:
+    def _collated(self, order: Tiers, last: list[Any], size: int) -> Any:
         samples = [*itertools.islice(self._samples(order), size - len(last)), *last]
         # The user's collate function may change its samples, and ours are used again.
         return self.collate(samples if self.collate is default_collate else list(map(copy_sample, samples)))
 
-    def _samples(self, order: Order) -> Iterator[Any]:
+    def _samples(self, order: Tiers) -> Iterator[Any]:
         is_whole = sum(count for count, _ in order) == self.length
         while True:  # a batch beyond the data set repeats it
             for count, samples in order:
@@ -148,6 +147,32 @@ class FunctionSource(BatchSource):
         ]
         if counts and max(counts) < size:
             raise ShortBatch(max(counts))
+
+
+def is_data_object(data: object, name: str = "data") -> bool:
+    """Whether `data` is a loader or a data set. One that cannot give batches of a chosen size is refused."""
+    if isinstance(data, DataLoader) and data.batch_sampler is None:
+        raise InvalidWorkload(
+            f"{name} is a DataLoader with batch_size=None, so we cannot choose its batch size. "
+            "Pass a function batch_size -> batch."
+        )
+    if _is_inputs_and_targets(data):
+        raise InvalidWorkload(
+            f"{name} is a tuple of whole arrays. Wrap them: TensorDataset(inputs, targets)."
+        )
+    return isinstance(data, DataLoader) or is_dataset(data)
+
+
+def is_dataset(data: object) -> bool:
+    if isinstance(data, torch.Tensor | Mapping | str | bytes | type):
+        return False
+    return isinstance(data, IterableDataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+def _is_inputs_and_targets(data: object) -> bool:
+    if not isinstance(data, tuple) or not 1 < len(data) <= 4:
+        return False
+    return len({tuple(getattr(part, "shape", ())[:1]) or index for index, part in enumerate(data)}) == 1
 
 
 def batch_source(data: Any) -> BatchSource:

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpo_batch.units import MIB
-from hpo_batch.workload.containers import copy_sample
+from hpo_batch.workload.containers import Shapes, copy_sample
 
-Shapes = dict[str, tuple[int, ...]]
-
-_LOG_TIER_WIDTH = math.log(1.03)
+_LOG_TIER_WIDTH = math.log(1.03)  # a tier overstates its samples by at most 3%
 _MOST_TIERS = 128
 _MOST_PARTS_RANKED = 3
 _MOST_PEERS = 1024
@@ -30,6 +28,8 @@ class Tier:
 
 
 class Ranking:
+    """The heaviest samples so far, the longest of each axis, and the lightest."""
+
     def __init__(self) -> None:
         self.seen = 0
         self.is_uniform = True

@@ -27,7 +27,7 @@ def host_generators(*roots: object) -> list[Any]:
 
 
 def states_of(generators: list[Any]) -> bytes:
-    """In a form that compares."""
+    """The generators' states, in a form that compares."""
     states = [_accessors(generator)[0]() for generator in generators]
     return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
 
@@ -35,10 +35,10 @@ def states_of(generators: list[Any]) -> bytes:
 @contextmanager
 def preserve_rng_state(*roots: object) -> Iterator[None]:
     """Put the global generators back as they were, and those that the roots can reach."""
-    cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     own = [item for item in reachable(*roots) if isinstance(item, torch.Generator)]
     with ExitStack() as stack:
-        for generator in (torch.default_generator, *cards, *own, *host_generators(*roots)):
+        for generator in (torch.default_generator, *gpus, *own, *host_generators(*roots)):
             read, write = _accessors(generator)
             stack.callback(write, read())
         yield
@@ -46,12 +46,10 @@ def preserve_rng_state(*roots: object) -> Iterator[None]:
 
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if isinstance(generator, np.random.Generator):
-        return partial(getattr, generator.bit_generator, "state"), partial(
-            setattr, generator.bit_generator, "state"
-        )
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
     if hasattr(generator, "getstate"):
         return generator.getstate, generator.setstate
-    is_torch = isinstance(generator, torch.Generator)
-    return generator.get_state if is_torch else partial(
-        generator.get_state, legacy=False
-    ), generator.set_state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state, generator.set_state
+    return partial(generator.get_state, legacy=False), generator.set_state

@@ -1,6 +1,7 @@
 """Find a data set's heaviest samples, once for all trials."""
 
 import itertools
+import logging
 import math
 import threading
 import time
@@ -8,15 +9,15 @@ import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from hpo_batch.errors import Error, InvalidWorkload, WorkloadError, warn
-from hpo_batch.workload.containers import copy_sample, shapes_of
-from hpo_batch.workload.ranking import Ranking, Shapes, Tier
+from hpo_batch.workload.containers import Shapes, copy_sample, shapes_of
+from hpo_batch.workload.ranking import Ranking, Tier
 from hpo_batch.workload.references import reachable
 from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.state import preserve_state
@@ -25,8 +26,10 @@ MOST_SAMPLES = 200_000
 SECONDS_WHILE_UNIFORM = 20.0
 SECONDS_WHEN_UNEVEN = 120.0
 _SAMPLES_OF_TENSORS = 256
-_WITNESSES = 8
+_SPOT_CHECKS = 8
 _REMEMBERED_SCANS = 8
+
+logger = logging.getLogger(__name__)
 
 Collate = Callable[[list[Any]], Any]
 
@@ -37,7 +40,7 @@ class Scan:
     records: int  # how many samples lead each order, as the longest of some axis
     lightest: Tier | None  # None when all samples are of one size
     length: int | None  # None for a stream that did not end
-    witnesses: dict[int, Shapes]  # read again before the scan is reused, in case the data set has changed
+    spot_checks: dict[int, Shapes]  # read again before the scan is reused, in case the data set has changed
     settings: object
 
 
@@ -77,7 +80,7 @@ def _read(dataset: Any, collate: Collate, settings: object) -> Scan:
     has_one_size = _is_tensors(dataset) and collate is default_collate
     most = _SAMPLES_OF_TENSORS if has_one_size else MOST_SAMPLES
     ranking, started = Ranking(), time.monotonic()
-    witnesses: dict[int, Shapes] = {}
+    spot_checks: dict[int, Shapes] = {}
     for position, sample in _samples(dataset, _spread(length or 0)):
         seconds = SECONDS_WHILE_UNIFORM if ranking.is_uniform else SECONDS_WHEN_UNEVEN
         if ranking.seen >= most or (ranking.seen and time.monotonic() - started > seconds):
@@ -86,24 +89,24 @@ def _read(dataset: Any, collate: Collate, settings: object) -> Scan:
             break
         shapes = _measure(sample, collate)
         ranking.add(position, sample, shapes)
-        if len(witnesses) < _WITNESSES:
-            witnesses[position] = shapes
+        if len(spot_checks) < _SPOT_CHECKS:
+            spot_checks[position] = shapes
     else:
         length = ranking.seen
     if not ranking.seen:
         raise InvalidWorkload("data is empty: it has no samples to make a batch from.")
     orders = ranking.orders(scale=(length or MOST_SAMPLES * ranking.seen) / ranking.seen)
     if not is_stream:
-        witnesses |= {tier.position: tier.shapes for tier in orders[0][:_WITNESSES]}
-    return Scan(orders, len(ranking.records()), ranking.lightest(), length, witnesses, settings)
+        spot_checks |= {tier.position: tier.shapes for tier in orders[0][:_SPOT_CHECKS]}
+    return Scan(orders, len(ranking.records()), ranking.lightest(), length, spot_checks, settings)
 
 
 def _has_changed(found: Scan, dataset: Any, collate: Collate) -> bool:
     if _settings(dataset, collate) != found.settings:
         return True
     with preserve_state(dataset, collate):
-        samples = itertools.islice(_samples(dataset, found.witnesses), len(found.witnesses))
-        return {position: _measure(sample, collate) for position, sample in samples} != found.witnesses
+        samples = itertools.islice(_samples(dataset, found.spot_checks), len(found.spot_checks))
+        return {position: _measure(sample, collate) for position, sample in samples} != found.spot_checks
 
 
 def _settings(dataset: Any, collate: Collate) -> object:
@@ -140,8 +143,10 @@ def _measure(sample: Any, collate: Collate) -> Shapes:
     shapes = shapes_of(sample, "sample")
     if collate is not default_collate:
         # A collate function that tokenizes, trims or looks up decides the size. It may refuse a batch of one.
-        with suppress(Exception):
+        try:
             shapes |= shapes_of(collate([copy_sample(sample)]), "collated")
+        except Exception as error:
+            logger.debug("The collate function refuses a batch of one: %r", error)
     return shapes
 
 

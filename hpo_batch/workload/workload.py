@@ -1,16 +1,16 @@
 """The description of one training step."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, IterableDataset
 
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.workload.batches import is_data_object
 
 _DISTRIBUTED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
 
@@ -58,7 +58,8 @@ class Workload:
             refuse_distributed(self.model)
         else:
             _require_function("model", self.model, "", "an nn.Module or ")
-        self._check_data()
+        if not is_data_object(self.data):
+            _require_function("data", self.data, "batch_size", "a DataLoader, a Dataset or ")
         self._check_functions()
         self._check_optimizer()
         if self.autocast not in (None, torch.float16, torch.bfloat16):
@@ -71,20 +72,6 @@ class Workload:
     def __repr__(self) -> str:
         model = getattr(self.model, "__name__", type(self.model).__name__)
         return f"Workload({model}, name={self.name!r})"
-
-    def _check_data(self) -> None:
-        if isinstance(self.data, DataLoader):
-            if self.data.batch_sampler is None:
-                raise InvalidWorkload(
-                    "data is a DataLoader with batch_size=None, so we cannot choose its batch size. "
-                    "Pass a function batch_size -> batch."
-                )
-        elif _is_inputs_and_targets(self.data):
-            raise InvalidWorkload(
-                "data is a tuple of whole arrays. Wrap them: TensorDataset(inputs, targets)."
-            )
-        elif not is_dataset(self.data):
-            _require_function("data", self.data, "batch_size", "a DataLoader, a Dataset or ")
 
     def _check_functions(self) -> None:
         if (self.loss is None) == (self.step is None):
@@ -127,18 +114,6 @@ class Workload:
                 raise InvalidWorkload(
                     "optimizer holds none of the model's parameters. Is it another model's?"
                 )
-
-
-def is_dataset(data: object) -> bool:
-    if isinstance(data, torch.Tensor | Mapping | str | bytes | type):
-        return False
-    return isinstance(data, IterableDataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
-
-
-def _is_inputs_and_targets(data: object) -> bool:
-    if not isinstance(data, tuple) or not 1 < len(data) <= 4:
-        return False
-    return len({tuple(getattr(part, "shape", ())[:1]) or index for index, part in enumerate(data)}) == 1
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

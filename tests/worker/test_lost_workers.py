@@ -57,8 +57,8 @@ def test_one_death_is_forgiven(tmp_path):
     assert (limit.max_batch, limit.attempts) == (8, (8, 8))
 
 
-def test_a_helper_that_was_killed_is_started_again():
-    launch._helper.start().process.kill()
+def test_a_fork_server_that_was_killed_is_started_again():
+    launch._servers.start().process.kill()
     assert hb.Prober(budget="4MiB").probe(workload(), up_to=8).max_batch == 8
 
 

@@ -64,7 +64,7 @@ def test_a_file_that_is_edited_in_mid_study_does_not_change_the_step(network):
 
 
 def test_the_folder_the_environment_and_torchs_flags_travel(tmp_path, monkeypatch):
-    probe(workload())  # the helper is up before they change
+    probe(workload())  # the fork server is up before they change
     (tmp_path / "width.txt").write_text("64")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WIDTH_FILE", "width.txt")

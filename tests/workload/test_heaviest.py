@@ -82,11 +82,11 @@ def test_one_image_with_many_labels_counts_once():
 
 def test_the_longest_of_each_part_is_in_the_batch_though_they_lie_in_different_samples():
     samples = [(torch.ones(a), torch.ones(b)) for a, b in [(20, 20)] * 50 + [(30, 1), (1, 25)]]
-    feed = batch_source(
+    source = batch_source(
         DataLoader(samples, collate_fn=lambda rows: [pad(part) for part in zip(*rows, strict=True)])
     )
-    assert [part.shape for part in feed.batch(2)] == [(2, 30), (2, 25)]
-    assert min(int(row.sum()) for row in feed.batches(8)[-1][1]) == 1
+    assert [part.shape for part in source.batch(2)] == [(2, 30), (2, 25)]
+    assert min(int(row.sum()) for row in source.batches(8)[-1][1]) == 1
 
 
 class Counted(Dataset):
@@ -127,8 +127,8 @@ def test_a_stream_that_a_scan_would_use_up_is_refused_and_left_whole():
 
 
 def test_samples_do_not_drag_their_data_set_along():
-    feed = batch_source(torch.utils.data.TensorDataset(torch.randn(100_000, 16)))
-    assert {sample[0].untyped_storage().nbytes() for sample in feed.orders[0][0][1]} == {64}
+    source = batch_source(torch.utils.data.TensorDataset(torch.randn(100_000, 16)))
+    assert {sample[0].untyped_storage().nbytes() for sample in source.orders[0][0][1]} == {64}
 
 
 @dataclass(frozen=True)
@@ -173,8 +173,8 @@ def test_a_collate_function_that_changes_its_samples_leaves_the_data_set_alone()
         return torch.tensor([row["ids"] for row in rows]), labels
 
     samples = [{"ids": [1, 2], "label": 1, "pixels": np.full(2, 255.0)} for _ in range(5)]
-    feed = batch_source(DataLoader(samples, collate_fn=collate))
-    assert [feed.batch(9)[0].shape for _ in range(2)] == [(9, 3)] * 2
+    source = batch_source(DataLoader(samples, collate_fn=collate))
+    assert [source.batch(9)[0].shape for _ in range(2)] == [(9, 3)] * 2
     assert [(row["ids"], row["label"], row["pixels"][0]) for row in samples] == [([1, 2], 1, 255)] * 5
 
 
@@ -200,10 +200,10 @@ def test_a_size_that_the_collate_function_draws_is_drawn_many_times():
     def collate(rows):
         return torch.stack(rows).repeat(1, random.choice([1, 1, 1, 8]), 1)
 
-    feed = batch_source(DataLoader([torch.ones(1, 16)] * 50, collate_fn=collate))
+    source = batch_source(DataLoader([torch.ones(1, 16)] * 50, collate_fn=collate))
     random.seed(0)
-    assert feed.draws_sizes
-    assert {batch.shape for batch in feed.batches(4)} == {(4, 8, 16)}
+    assert source.draws_sizes
+    assert {batch.shape for batch in source.batches(4)} == {(4, 8, 16)}
 
 
 def test_each_part_that_is_concatenated_gets_its_own_heaviest_batch():
@@ -228,5 +228,5 @@ def test_a_data_set_that_fetches_whole_batches():
         def __getitems__(self, rows):
             return torch.ones(len(rows), 16)
 
-    feed = batch_source(DataLoader(Table(), collate_fn=lambda batch: batch))
-    assert (feed.batch(25).shape, feed.length) == ((25, 16), 10)
+    source = batch_source(DataLoader(Table(), collate_fn=lambda batch: batch))
+    assert (source.batch(25).shape, source.length) == ((25, 16), 10)
