@@ -1,5 +1,6 @@
 """Every private API of torch that we use. `tests/test_torch_compat.py` notices when one changes."""
 
+import copy
 import os
 import sys
 import warnings
@@ -166,6 +167,11 @@ def compiled_parts(function: Any) -> tuple[Any, Any] | None:
     return cells["self"].cell_contents, function._torchdynamo_orig_callable
 
 
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` wrapped, or else the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
 def compiled_in_place(module: torch.nn.Module) -> Any:
     """The decorator that `module.compile()` applied, which pickling drops; else None."""
     compiled = vars(module).get("_compiled_call_impl")
@@ -278,6 +284,13 @@ def restore_parametrized(module: torch.nn.Module, state: dict[str, Any]) -> None
     torch.nn.utils.parametrize._inject_new_class(module)
     for name in state["_modules"]["parametrizations"]:
         torch.nn.utils.parametrize._inject_property(module, name)
+
+
+def loader_copy(loader: Any, **attributes: object) -> Any:
+    """A copy with other attributes, which a loader refuses once made, and without persistent workers."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
 
 
 def is_loader_iterator(value: object) -> bool:

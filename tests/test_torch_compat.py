@@ -98,6 +98,17 @@ def test_a_modules_tables_hooks_and_sparse_parts():
     assert [part.shape for part in _torch_compat.sparse_parts(torch.eye(3).to_sparse())] == [(2, 3), (3,)]
 
 
+def test_a_compiled_module_is_unwrapped():
+    module = nn.Linear(1, 1)
+    assert _torch_compat.uncompiled(torch.compile(module)) is _torch_compat.uncompiled(module) is module
+
+
+def test_a_copy_of_a_loader_has_its_own_attributes_and_workers():
+    loader = torch.utils.data.DataLoader(range(4), 4, num_workers=1, persistent_workers=True)
+    assert len(list(loader)) == 1
+    assert list(_torch_compat.loader_copy(loader, batch_sampler=[[3], [0]], collate_fn=list)) == [[3], [0]]
+
+
 def test_the_older_allocator_variable_wins():
     settings = {
         "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64",

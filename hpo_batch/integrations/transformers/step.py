@@ -1,4 +1,4 @@
-"""The Trainer's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
+"""The Trainer's own step, as the worker runs it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,11 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer, get_constant_schedule
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hpo_batch.device.storages import storage_bytes
-from hpo_batch.integrations import transformers_internals as internals
-from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
+from hpo_batch.integrations.base import Step, with_methods
+from hpo_batch.patching import patched
 from hpo_batch.workload.accumulation import sample_count
 from hpo_batch.workload.containers import tensors_of
 
@@ -34,8 +35,10 @@ class LabelCount:
         return labels.ne(_IGNORED_LABEL).sum()
 
 
-class Rehearsal:
-    """Args:
+class TrainerStep(Step):
+    """One update of a copy of the user's Trainer.
+
+    Args:
         is_prepared: `train` has already done its part to the model, as it has within a search.
         is_stream: The data set is iterable, so accelerate concatenates each batch into a copy.
 
@@ -48,7 +51,7 @@ class Rehearsal:
         self.autocast = (
             _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
         )
-        self.label_count = LabelCount(internals.shifts_labels(twin))
+        self.label_count = LabelCount(_shifts_labels(twin))
         self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
         self._passes = twin.args.gradient_accumulation_steps
         self._model: Any = None
@@ -57,9 +60,11 @@ class Rehearsal:
 
     def start(self, model: nn.Module) -> Optimizer:
         trainer, args = self._trainer, self._trainer.args
-        internals.move_to(trainer, device_of(model))
-        if not self._is_prepared:
-            internals.prepare_model(trainer)
+        self.attach(model)
+        vars(args)["_setup_devices"] = self.device
+        if not self._is_prepared:  # all that train does before its loop: checkpointing, Liger, NEFTune
+            with patched(trainer, "_inner_training_loop", lambda *_, **__: None):
+                Trainer.train(trainer)
         if self.autocast:  # as accelerate does: the forward pass alone, with its outputs made float32
             forward = torch.autocast(args.device.type, self.autocast)(model.forward)
             model.forward = lambda *inputs, **named: convert_to_fp32(forward(*inputs, **named))
@@ -71,34 +76,32 @@ class Rehearsal:
         trainer.lr_scheduler = get_constant_schedule(trainer.optimizer)  # a subclass may log its rate
         if hasattr(trainer.optimizer, "train"):  # schedule-free optimizers
             trainer.optimizer.train()
-        return driven_by(trainer.optimizer, step=self._update, zero_grad=lambda: None)
+        return with_methods(trainer.optimizer, step=self._update, zero_grad=lambda: None)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         trainer, count = self._trainer, self._begin(batch)
-        with own_precision(trainer.args.device), trainer.compute_loss_context_manager():
-            inputs = internals.inputs_of(trainer, batch)
+        with self.without_autocast(), trainer.compute_loss_context_manager():
+            inputs = trainer._prepare_inputs(batch)
             return trainer.compute_loss(self._model, inputs, num_items_in_batch=count)
 
     def step(self, model: nn.Module, batch: Any, optimizer: Optimizer) -> None:
         count = self._begin(batch)
-        with own_precision(self._trainer.args.device):
+        with self.without_autocast():
             self._trainer.training_step(self._model, batch, count)
             optimizer.step()
 
     def evaluate(self, model: nn.Module, batch: Any) -> Any:
-        require_started(self._model)
         trainer = self._trainer
-        with own_precision(trainer.args.device):
+        with self.without_autocast():
             return trainer.prediction_step(self._model, batch, trainer.args.prediction_loss_only)
 
     def _begin(self, batch: Any) -> Any:
         """The Trainer moves all of an update's batches to the device, and counts their labels."""
-        require_started(self._model)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
-        is_on_host = self._trainer.args.device.type == "cpu"  # where the loader reads one batch ahead
+        is_on_host = self.device.type == "cpu"  # where the loader reads one batch ahead
         self._waiting = None
         self._waiting = self._room_for(self._passes - 1 + is_on_host + self._is_stream)
-        count = self._trainer.get_batch_samples(iter([batch]), 1, self._trainer.args.device)[1]
+        count = self._trainer.get_batch_samples(iter([batch]), 1, self.device)[1]
         # A real split gives each chunk a count in proportion to its weight.
         return None if count is None else self.label_count(batch)
 
@@ -113,4 +116,15 @@ class Rehearsal:
         self._room_for(self._passes)  # the next update's batches arrive before this one's are dropped
 
     def _room_for(self, batches: int) -> torch.Tensor:
-        return torch.empty(batches * self._batch_bytes, dtype=torch.uint8, device=self._trainer.args.device)
+        return torch.empty(batches * self._batch_bytes, dtype=torch.uint8, device=self.device)
+
+
+def _shifts_labels(trainer: Trainer) -> bool:
+    """The Trainer's own flag misses the causal models that name no loss type, as GPT-2."""
+    if getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
+        return False
+    is_adapter = hasattr(trainer.model, "get_base_model")  # as peft's models are
+    model = trainer.model.get_base_model() if is_adapter else trainer.model
+    names = {kind.__name__ for kind in type(model).__mro__}
+    is_causal = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    return is_causal or getattr(trainer, "_loss_shifts_labels", False)

@@ -1,23 +1,20 @@
-"""Lightning's own step, cut into the parts that a workload has. It travels to the worker and runs there."""
+"""Lightning's own step, as the worker runs it."""
 
-import copy
 import dis
 from collections.abc import Iterator
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hpo_batch.integrations import lightning_internals as internals
-from hpo_batch.integrations.lightning_internals import Stage
-from hpo_batch.integrations.lightning_outputs import per_sample
-from hpo_batch.integrations.rehearsal import device_of, driven_by, own_precision, require_started
+from hpo_batch._torch_compat import uncompiled
+from hpo_batch.integrations.base import Step, with_methods
+from hpo_batch.integrations.lightning.accumulation import per_sample
+from hpo_batch.integrations.lightning.runner import Runner, overrides
+from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.workload.containers import tensors_of
-
-if TYPE_CHECKING:
-    from hpo_batch.integrations.lightning_setup import Fit
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
@@ -26,31 +23,33 @@ _BATCH_INDEX_POSITIONS = {"training_step": 2, "on_train_batch_start": 2, "on_tra
 _MOST_SKIPPED = 16
 
 
-class Rehearsal:
-    """Args:
+class LightningStep(Step):
+    """The hooks of one batch, in the order in which `fit` calls them.
+
+    Args:
         may_split: Leave room for the whole batch's outputs, which a split fit gathers from its chunks.
 
     Attributes:
         has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
     """
 
-    def __init__(self, fit: "Fit", *, may_split: bool) -> None:
-        pl, module = fit.settings.package, internals.uncompiled(fit.model)
-        is_custom = internals.overrides(pl, module, "backward")
+    def __init__(self, fit: Fit, *, may_split: bool) -> None:
+        pl, module = fit.settings.package, uncompiled(fit.model)
+        is_custom = overrides(pl, module, "backward")
         self.has_plain_backward = module.automatic_optimization and not is_custom
         self._settings, self._batch_size = fit.settings, fit.training.batch_size or 1
-        # A data module and the loaders hold the data sets, so they travel only if the step needs them.
+        # A data module and the loaders hold the data sets, so they are sent only if the step needs them.
         names = _names_used_by(module)
-        has_hooks = any(internals.overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
+        has_hooks = any(overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
         self._datamodule = fit.datamodule if has_hooks or "datamodule" in names else None
         self._loaders = {
-            name: _idle(loader)
+            name: loader
             for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", fit.validation))
             if name in names and names & _PARTS_OF_A_LOADER and loader is not None
         }
         self._may_split = may_split
         self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
-        self._stage: Any = None
+        self._runner: Any = None
         self._trained = self._validated = 0
         # The probe looks further ahead in a step that counts, and sees no framework's counters.
         self._clock, self._tick = [0], "global_step" in names or _reads_the_batch_index(module)
@@ -59,91 +58,80 @@ class Rehearsal:
         self._gathered: torch.Tensor | None = None
 
     def start(self, model: nn.Module) -> Optimizer | list[Optimizer]:
-        device = device_of(model)
+        self.attach(model)
         for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
             part.training = name not in self._in_eval_mode
-        self._stage = Stage(self._settings, model, self._datamodule, device)
-        optimizers: list[Optimizer] = self._stage.start(self._batch_size, self._loaders)
+        self._runner = Runner(self._settings, model, self._datamodule, self.device)
+        optimizers: list[Optimizer] = self._runner.start(self._batch_size, self._loaders)
         if self.has_plain_backward:
-            return driven_by(optimizers[0], step=self._update, zero_grad=self._zero_grad)
+            return with_methods(optimizers[0], step=self._update, zero_grad=self._zero_grad)
         return optimizers
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        require_started(self._stage)
-        with own_precision(self._stage.device):
+        with self.without_autocast():
             for _ in range(_MOST_SKIPPED):
                 self._begin(batch)
-                loss, self._outputs = self._stage.forward(self._batch, self._trained)
+                loss, self._outputs = self._runner.forward(self._batch, self._trained)
                 if loss is not None:
-                    self._stage.hook("on_before_backward", loss)
+                    self._runner.hook("on_before_backward", loss)
                     self._leave_room_for_outputs()
                     break
                 self._end()  # a step that returns None skips its batch
         return loss
 
     def step(self, model: nn.Module, batch: Any, optimizers: object) -> None:
-        require_started(self._stage)
-        with own_precision(self._stage.device):
+        with self.without_autocast():
             self._begin(batch)
-            self._outputs = self._stage.run_batch(self._batch, self._trained)
+            self._outputs = self._runner.run_batch(self._batch, self._trained)
             self._end()
 
     def evaluate(self, model: nn.Module, batch: Any) -> None:
-        require_started(self._stage)
-        stage, index = self._stage, self._validated
-        with own_precision(stage.device):
+        runner, index = self._runner, self._validated
+        with self.without_autocast():
             if not index:
-                stage.trainer.validating = True
-                stage.hook("on_validation_start")
-                stage.hook("on_validation_epoch_start")
-            batch = stage.transfer(batch)
-            stage.hook("on_validation_batch_start", batch, index)
-            stage.hook("on_validation_batch_end", stage.validation_step(batch, index), batch, index)
+                runner.trainer.validating = True
+                runner.hook("on_validation_start")
+                runner.hook("on_validation_epoch_start")
+            batch = runner.transfer(batch)
+            runner.hook("on_validation_batch_start", batch, index)
+            runner.hook("on_validation_batch_end", runner.validation_step(batch, index), batch, index)
         self._validated += 1
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
-        self._batch = self._stage.transfer(batch)
-        self._stage.hook("on_train_batch_start", self._batch, self._trained)
+        self._batch = self._runner.transfer(batch)
+        self._runner.hook("on_train_batch_start", self._batch, self._trained)
 
     def _leave_room_for_outputs(self) -> None:
         if self._may_split and self._gathered is None and (rows := per_sample(self._outputs, self._batch)):
             samples = min(part.shape[0] for part in tensors_of(self._batch) if part.ndim)
             size_bytes = sum(part.nbytes for part in rows.values()) // samples * self._batch_size
-            self._gathered = torch.empty(size_bytes, dtype=torch.uint8, device=self._stage.device)
+            self._gathered = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
     def _end(self) -> None:
-        self._stage.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
+        self._runner.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
         self._batch = self._outputs = self._gathered = None
         self._trained += 1
         self._clock[0] += self._tick
 
     def _zero_grad(self) -> None:
         if self._settings.accumulates:  # every pass but an update's first adds to gradients that are there
-            self._stage.trainer.optimizers[0].zero_grad(set_to_none=False)
+            self._runner.trainer.optimizers[0].zero_grad(set_to_none=False)
         else:
-            self._stage.zero_grad()
+            self._runner.zero_grad()
 
     def _update(self) -> None:
-        self._stage.hook("on_after_backward")
+        self._runner.hook("on_after_backward")
         if self._gathered is not None:
             self._gathered = self._gathered.clone()  # the rows are concatenated
         done: list[torch.Tensor] = [self._outputs["loss"]]
 
         def closure() -> Any:
             # The first call's passes have been run. LBFGS and SAM ask for more.
-            return done.pop() if done else self._stage.closure(self._batch, self._trained)()
+            return done.pop() if done else self._runner.closure(self._batch, self._trained)()
 
-        self._stage.optimizer_step(self._trained, closure)
+        self._runner.optimizer_step(self._trained, closure)
         self._end()
-
-
-def _idle(loader: Any) -> Any:
-    """Without the persistent workers of an earlier fit."""
-    if getattr(loader, "_iterator", None) is not None:
-        loader = copy.copy(loader)
-        loader._iterator = None
-    return loader
 
 
 def _names_used_by(module: nn.Module) -> set[str]:

@@ -1,4 +1,4 @@
-"""All that we use of Lightning beyond its public interface. tests/integrations trains through each part."""
+"""A Lightning trainer of our own, with the user's settings, whose loops we run one batch at a time."""
 
 import copy
 import numbers
@@ -6,19 +6,17 @@ import shutil
 import tempfile
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from hpo_batch.errors import UsageError
-from hpo_batch.integrations.amendments import Amendments
-from hpo_batch.integrations.lightning_outputs import JoinedOutputs
 from hpo_batch.patching import patched
 from hpo_batch.workload.containers import map_tensors
 
@@ -36,22 +34,13 @@ def package_of(trainer: Any) -> Any:
     raise UsageError(f"trainer must be a Lightning Trainer, not a {type(trainer).__name__}.")
 
 
-def uncompiled(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
-
-
 def overrides(pl: Any, owner: Any, hook: str) -> bool:
     return bool(pl.utilities.model_helpers.is_overridden(hook, owner))
 
 
-def takes_an_iterator(pl: Any, module: Any) -> bool:
-    has_parameter = pl.utilities.signature_utils.is_param_in_hook_signature
-    return bool(has_parameter(module.training_step, "dataloader_iter", explicit=True))
-
-
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What a trainer does to a step. It travels to the worker in the trainer's place."""
+class TrainerSettings:
+    """What a trainer does to a step. It is sent to the worker in the trainer's place."""
 
     kind: type
     precision: Any
@@ -65,7 +54,7 @@ class Settings:
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
     @classmethod
-    def of(cls, trainer: Any) -> "Settings":
+    def of(cls, trainer: Any) -> "TrainerSettings":
         pl, precision = package_of(trainer), copy.copy(trainer.precision_plugin)
         if getattr(precision, "scaler", None) is not None:
             precision.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
@@ -118,10 +107,10 @@ class Settings:
             )
 
 
-class Stage:
-    """A module attached to a trainer of our own, whose loops we run one batch at a time."""
+class Runner:
+    """A module attached to our trainer. The tests train through each private API that this uses."""
 
-    def __init__(self, settings: Settings, model: Any, datamodule: Any, device: torch.device) -> None:
+    def __init__(self, settings: TrainerSettings, model: Any, datamodule: Any, device: torch.device) -> None:
         self._folder = tempfile.mkdtemp(dir=settings.folder)
         self.trainer = trainer = settings.quiet_trainer(device, self._folder)
         self.device, self._pl = device, settings.package
@@ -212,52 +201,3 @@ class Stage:
             self.trainer.callback_metrics[name] = value.detach().clone()
         elif isinstance(value, numbers.Real):
             self.trainer.callback_metrics[name] = torch.tensor(float(value))
-
-
-def edit_loader(
-    trainer: Any, amendments: Amendments, which: Literal["train", "val"], edit: Callable[[Any], Any]
-) -> None:
-    """Have `fit` pass its loader through `edit`, whether it comes as an argument or from a hook."""
-    source = (trainer.fit_loop if which == "train" else trainer.fit_loop.epoch_loop.val_loop)._data_source
-    request = source.dataloader
-    amendments.set(source, "dataloader", lambda: edit(request()))
-
-
-def split_batches(
-    trainer: Any, amendments: Amendments, cut: Callable[[Any], Iterable[tuple[Any, float]]]
-) -> None:
-    """Have `fit` run each batch as weighted chunks, within the optimizer's closure."""
-    optimization, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
-    make_closure, transfer = optimization._make_closure, strategy.batch_to_device
-    move = package_of(trainer).utilities.move_data_to_device
-
-    def move_only(batch: Any, *args: Any, **kwargs: Any) -> Any:
-        # The transfer hooks run on each chunk, as they did in the probe. They may augment on the device.
-        return move(batch, strategy.root_device) if trainer.training else transfer(batch, *args, **kwargs)
-
-    def make_chunked_closure(arguments: Any, optimizer: Any, index: int) -> Any:
-        whole = make_closure(arguments, optimizer, index)
-        zero_grad, backward = whole._zero_grad_fn, whole._backward_fn
-
-        def run_chunks(*_: Any, **__: Any) -> Any:
-            losses, outputs, result = [], JoinedOutputs(), None
-            for turn, (chunk, share) in enumerate(cut(arguments["batch"])):
-                result, chunk = None, transfer(chunk)
-                trainer._results.batch, trainer._results.batch_size = chunk, None  # self.log weighs by it
-                result = optimization._training_step(OrderedDict(arguments, batch=chunk))
-                if turn == 0 and zero_grad:
-                    zero_grad()
-                if result.closure_loss is not None:
-                    dtype = torch.promote_types(result.loss.dtype, torch.float32)
-                    backward(result.closure_loss.to(dtype) * share)
-                    losses.append(result.loss.to(dtype) * share)
-                    outputs.add(result.extra, chunk, share)
-            assert result is not None
-            result.loss, result.extra = torch.stack(losses).sum(0) if losses else None, outputs.whole()
-            return result
-
-        whole.closure = torch.enable_grad()(run_chunks)
-        return whole
-
-    amendments.set(strategy, "batch_to_device", move_only)
-    amendments.set(optimization, "_make_closure", make_chunked_closure)

@@ -1,0 +1,173 @@
+"""The interface of a trainer's adapter, and the one flow that admits a trial through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from optuna.trial import BaseTrial
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from hpo_batch.errors import Error, UsageError, warn
+from hpo_batch.integrations.patches import Patches
+from hpo_batch.probe.plan import Plan
+from hpo_batch.probe.prober import Prober, checked_prober
+from hpo_batch.study.check import TooBig, check_with_validation
+from hpo_batch.workload.accumulation import shares_of, split_batch
+from hpo_batch.workload.batches import batch_source
+from hpo_batch.workload.workload import Workload
+
+DISTRIBUTED = "DDP, FSDP, DeepSpeed and other steps over several devices are not supported."
+
+# From a batch to its micro-batches, each with its share of the loss's mean.
+MicroBatches = Callable[[Any], Iterator[tuple[Any, float]]]
+
+
+class Adapter(ABC):
+    """One trainer, as :func:`admit` needs it. Each change is made through `patches`, which can undo it."""
+
+    def __init__(self, trainer: Any, device: torch.device) -> None:
+        self.trainer, self.device = trainer, device
+
+    @abstractmethod
+    def workload(self, *, may_split: bool = False, **options: Any) -> Workload:
+        """The trainer's own step. With `may_split`, it raises if that step cannot be split."""
+
+    @abstractmethod
+    def batch_sizes(self) -> tuple[int, int]:
+        """The sizes that the user has set for training and for validation."""
+
+    @abstractmethod
+    def set_batch_size(self, patches: Patches, size: int) -> None:
+        """Train on smaller batches."""
+
+    @abstractmethod
+    def set_eval_batch_size(self, patches: Patches, size: int) -> None:
+        """Validate on smaller batches."""
+
+    @abstractmethod
+    def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
+        """Accumulate each batch's gradient over its micro-batches, unseen by the trainer's counters."""
+
+    @abstractmethod
+    def evaluation_loops(self) -> list[tuple[object, str]]:
+        """The methods that run an epoch without training, each as its owner and name."""
+
+
+def admit(
+    trial: BaseTrial | None, adapter: Adapter, too_big: TooBig, prober: Prober | None, **options: Any
+) -> Plan:
+    """Check the trainer's step, and set the trainer to follow the plan. `options` are the workload's."""
+    prober, patches = prober_for(adapter.device, prober), Patches.reset(adapter.trainer)
+    work = adapter.workload(may_split=too_big == "split", **options)
+    wanted, wanted_eval = adapter.batch_sizes()
+    plan = check_with_validation(trial, work, wanted, too_big, prober, wanted_eval if work.evaluate else 0)
+    if plan.accumulation_steps > 1:
+        adapter.split_batches(patches, partial(_micro_batches, work, plan.micro_batch_size))
+    elif plan.batch_size < wanted:
+        adapter.set_batch_size(patches, plan.batch_size)
+    if (most := plan.limit.eval_batch) is not None and most < wanted_eval:
+        if most and too_big != "prune":
+            adapter.set_eval_batch_size(patches, most)
+        else:
+            fix = f"Give it a batch size of {most} or less." if most else "Not even one sample does."
+            warn(f"Training fits, but validation at batch {wanted_eval} does not. {fix}")
+    if adapter.device.type == "cuda":
+        for owner, name in adapter.evaluation_loops():
+            patches.wrap(owner, name, _with_empty_cache)
+    return plan
+
+
+def prober_for(device: torch.device, prober: Prober | None) -> Prober:
+    """A prober for the device that the trainer trains on."""
+    ours = Prober(device=device)
+    if prober is not None and checked_prober(prober).device != ours.device:
+        raise UsageError(
+            f"The trainer trains on {ours.device}, and the prober probes {prober.device}. "
+            f'Pass hb.Prober(device="{ours.device}"), or move the trainer.'
+        )
+    return prober or ours
+
+
+def _micro_batches(work: Workload, most: int, batch: Any) -> Iterator[tuple[Any, float]]:
+    """The mean over no tokens is NaN, so a micro-batch with no share is skipped."""
+    chunks = split_batch(work, batch, most)
+    return ((chunk, share) for chunk, share in zip(chunks, shares_of(work, chunks), strict=True) if share)
+
+
+def _with_empty_cache(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Else one phase's lasting tensors are cut from the other's cached segments, and pin them."""
+    torch.cuda.empty_cache()
+    result = loop(*args, **kwargs)
+    torch.cuda.empty_cache()
+    return result
+
+
+def stands_for(training: DataLoader[Any], validation: object) -> bool:
+    """Whether the heaviest training samples, which the probe evaluates, bound the validation samples."""
+    if not isinstance(validation, DataLoader) or validation.batch_size is None:
+        return False
+    if isinstance(validation.dataset, torch.utils.data.IterableDataset) or not len(validation):
+        return False
+    ours, theirs = (_heaviest_shapes(loader) for loader in (training, validation))
+    return ours.keys() == theirs.keys() and all(
+        len(shape) == len(ours[part]) and all(map(int.__le__, shape, ours[part]))
+        for part, shape in theirs.items()
+    )
+
+
+def _heaviest_shapes(loader: DataLoader[Any]) -> dict[str, tuple[int, ...]]:
+    """What a collator drops, such as the raw text, never reaches the device."""
+    shapes = batch_source(loader).heaviest_shapes
+    return {part: shape for part, shape in shapes.items() if part.startswith("collated")} or dict(shapes)
+
+
+class Step:
+    """A framework's own step, cut into the parts that a workload has. It is sent to the worker."""
+
+    _device: torch.device | None = None
+
+    @property
+    def device(self) -> torch.device:
+        if self._device is None:
+            raise UsageError(
+                "This workload describes a trainer's step for the probe, and does not train. In place of "
+                "plan.backward, call the integration's check(), and then start the trainer as usual."
+            )
+        return self._device
+
+    def attach(self, model: object) -> None:
+        if not isinstance(model, nn.Module):  # an optimizer function is first offered the parameters
+            raise TypeError("This optimizer function takes the model.")
+        self._device = next(model.parameters()).device
+
+    def without_autocast(self) -> torch.autocast:
+        """The probe autocasts the whole loss. A framework autocasts its own part of it, in its own way."""
+        return torch.autocast(self.device.type, enabled=False)
+
+
+def with_methods(optimizer: Optimizer, **methods: Callable[[], object]) -> Optimizer:
+    """The same groups and state, with the framework's whole update in place of `step` and `zero_grad`."""
+    handle = object.__new__(type(optimizer))
+    vars(handle).update(vars(optimizer), **methods)
+    return handle
+
+
+class MissingExtra(Error, ImportError):
+    """An integration was imported without its framework."""
+
+
+def require(extra: str, *packages: str, oldest: tuple[int, int] | None = None) -> None:
+    """Name the extra to install, unless any one of the packages is there."""
+    needs = f"hpo_batch.integrations.{extra} needs {packages[0]}"
+    fix = f"Run: pip install 'hpo-batch[{extra}]'"
+    found = next(filter(find_spec, packages), None)
+    if found is None:
+        raise MissingExtra(f"{needs}, which is not installed. {fix}")
+    if oldest and tuple(map(int, (version := import_module(found).__version__).split(".")[:2])) < oldest:
+        raise MissingExtra(f"{needs} {oldest[0]}.{oldest[1]} or later, and {version} is installed. {fix}")

@@ -1,0 +1,64 @@
+"""Check a Lightning fit before it starts, for ``lightning`` and ``pytorch_lightning`` alike."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from optuna.trial import BaseTrial
+
+from hpo_batch.integrations.base import admit, require
+from hpo_batch.integrations.lightning.adapter import LightningAdapter
+from hpo_batch.integrations.lightning.setup import set_up
+from hpo_batch.probe.plan import Plan
+from hpo_batch.probe.prober import Prober
+from hpo_batch.study.check import TooBig
+from hpo_batch.workload.workload import Workload
+
+__all__ = ["check", "workload"]
+
+require("lightning", "lightning", "pytorch_lightning")
+
+
+def workload(
+    trainer: Any,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    *,
+    weight: Callable[[Any], Any] | None = None,
+    split: Callable[[Any, int], Iterable[Any]] | None = None,
+    name: str | None = None,
+) -> Workload:
+    """The step that ``trainer.fit`` would run on these arguments, for ``Prober.probe`` and its like.
+
+    Precision, accumulation and clipping come from the trainer, whose callbacks and loggers do not run.
+    ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`.
+    """
+    fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+    return LightningAdapter(trainer, fit).workload(weight=weight, split=split, name=name)
+
+
+def check(
+    trial: BaseTrial | None,
+    trainer: Any,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    *,
+    too_big: TooBig = "prune",
+    prober: Prober | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    split: Callable[[Any, int], Iterable[Any]] | None = None,
+    name: str | None = None,
+) -> Plan:
+    """Make sure that ``trainer.fit`` fits on these arguments, and set the trainer to follow the plan.
+
+    The batch size is the training loader's. A split happens within each batch, so the updates, the schedule
+    and all that Lightning counts in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the
+    errors are those of :func:`hpo_batch.check`.
+    """
+    fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+    return admit(
+        trial, LightningAdapter(trainer, fit), too_big, prober, weight=weight, split=split, name=name
+    )

@@ -1,0 +1,81 @@
+"""The adapter of a Lightning trainer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader
+
+from hpo_batch._torch_compat import loader_copy
+from hpo_batch.errors import InvalidWorkload, UsageError
+from hpo_batch.integrations.base import Adapter, MicroBatches, stands_for
+from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
+from hpo_batch.integrations.lightning.setup import Fit
+from hpo_batch.integrations.lightning.step import LightningStep
+from hpo_batch.integrations.patches import Patches
+from hpo_batch.patching import patched
+from hpo_batch.workload.workload import Workload
+
+
+class LightningAdapter(Adapter):
+    def __init__(self, trainer: Any, fit: Fit) -> None:
+        super().__init__(trainer, trainer.strategy.root_device)
+        self._fit, self._epoch_loop = fit, trainer.fit_loop.epoch_loop
+
+    def workload(self, *, may_split: bool = False, **options: Any) -> Workload:
+        fit, step = self._fit, LightningStep(self._fit, may_split=may_split)
+        if may_split and not step.has_plain_backward:
+            raise UsageError(
+                'too_big="split" needs automatic optimization and the standard backward(). '
+                'Pass too_big="shrink" or "prune".'
+            )
+        return Workload(
+            fit.model,
+            fit.training,
+            loss=step.loss if step.has_plain_backward else None,
+            step=None if step.has_plain_backward else step.step,
+            optimizer=step.start,
+            evaluate=step.evaluate if stands_for(fit.training, fit.validation) else None,
+            autocast=fit.settings.autocast,
+            **options,
+        )
+
+    def batch_sizes(self) -> tuple[int, int]:
+        if self._fit.training.batch_size is None:
+            raise InvalidWorkload(
+                "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
+                "hb.check(trial, workload(trainer, model, ...), batch_size)."
+            )
+        return self._fit.training.batch_size, getattr(self._fit.validation, "batch_size", 0)
+
+    def set_batch_size(self, patches: Patches, size: int) -> None:
+        patches.wrap(self.trainer.fit_loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
+
+    def set_eval_batch_size(self, patches: Patches, size: int) -> None:
+        for loop in (self._epoch_loop.val_loop, self.trainer.validate_loop):
+            patches.wrap(loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
+
+    def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
+        strategy, optimization = self.trainer.strategy, self._epoch_loop.automatic_optimization
+        closure = partial(accumulating_closure, self.trainer, micro_batches, strategy.batch_to_device)
+        patches.wrap(optimization, "_make_closure", closure)
+        patches.wrap(strategy, "batch_to_device", partial(move_only, self.trainer))
+
+    def evaluation_loops(self) -> list[tuple[object, str]]:
+        others = (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop)
+        return [(loop, "run") for loop in (self._epoch_loop.val_loop, *others)]
+
+
+def _set_up_data(strategy: Any, most: int, setup_data: Callable[[], None]) -> None:
+    """The strategy sees a loader last, after `overfit_batches` has built it anew from its first arguments."""
+    process = strategy.process_dataloader
+    with patched(strategy, "process_dataloader", lambda loader: process(_at_most(most, loader))):
+        setup_data()
+
+
+def _at_most(size: int, loader: Any) -> Any:
+    """A copy keeps the loader's class, its sampler and every other setting."""
+    if not isinstance(loader, DataLoader) or (loader.batch_size or 0) <= size:
+        return loader
+    batches = BatchSampler(loader.sampler, size, loader.drop_last)
+    return loader_copy(loader, batch_size=size, batch_sampler=batches)

@@ -1,0 +1,147 @@
+"""Check a transformers ``Trainer`` before it trains, or each trial of its ``hyperparameter_search``."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from optuna.trial import BaseTrial
+
+from hpo_batch.errors import InvalidWorkload, UsageError
+from hpo_batch.integrations.base import DISTRIBUTED, admit, prober_for, require
+from hpo_batch.integrations.patches import Patches
+from hpo_batch.probe.plan import Plan
+from hpo_batch.probe.prober import Prober
+from hpo_batch.study.check import TooBig
+from hpo_batch.study.guard import guard
+from hpo_batch.workload.rng import preserve_rng_state
+from hpo_batch.workload.workload import Workload
+
+# Earlier releases apply a trial's hp_space before they build its model.
+require("transformers", "transformers", oldest=(5, 3))
+require("transformers", "accelerate")
+
+from transformers import Trainer  # noqa: E402
+
+from hpo_batch.integrations.transformers.adapter import TrainerAdapter  # noqa: E402
+
+__all__ = ["check", "hyperparameter_search", "workload"]
+
+
+def workload(
+    trainer: Trainer,
+    trial: BaseTrial | None = None,
+    *,
+    weight: Callable[[Any], Any] | None = None,
+    split: Callable[[Any, int], Iterable[Any]] | None = None,
+    name: str | None = None,
+) -> Workload:
+    """The step that ``trainer.train(trial=trial)`` would run, for ``Prober.probe`` and its like.
+
+    The collator, loss, optimizer, precision, accumulation and checkpointing come from the trainer, whose
+    callbacks do not run. ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`. The
+    default weight is the number of labels that count towards the loss.
+    """
+    return _adapter(trainer, trial).workload(weight=weight, split=split, name=name)
+
+
+def check(
+    trial: BaseTrial | None,
+    trainer: Trainer,
+    *,
+    too_big: TooBig = "prune",
+    prober: Prober | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    split: Callable[[Any, int], Iterable[Any]] | None = None,
+    name: str | None = None,
+) -> Plan:
+    """Make sure that ``trainer.train`` fits, and set the trainer to follow the plan.
+
+    The batch size is ``per_device_train_batch_size``. A split happens within each batch, so the updates and
+    the schedule stay as they are. ``trial``, ``too_big``, ``prober`` and the errors are those of
+    :func:`hpo_batch.check`.
+    """
+    return admit(trial, _adapter(trainer, trial), too_big, prober, weight=weight, split=split, name=name)
+
+
+def hyperparameter_search(
+    trainer: Trainer,
+    *args: Any,
+    too_big: TooBig = "prune",
+    prober: Prober | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    split: Callable[[Any, int], Iterable[Any]] | None = None,
+    name: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """``trainer.hyperparameter_search`` with Optuna, with each trial checked, guarded and cleaned up after.
+
+    The other arguments are passed on, and its result is returned.
+    """
+    _refuse_unsupported(trainer)
+    prober = prober_for(trainer.args.device, prober)
+    if (kwargs.pop("backend", None) or "optuna") != "optuna" or kwargs.get("n_jobs", 1) != 1:
+        raise UsageError('The search needs backend="optuna", and n_jobs=1 since its trials share a trainer.')
+
+    def set_up_and_check(set_up: Callable[[BaseTrial], None], trial: BaseTrial) -> None:
+        set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of the trial
+        adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
+        admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+
+    @guard
+    def objective(train: Callable[..., object], trial: BaseTrial, **options: Any) -> Any:
+        try:
+            train(trial=trial, **options)
+            if trainer.objective is None:  # the search would evaluate next, beyond the guard's reach
+                return trainer.compute_objective(trainer.evaluate())
+            return trainer.objective
+        finally:
+            Patches.reset(trainer)
+            _free_the_model(trainer)
+
+    def run_trial(train: Callable[..., object], **options: Any) -> None:
+        trainer.objective = objective(train, **options)
+
+    Patches.reset(trainer)
+    patches = Patches.reset(trainer, "search")
+    patches.wrap(trainer, "_hp_search_setup", set_up_and_check)
+    patches.wrap(trainer, "train", run_trial)
+    try:
+        return trainer.hyperparameter_search(*args, backend="optuna", **kwargs)
+    finally:
+        patches.undo()
+
+
+def _adapter(trainer: Trainer, trial: BaseTrial | None) -> TrainerAdapter:
+    _refuse_unsupported(trainer)
+    with preserve_rng_state():
+        return TrainerAdapter(
+            trainer, trainer.call_model_init(trial) if trainer.model_init else trainer.model
+        )
+
+
+def _free_the_model(trainer: Trainer) -> None:
+    """The search keeps a trial's model and optimizer into the next, and after an error cleans up nothing."""
+    trainer.model_wrapped, trainer.is_in_train = None, False
+    for holder in (trainer, trainer.callback_handler):
+        holder.model = holder.optimizer = holder.lr_scheduler = None
+    trainer.accelerator.free_memory()
+
+
+def _refuse_unsupported(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise UsageError(f"trainer must be a transformers Trainer, not a {type(trainer).__name__}.")
+    args = trainer.args
+    for is_used, cause, fix in (
+        (args.deepspeed or trainer.is_deepspeed_enabled, "DeepSpeed", "Leave out deepspeed=."),
+        (args.fsdp or trainer.is_fsdp_enabled, "FSDP", "Leave out fsdp=."),
+        (args.world_size > 1, "DDP", "Run one process for each GPU, each with its own trials."),
+        (args.n_gpu > 1, "DataParallel", "Show it one GPU with CUDA_VISIBLE_DEVICES."),
+        (trainer.is_model_parallel, "a device map", "Load the model on one device."),
+    ):
+        if is_used:
+            raise InvalidWorkload(f"The trainer uses {cause}. {DISTRIBUTED} {fix}")
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise InvalidWorkload(
+            'train_sampling_strategy="batch_rebalance" chooses its own batch sizes. Use "group_by_length".'
+        )
+    if trainer.train_dataset is None:
+        raise UsageError("There is no training data. Give the Trainer a train_dataset.")

@@ -1,0 +1,151 @@
+"""The adapter of a transformers Trainer. The tests train through each private API that it uses."""
+
+import copy
+import weakref
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainerControl, TrainerState, trainer_callback
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import TrainerMemoryTracker
+
+from hpo_batch.errors import UsageError, warn
+from hpo_batch.integrations.base import Adapter, MicroBatches, stands_for
+from hpo_batch.integrations.patches import Patches, unpatched_copy
+from hpo_batch.integrations.transformers.step import TrainerStep
+from hpo_batch.patching import patched
+from hpo_batch.workload.rng import preserve_rng_state
+from hpo_batch.workload.workload import Workload
+
+_LEFT_BEHIND = (
+    *("train_dataset", "eval_dataset", "compute_metrics", "lr_scheduler", "gather_function", "_tr_loss"),
+    *("model_init", "hp_space", "hp_name", "hp_search_backend", "compute_objective", "_trial"),
+)
+
+
+class TrainerAdapter(Adapter):
+    """`model` is the one that will train. `is_prepared` is that of :class:`TrainerStep`."""
+
+    def __init__(self, trainer: Trainer, model: nn.Module, *, is_prepared: bool = False) -> None:
+        super().__init__(trainer, trainer.args.device)
+        self._model, self._is_prepared, self._owns_arguments = model, is_prepared, False
+
+    def workload(self, *, may_split: bool = False, weight: Any = None, **options: Any) -> Workload:
+        twin = _bare_copy(self.trainer, self._model)
+        with preserve_rng_state():
+            training, validation = _loaders_of(twin, self.trainer.train_dataset, self.trainer.eval_dataset)
+        is_stream = isinstance(training.dataset, IterableDataset)
+        step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
+        if may_split and not step.has_plain_backward:
+            raise UsageError(
+                f'too_big="split" needs the standard training_step, which {type(twin).__name__} overrides. '
+                'Pass too_big="shrink" or "prune".'
+            )
+        # How long a generated answer gets depends on the weights, so a few steps cannot vouch for it.
+        generates = getattr(twin.args, "predict_with_generate", False)
+        return Workload(
+            twin.model,
+            training,
+            loss=step.loss if step.has_plain_backward else None,
+            step=None if step.has_plain_backward else step.step,
+            optimizer=step.start,
+            evaluate=step.evaluate if not generates and stands_for(training, validation) else None,
+            autocast=step.autocast,
+            weight=weight or step.label_count,
+            **options,
+        )
+
+    def batch_sizes(self) -> tuple[int, int]:
+        args, size = self.trainer.args, self.trainer._train_batch_size
+        if size != args.per_device_train_batch_size and not args.auto_find_batch_size:
+            warn(
+                f"The Trainer trains at batch {size}, which it was made with, and ignores a later change of "
+                "per_device_train_batch_size. Make a new Trainer for another size."
+            )
+        return size, args.per_device_eval_batch_size
+
+    def set_batch_size(self, patches: Patches, size: int) -> None:
+        self._set_argument(patches, "per_device_train_batch_size", size)
+        patches.set(self.trainer, "_train_batch_size", size)
+
+    def set_eval_batch_size(self, patches: Patches, size: int) -> None:
+        self._set_argument(patches, "per_device_eval_batch_size", size)
+
+    def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
+        reference = weakref.ref(self.trainer)
+
+        def accumulate(training_step: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+            accelerator = reference().accelerator  # type: ignore[union-attr]
+            backward, losses = accelerator.backward, []
+            for chunk, share in micro_batches(inputs):
+
+                def weighted(loss: torch.Tensor, share: float = share, **options: Any) -> None:
+                    backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * share, **options)
+
+                # A loss that divides by the count, and one that takes its own mean, both come out right.
+                count = None if num_items_in_batch is None else num_items_in_batch * share
+                with patched(accelerator, "backward", weighted):
+                    losses.append(training_step(model, chunk, count).float() * share)
+            return torch.stack(losses).sum(0)
+
+        patches.wrap(self.trainer, "training_step", accumulate)
+
+    def evaluation_loops(self) -> list[tuple[object, str]]:
+        return [(self.trainer, "evaluation_loop")]
+
+    def _set_argument(self, patches: Patches, name: str, value: object) -> None:
+        if not self._owns_arguments:  # other trainers may share the original
+            self.trainer.args, self._owns_arguments = copy.copy(self.trainer.args), True
+        patches.set(self.trainer.args, name, value)
+
+
+def _bare_copy(trainer: Trainer, model: nn.Module) -> Trainer:
+    """A trainer of the same class and settings, with no callbacks, no data and nothing of an earlier run."""
+    twin = unpatched_copy(trainer)
+    vars(twin).update(dict.fromkeys(_LEFT_BEHIND))
+    vars(twin).pop("_eval_dataloaders", None)
+    if "_original_forward" in vars(model):  # an earlier run's autocast, which cannot be pickled
+        model = copy.copy(model)
+        del vars(model)["forward"], vars(model)["_original_forward"]
+    twin.model = twin.model_wrapped = model
+    if trainer.model_init is not None:
+        twin.optimizer = None
+    while isinstance(twin.optimizer, AcceleratedOptimizer):
+        twin.optimizer = twin.optimizer.optimizer
+    twin.args = copy.copy(trainer.args)
+    twin.args.auto_find_batch_size = False
+    twin.accelerator = copy.copy(trainer.accelerator)
+    vars(twin.accelerator).update(_models=[], _optimizers=[], _schedulers=[], _dataloaders=[], trackers=[])
+    twin.accelerator.gradient_state = copy.copy(trainer.accelerator.gradient_state)
+    twin.accelerator.gradient_state.dataloader_references = [None]
+    twin.accelerator.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
+    with patched(trainer_callback.logger, "disabled", True):  # it warns that the default flow is missing
+        twin.callback_handler = CallbackHandler([], model, None, None, None)
+    twin.state, twin.control = TrainerState(max_steps=max(trainer.args.max_steps, 1000)), TrainerControl()
+    twin._memory_tracker = TrainerMemoryTracker(skip_memory_metrics=True)
+    twin.current_gradient_accumulation_steps = 1
+    return twin
+
+
+def _loaders_of(twin: Trainer, training: Any, validation: Any) -> tuple[DataLoader[Any], Any]:
+    """The loaders, before accelerate wraps them. Validation has none unless it has one data set."""
+    lender = copy.copy(twin)
+    lender.train_dataset, lender.eval_dataset = training, validation
+    lender.accelerator = copy.copy(twin.accelerator)
+    lender.accelerator.prepare = lender.accelerator.prepare_data_loader = lambda loader, **_: loader
+
+    def loader(dataset: Any, getter: str, size: int) -> Any:
+        if getattr(type(twin), getter) is not getattr(Trainer, getter):
+            return getattr(lender, getter)()
+        # Removing columns from a data set makes a new one, which every trial would scan again.
+        collate = lender._get_collator_with_removed_columns(twin.data_collator)
+        return DataLoader(dataset, size, collate_fn=collate)
+
+    has_one = validation is not None and not isinstance(validation, dict)
+    return (
+        loader(training, "get_train_dataloader", twin.args.train_batch_size),
+        loader(validation, "get_eval_dataloader", twin.args.eval_batch_size) if has_one else None,
+    )
