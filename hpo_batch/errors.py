@@ -1,8 +1,11 @@
 """Every error and warning that the package raises."""
 
+import logging
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -10,7 +13,7 @@ class Error(Exception):
 
 
 class UsageError(Error, ValueError, TypeError):
-    """An argument or a setting cannot be used. The message names the cause and the cure."""
+    """An argument or a setting cannot be used. The message names the cause and the fix."""
 
 
 class WorkloadError(Error):
@@ -18,7 +21,7 @@ class WorkloadError(Error):
 
 
 class InvalidWorkload(WorkloadError, UsageError):
-    """A workload cannot be probed as it is written. The message names the cause and the cure."""
+    """A workload cannot be probed as it is written. The message names the cause and the fix."""
 
 
 class WorkerLost(WorkloadError):
@@ -43,6 +46,15 @@ class StoreError(Error):
 
 class HpoBatchWarning(UserWarning):
     """The category of all of our warnings."""
+
+
+@contextmanager
+def tolerating(*kinds: type[Exception], doing: str) -> Iterator[None]:
+    """Like ``contextlib.suppress``, with a debug line in the log."""
+    try:
+        yield
+    except kinds as error:
+        logging.getLogger("hpo_batch").debug("Ignored while %s: %r", doing, error)
 
 
 def warn(message: str) -> None:

@@ -1,35 +1,30 @@
-"""All that a probe does with the store. Trouble there costs a warning and a bounded wait, never an error."""
+"""The store as a probe uses it. Trouble there costs a warning and a bounded wait, never an error."""
 
 import os
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import Protocol
 
 from sqlalchemy import Connection, select, type_coerce
 from sqlalchemy.types import NullType
 
-from hpo_batch.errors import StoreError
+from hpo_batch.errors import StoreError, tolerating
 from hpo_batch.records import Environment
 from hpo_batch.store import leases
-from hpo_batch.store.database import Database
+from hpo_batch.store.database import jitter
 from hpo_batch.store.exchange import Measurements, ProbeReport
-from hpo_batch.store.failsafe import Link, jitter, link_to, start
+from hpo_batch.store.failsafe import FailsafeDatabase, failsafe_for, in_background
 from hpo_batch.store.results import Model, is_model
-from hpo_batch.store.rows import Row, Rows, known_from, rows_of
+from hpo_batch.store.rows import Row, Rows, measurements_from, rows_of
 from hpo_batch.store.schema import curves, environments, observations
+from hpo_batch.store.store import Store
 
 LEASE_S = 9.0
 _RENEWALS_IN_A_LEASE = 4
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.05, 0.5
-
-
-class HasDatabase(Protocol):
-    @property
-    def database(self) -> Database: ...
 
 
 class ProbeCache:
@@ -39,9 +34,8 @@ class ProbeCache:
         UsageError: The URL is malformed.
     """
 
-    def __init__(self, store: str | os.PathLike[str] | HasDatabase | None = None) -> None:
-        database = getattr(store, "database", None)
-        self.database = database if isinstance(database, Database) else Database(store)  # type: ignore[arg-type]
+    def __init__(self, store: str | os.PathLike[str] | Store | None = None) -> None:
+        self.database = Store(store).database
 
     def __repr__(self) -> str:
         return f"ProbeCache({str(self.database)!r})"
@@ -63,7 +57,9 @@ class ProbeCache:
             .join(environments, environments.c.id == curves.c.environment)
             .where(curves.c.signature == signature, environments.c.kind == environment.kind)
         )
-        dated += self._link.read(lambda connection: [tuple(row) for row in connection.execute(query)]) or []
+        dated += (
+            self._failsafe.read(lambda connection: [tuple(row) for row in connection.execute(query)]) or []
+        )
         newest_first = sorted((pair for pair in dated if isinstance(pair[0], int)), reverse=True)
         for key in dict.fromkeys(key for _, key in newest_first if key != environment.key):
             if (known := self._lookup((signature, key))).curves:
@@ -72,43 +68,43 @@ class ProbeCache:
 
     @contextmanager
     def lease(self, signature: str, environment: Environment, wait_s: float) -> Iterator[bool]:
-        """Be the one who probes a model. Look it up again inside: the last holder may have done the work.
+        """The sole right to probe a model. Look it up again inside: the last holder may have done the work.
 
         It yields whether the lease is held: after ``wait_s``, or at once if the store is in trouble, the
         block runs without it. A measurement is true whoever made it, so saving needs no lease.
         """
-        link, model, token = self._link, (signature, environment.key), uuid.uuid4().hex
-        if not _acquire(link, model, token, wait_s):
+        failsafe, model, token = self._failsafe, (signature, environment.key), uuid.uuid4().hex
+        if not _acquire(failsafe, model, token, wait_s):
             yield False
             return
         finished, holder = threading.Event(), os.getpid()
-        start(partial(_keep_renewing, link, model, token, finished))
+        in_background(partial(_keep_renewing, failsafe, model, token, finished))
         try:
             yield True
         finally:
             if os.getpid() == holder:
                 finished.set()
-                link.write(partial(leases.release, model=model, token=token))
+                failsafe.write(partial(leases.release, model=model, token=token))
 
     def save(self, report: ProbeReport) -> None:
         """Store a report, whole. If the store cannot take it now, it waits on this machine."""
-        self._link.save(rows_of(report))
+        self._failsafe.save(rows_of(report))
 
     @property
-    def _link(self) -> Link:
-        return link_to(self.database)
+    def _failsafe(self) -> FailsafeDatabase:
+        return failsafe_for(self.database)
 
     def _lookup(self, model: Model) -> Measurements:
         # The spool first: a report leaves it only after it has reached the store.
         waiting = [rows for rows in self._spooled(model[0]) if rows[environments.name][0]["id"] == model[1]]
-        found = [*waiting, *filter(None, [self._link.read(partial(_select, model=model))])]
-        return known_from(
+        found = [*waiting, *filter(None, [self._failsafe.read(partial(_select, model=model))])]
+        return measurements_from(
             (row for rows in found for row in rows[curves.name]),
             (row for rows in found for row in rows[observations.name]),
         )
 
     def _spooled(self, signature: str) -> Iterator[Rows]:
-        spool = self._link.spool
+        spool = self._failsafe.spool
         return filter(None, map(spool.read, spool.names(signature)))
 
 
@@ -122,12 +118,12 @@ def _select(connection: Connection, model: Model) -> Rows:
     return found
 
 
-def _acquire(link: Link, model: Model, token: str, wait_s: float) -> bool:
+def _acquire(failsafe: FailsafeDatabase, model: Model, token: str, wait_s: float) -> bool:
     give_up, pause_s = time.monotonic() + wait_s, _FIRST_POLL_S
     while True:
         # Waiters only read, which leaves SQLite's one write lock to those who have work to save.
-        if not link.read(partial(leases.is_taken, model=model)):
-            is_ours = link.write(partial(leases.claim, model=model, token=token, lifetime_s=LEASE_S))
+        if not failsafe.read(partial(leases.is_taken, model=model)):
+            is_ours = failsafe.write(partial(leases.claim, model=model, token=token, lifetime_s=LEASE_S))
             if is_ours is not False:
                 return bool(is_ours)
         left_s = give_up - time.monotonic()
@@ -137,8 +133,9 @@ def _acquire(link: Link, model: Model, token: str, wait_s: float) -> bool:
         pause_s = min(pause_s * 1.5, _LONGEST_POLL_S)
 
 
-def _keep_renewing(link: Link, model: Model, token: str, finished: threading.Event) -> None:
+def _keep_renewing(failsafe: FailsafeDatabase, model: Model, token: str, finished: threading.Event) -> None:
     while not finished.wait(LEASE_S / _RENEWALS_IN_A_LEASE):
-        with suppress(StoreError):  # the store may be back before the lease runs out
-            if not link.transact(partial(leases.renew, model=model, token=token, lifetime_s=LEASE_S)):
+        renew = partial(leases.renew, model=model, token=token, lifetime_s=LEASE_S)
+        with tolerating(StoreError, doing="renewing a lease"):  # the store may be back before it runs out
+            if not failsafe.database.transact(renew):
                 return

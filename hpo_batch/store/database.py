@@ -1,18 +1,25 @@
-"""Opens a store for reading or for writing, and turns whatever goes wrong into an error of ours."""
+"""A store's database: connections for reading and for writing, and the errors that they raise."""
 
 import os
-from collections.abc import Iterator
+import random
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from sqlalchemy import Connection, column, inspect, select, table
 from sqlalchemy.exc import DataError, DBAPIError, SQLAlchemyError
 
-from hpo_batch.errors import StoreError
+from hpo_batch.errors import StoreError, tolerating
 from hpo_batch.store import engines
 from hpo_batch.store.schema import REVISIONS, VERSION_TABLE
 from hpo_batch.store.url import Address
 
+T = TypeVar("T")
+
+_ATTEMPTS_IN_CONFLICT = 10
+_PAUSE_AFTER_CONFLICT_S = 0.02
 _EXTRAS = {"postgresql": "postgres", "mysql": "mysql"}
 _REVISION = select(table(VERSION_TABLE, column("version_num")))
 # PostgreSQL's deadlock and serialization failure; MySQL's deadlock.
@@ -88,17 +95,20 @@ class Database:
             yield connection
             connection.commit()
 
-    def close(self) -> None:
-        """Close this process's idle connections. They open again on use."""
-        engines.dispose(self.address)
+    def transact(self, work: Callable[[Connection], T]) -> T:
+        """Run ``work`` in one transaction, and again if the server undoes that in favour of another."""
+        for attempt in range(1, _ATTEMPTS_IN_CONFLICT):
+            with tolerating(Conflict, doing="writing to the store"), self.writing() as connection:
+                return work(connection)
+            time.sleep(jitter(_PAUSE_AFTER_CONFLICT_S * attempt))
+        with self.writing() as connection:
+            return work(connection)
 
     @contextmanager
     def _connection(self, *, writing: bool) -> Iterator[Connection]:
         try:
             if self.path and self.path.is_dir():
-                raise StoreError(
-                    f"The store {self} is a folder. Name a file, as in {self.path / 'store.db'}."
-                )
+                raise StoreError(f"The store {self} is a folder. Name a file, as in {self}{os.sep}store.db.")
             if self.path and writing:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             elif self.path and not self.path.exists():
@@ -134,15 +144,18 @@ class Database:
         # SQLAlchemy's own text adds the statement and a link to the driver's.
         cause = getattr(error, "orig", None) or error
         code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or next(iter(cause.args), 0)
-        kind = (
-            Conflict if code in _CONFLICT_CODES else Rejected if isinstance(error, DataError) else StoreError
-        )
         reason = self.address.mask(str(cause)).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
         if getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            reason += (
-                ". The file is corrupt or is no store, and is left as it is: move it away or name another"
-            )
-        return kind(f"The store {self} cannot be {'written' if writing else 'read'}: {reason}.")
+            reason += ". The file is corrupt or no store, and is left as it is: move it away or name another"
+        message = f"The store {self} cannot be {'written' if writing else 'read'}: {reason}."
+        if code in _CONFLICT_CODES:
+            return Conflict(message)
+        return Rejected(message) if isinstance(error, DataError) else StoreError(message)
+
+
+def jitter(seconds: float) -> float:
+    # The global generator belongs to the user's training.
+    return seconds * random.SystemRandom().uniform(0.5, 1.5)
 
 
 def _revision(connection: Connection) -> str | None:

@@ -26,11 +26,10 @@ def engine_for(address: Address, *, writing: bool) -> Engine:
     return _engines[key]
 
 
-def dispose(address: Address | None = None) -> None:
-    """Close the idle connections to one store, or to all."""
-    for (owner, _), engine in list(_engines.items()):
-        if address in (None, owner):
-            engine.dispose()
+def dispose() -> None:
+    """Close the idle connections."""
+    for engine in list(_engines.values()):
+        engine.dispose()
 
 
 def _sqlite(address: Address, writing: bool) -> Engine:

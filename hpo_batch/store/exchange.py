@@ -1,4 +1,4 @@
-"""What a probe asks of the store, and what it gives back."""
+"""The values that a probe reads from the store and writes to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

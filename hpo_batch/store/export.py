@@ -1,6 +1,7 @@
-"""Copies a store to JSON Lines and merges such files into one. Each happens whole or not at all."""
+"""Export to JSON Lines, and import from it. Each happens whole or not at all."""
 
 import io
+import json
 import os
 import pickle
 import tempfile
@@ -11,25 +12,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import tenacity
 from sqlalchemy import Connection, func, select
 
 from hpo_batch.errors import StoreError, UsageError
 from hpo_batch.store import jsonl, results, schema, upsert
-from hpo_batch.store.database import Conflict, Database, NoStore
+from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.results import Model
+from hpo_batch.store.results import Model, is_model
 
 File = str | os.PathLike[str] | IO[Any]
 
 _ROWS_AT_ONCE = 500
 _CURVES_AT_ONCE = 20  # one can be megabytes
+_SQLITE_HEADER = b"SQLite format 3"
+_NOWHERE = "is neither in the files nor in the store, so a line is missing"
 
 
 def export(database: Database, destination: File) -> AttrDict:
     """Write every row in the order of its key, so that equal stores give equal files."""
     counts = AttrDict(dict.fromkeys(jsonl.TABLES, 0))
-    with database.reading() as connection, _written_whole(destination, database) as stream:
+    with database.reading() as connection, _written_whole(destination) as stream:
         if database.backend != "sqlite":
             # One snapshot, or a busy store gives answers whose model is not in the file.
             connection.rollback()
@@ -52,10 +54,11 @@ def import_(database: Database, sources: Sequence[File]) -> AttrDict:
         with tempfile.TemporaryFile() as scratch:
             staged = _Staged(scratch)
             for source in sources:
-                with _opened(source) as (stream, label):
-                    staged.read(stream, label)
+                with _opened(source) as stream:
+                    staged.read(stream, str(source) if isinstance(source, str | os.PathLike) else "the input")
             staged.require_owners(database)
-            return AttrDict(rows=staged.counts.total(), new=_merge(database, staged) if staged.counts else 0)
+            new = database.transact(lambda connection: _merge(connection, staged)) if staged.counts else 0
+            return AttrDict(rows=staged.counts.total(), new=new)
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise StoreError(f"Cannot import: {error.strerror or error}{where}. Nothing was imported.") from None
@@ -89,17 +92,13 @@ class _Staged:
             self._keep(name, rows)
 
     def require_owners(self, database: Database) -> None:
-        """A row whose model or environment is nowhere would be stored, and then never be found."""
+        """Refuse a row whose model or environment is nowhere: it would be stored, and never found."""
         for model, (source, number) in self.first_use.items():
-            for what, is_here, conditions in (
-                ("environment", model[1] in self._environments, [schema.environments.c.id == model[1]]),
-                ("model", model in self._models, None),
-            ):
-                if not is_here and not _is_stored(
-                    database, conditions or results.is_model(schema.models, model)
-                ):
-                    reason = f"its {what} is neither in the files nor in the store, so a line is missing"
-                    raise jsonl.BadLine(source, number, reason)
+            is_environment = schema.environments.c.id == model[1]
+            if model[1] not in self._environments and not _is_stored(database, is_environment):
+                raise jsonl.bad_line(source, number, f"its environment {_NOWHERE}")
+            if model not in self._models and not _is_stored(database, *is_model(schema.models, model)):
+                raise jsonl.bad_line(source, number, f"its model {_NOWHERE}")
 
     def batches(self, name: str) -> Iterator[list[dict[str, Any]]]:
         for offset in self._offsets[name]:
@@ -111,21 +110,14 @@ class _Staged:
         pickle.dump(rows, self._scratch)
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(Conflict),
-    stop=tenacity.stop_after_attempt(5),
-    wait=tenacity.wait_random(0, 1),
-    reraise=True,
-)
-def _merge(database: Database, staged: _Staged) -> int:
-    with database.writing() as connection:
-        before = _row_count(connection)
-        for name, table in jsonl.TABLES.items():
-            for rows in staged.batches(name):
-                upsert.merge(connection, table, rows)
-        results.rebuild(connection, staged.first_use)
-        # On a server, others may write meanwhile.
-        return min(max(_row_count(connection) - before, 0), staged.counts.total())
+def _merge(connection: Connection, staged: _Staged) -> int:
+    before = _row_count(connection)
+    for name, table in jsonl.TABLES.items():
+        for rows in staged.batches(name):
+            upsert.merge(connection, table, rows)
+    results.rebuild(connection, staged.first_use)
+    # On a server, others may write meanwhile.
+    return min(max(_row_count(connection) - before, 0), staged.counts.total())
 
 
 def _row_count(connection: Connection) -> int:
@@ -134,7 +126,7 @@ def _row_count(connection: Connection) -> int:
     )
 
 
-def _is_stored(database: Database, conditions: Sequence[Any]) -> bool:
+def _is_stored(database: Database, *conditions: Any) -> bool:
     try:
         with database.reading() as connection:
             return connection.scalar(select(1).where(*conditions)) is not None
@@ -147,25 +139,27 @@ def _at_once(name: str) -> int:
 
 
 @contextmanager
-def _opened(source: File) -> Iterator[tuple[IO[str], str]]:
+def _opened(source: File) -> Iterator[IO[str]]:
     if isinstance(source, str | os.PathLike):
-        with open(Path(source).expanduser(), "rb") as file:
-            yield jsonl.decoded(file), os.fspath(source)
+        with open(Path(source).expanduser(), "rb") as file, _opened(file) as stream:
+            yield stream
     elif isinstance(source, io.BufferedIOBase | io.RawIOBase):
-        stream = jsonl.decoded(io.BufferedReader(source))  # type: ignore[type-var]
+        buffer = io.BufferedReader(source)  # type: ignore[type-var]
+        # A bad byte becomes a lone surrogate, which is refused with its line's number.
+        stream = io.TextIOWrapper(buffer, json.detect_encoding(buffer.peek(4)), errors="surrogateescape")
         try:
-            yield stream, "the input"
+            yield stream
         finally:
-            stream.detach().detach()  # type: ignore[attr-defined]  # the caller's stream stays open
+            stream.detach().detach()  # the caller's stream stays open
     elif hasattr(source, "readline"):
-        yield source, "the input"
+        yield source
     else:
         raise UsageError(f"An import reads paths or open files, not a {type(source).__name__}.")
 
 
 @contextmanager
-def _written_whole(destination: File, database: Database) -> Iterator[IO[str]]:
-    """A file takes its name only once it is complete, so a failure leaves the last export as it was."""
+def _written_whole(destination: File) -> Iterator[IO[str]]:
+    """Open an export. A file takes its name only once complete, so a failure leaves the last one intact."""
     if not isinstance(destination, str | os.PathLike):
         if isinstance(destination, io.BufferedIOBase | io.RawIOBase) or not hasattr(destination, "write"):
             raise UsageError("An export goes to a path or to a file that is open for text.")
@@ -173,11 +167,9 @@ def _written_whole(destination: File, database: Database) -> Iterator[IO[str]]:
         return
     path = Path(destination).expanduser()
     try:
-        if database.path and path.exists() and path.samefile(database.path):
-            raise UsageError(f"{path} is the store itself. Export to another file, such as store.jsonl.")
         if _is_database(path):
             raise UsageError(
-                f"{path} is a database, and an export would replace it. "
+                f"{path} is a database, or the store itself, and an export would replace it. "
                 f"To export from it, run `hpo-batch export store.jsonl --store {path}`."
             )
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
@@ -194,7 +186,7 @@ def _is_database(path: Path) -> bool:
     if not path.is_file():
         return False
     with open(path, "rb") as file:
-        return file.read(len(jsonl.SQLITE_HEADER)) == jsonl.SQLITE_HEADER.encode()
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One process's dealings with one store: deadlines, outages and the backlog.
+"""Deadlines, outages and the backlog: what keeps a store in trouble from stopping a study.
 
 Only a deadline on our side bounds a frozen server, so each transaction runs on a daemon thread that the
 caller can walk away from. After a failure, callers no longer wait for the store. Each call then starts a
@@ -6,24 +6,22 @@ retry in the background, which sends the backlog and, once that works, ends the 
 """
 
 import atexit
+import logging
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import tenacity
 from sqlalchemy import Connection
 
-from hpo_batch.errors import StoreError, warn
+from hpo_batch.errors import StoreError, tolerating, warn
 from hpo_batch.store import migrations as migrations  # so that no deadline is spent importing Alembic
 from hpo_batch.store import mounts, upsert
-from hpo_batch.store.database import Conflict, Database, NoStore, OlderSchema, Rejected
+from hpo_batch.store.database import Database, NoStore, OlderSchema, Rejected
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.spool import Spool
 from hpo_batch.store.url import Address, cache_folder, temporary_folder
@@ -38,20 +36,16 @@ SHORT_WAIT_S = 1.0
 _PROMPT_S = 0.25
 _RETRY_GIVEN_UP_S = 60.0
 
-_links: dict[tuple[Address, Path], "Link"] = {}
+_logger = logging.getLogger(__name__)
+_databases: dict[tuple[Address, Path], "FailsafeDatabase"] = {}
 
 
-def link_to(database: Database) -> "Link":
+def failsafe_for(database: Database) -> "FailsafeDatabase":
     key = (database.address, cache_folder())
-    return _links.get(key) or _links.setdefault(key, Link(database, key[1]))
+    return _databases.get(key) or _databases.setdefault(key, FailsafeDatabase(database, key[1]))
 
 
-def jitter(seconds: float) -> float:
-    # The global generator belongs to the user's training.
-    return seconds * random.SystemRandom().uniform(0.5, 1.5)
-
-
-def start(work: Callable[[], T]) -> "Future[T]":
+def in_background(work: Callable[[], T]) -> "Future[T]":
     """Run ``work`` on a thread that does not keep the interpreter alive, as an executor's would."""
     future: Future[T] = Future()
 
@@ -68,8 +62,8 @@ def start(work: Callable[[], T]) -> "Future[T]":
     return future
 
 
-class Link:
-    """Runs transactions for callers who cannot afford an error or a long wait."""
+class FailsafeDatabase:
+    """A database for callers who cannot afford an error or a long wait. A process has one for each store."""
 
     def __init__(self, database: Database, cache: Path) -> None:
         self.database = database
@@ -77,8 +71,8 @@ class Link:
         self._can_write = True
         self._failed_read: Work[object] | None = None  # reads are off until this one works
         self._fails_promptly, self._has_hung = True, False
-        self._mount_is_checked = False
-        self._notices: dict[str, str | None] = {}  # by topic; None once it has been given
+        self._is_mount_checked = False
+        self._warnings: dict[str, str | None] = {}  # by topic; None once it has been given
         self._handled: set[str] = set()  # spooled reports that this process does not send again
         self.reset_threads()
 
@@ -93,55 +87,44 @@ class Link:
         result = None
         if not self._failed_read:
             try:
-                result = self._within(SHORT_WAIT_S if self._has_hung else DEADLINE_S, self._read, work)
-            except StoreError:
+                result = self._within(
+                    SHORT_WAIT_S if self._has_hung else DEADLINE_S, partial(self._read, work)
+                )
+            except StoreError as error:
+                _logger.debug("Reading nothing from the store until it is back: %s", error)
                 self._failed_read = work
-        self._give_notices()
+        self._warn()
         return result
 
     def write(self, work: Work[T]) -> T | None:
         """The result of ``work`` as a transaction, or ``None`` if the store is in trouble."""
         result = None
         if self._can_write:
-            with suppress(StoreError):
-                result = self._within(DEADLINE_S, self.transact, work)
-        self._give_notices()
+            with tolerating(StoreError, doing="writing to the store"):
+                result = self._within(DEADLINE_S, partial(self.database.transact, work))
+        self._warn()
         return result
 
     def save(self, rows: Rows) -> None:
         """Store a report's rows now, or else spool them."""
-        is_saved = False
+        is_saved, save = False, partial(upsert.save, rows=rows)
         try:
             if self._can_write:
-                with suppress(StoreError):
-                    self._within(DEADLINE_S, self.transact, partial(upsert.save, rows=rows))
+                with tolerating(StoreError, doing="saving a report"):
+                    self._within(DEADLINE_S, partial(self.database.transact, save))
                     is_saved = True
         finally:
             if not is_saved:  # also on Ctrl-C
                 self.spool.add(rows)
         self._catch_up()
-        self._give_notices()
-
-    def transact(self, work: Work[T]) -> T:
-        """Run a transaction on this thread, with no deadline."""
-
-        def once() -> T:
-            with self.database.writing() as connection:
-                return work(connection)
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Conflict),
-            wait=lambda state: jitter(0.02 * state.attempt_number),
-            stop=tenacity.stop_after_attempt(10),
-            reraise=True,
-        )(once)
+        self._warn()
 
     def retry(self) -> "Future[None]":
         """The retry that is under way, or a new one."""
         with self._lock:
             now = time.monotonic()
             if not self._retry or self._retry.done() or now - self._retry_started > _RETRY_GIVEN_UP_S:
-                self._retry, self._retry_started = start(self._send_backlog), now
+                self._retry, self._retry_started = in_background(self._send_backlog), now
             return self._retry
 
     @property
@@ -174,16 +157,15 @@ class Link:
             # A locked store answers reads, so after a hang only a write proves it well.
             self._can_write = not self._has_hung
         except Exception as error:
-            self._fail(error, time.monotonic() - began)
+            _logger.debug("The retry failed: %s", self._fail(error, time.monotonic() - began))
 
     def _send(self, name: str) -> None:
-        try:
+        # With these the fault is this report's, and must not hold up the others.
+        with tolerating(Rejected, LookupError, TypeError, ValueError, doing=f"sending the report {name}"):
             if rows := self.spool.read(name):
-                self.transact(partial(upsert.save, rows=rows))
+                self.database.transact(partial(upsert.save, rows=rows))
                 self._can_write, self._has_hung, self._fails_promptly = True, False, True
                 self.spool.remove(name)
-        except (Rejected, LookupError, TypeError, ValueError):
-            pass  # the fault is this report's, and must not hold up the others
         self._handled.add(name)
 
     def _read(self, work: Work[T]) -> T | None:
@@ -194,77 +176,73 @@ class Link:
         except NoStore:
             return None
         except OlderSchema:
-            return self.transact(work)
+            return self.database.transact(work)
 
-    def _within(self, deadline_s: float, run: Callable[[Work[Any]], Any], work: Work[T]) -> T | None:
-        began = time.monotonic()
-        future: Future[T | None] = start(partial(run, work))
-        error: BaseException | None
+    def _within(self, deadline_s: float, run: Callable[[], T]) -> T:
+        began, future = time.monotonic(), in_background(run)
         wait([future], deadline_s)
-        # SQLite has no queue, so in a crowd one can be unlucky for long. Its own timeout bounds this.
+        # SQLite has no queue, so in a crowd a writer can starve for long. Its own timeout bounds this.
         while not future.done() and not self._has_hung and self._was_written_within(deadline_s / 4):
             wait([future], deadline_s / 4)
-        if future.done():
-            error = future.exception()
-        else:
-            error = StoreError(f"The store {self.database} is locked or gave no answer in {deadline_s:g} s.")
+        late = StoreError(f"The store {self.database} is locked or gave no answer in {deadline_s:g} s.")
+        error = future.exception() if future.done() else late
         if error is None:
             return future.result()
         took_s = time.monotonic() - began
         self._has_hung |= took_s > SHORT_WAIT_S
-        self._fail(error, took_s)
-        raise StoreError
+        raise StoreError(self._fail(error, took_s))
 
     def _was_written_within(self, seconds: float) -> bool:
-        if not self.database.path:
-            return False
-        try:  # on a thread, since a dead network mount hangs this too
-            return 0 <= time.time() - start(self.database.path.stat).result(_PROMPT_S).st_mtime < seconds
-        except (OSError, RuntimeError):
-            return False
+        if self.database.path:
+            with tolerating(OSError, RuntimeError, doing="reading the store's time"):
+                status = in_background(self.database.path.stat).result(_PROMPT_S)  # a dead mount hangs it
+                return 0 <= time.time() - status.st_mtime < seconds
+        return False
 
-    def _fail(self, error: BaseException, took_s: float) -> None:
+    def _fail(self, error: BaseException, took_s: float) -> str:
+        """Begin an outage, unless only a value was rejected. Returns the reason, without passwords."""
         if not isinstance(error, Rejected):
             self._can_write, self._fails_promptly = False, took_s < _PROMPT_S
         reason = str(error)
         if not isinstance(error, StoreError):
             reason = f"The store {self.database} cannot be used: {self.database.address.mask(repr(error))}."
         sequel = "Probing goes on. New results are kept on this machine, and sent when the store takes them."
-        self._notices.setdefault("trouble", f"{reason} {sequel}")
+        self._warnings.setdefault("trouble", f"{reason} {sequel}")
+        return reason
 
     def _check_mount(self) -> None:
-        if self.database.path and not self._mount_is_checked:
-            self._mount_is_checked = True
+        if self.database.path and not self._is_mount_checked:
+            self._is_mount_checked = True
             if kind := mounts.network_file_system(self.database.path):
-                self._notices["mount"] = (
+                self._warnings["mount"] = (
                     f"The store {self.database} is an SQLite file on a network file system ({kind}), where "
                     "writers on several nodes can corrupt it. Set HPO_BATCH_STORE to a PostgreSQL or MySQL "
                     "URL, or to a file on a local disk."
                 )
 
-    def _give_notices(self) -> None:
+    def _warn(self) -> None:
         """Warn on the caller's thread, once for each topic."""
         with self._lock:
-            due = {topic: notice for topic, notice in list(self._notices.items()) if notice}
-            self._notices.update(dict.fromkeys(due))
-        for notice in due.values():
-            warn(notice)
+            due = {topic: message for topic, message in list(self._warnings.items()) if message}
+            self._warnings.update(dict.fromkeys(due))
+        for message in due.values():
+            warn(message)
 
 
 def _send_at_exit() -> None:
     """Wait briefly for the backlogs, and for longer only while they are going through."""
-    links = [link for link in list(_links.values()) if link.has_backlog()]
-    sent, give_up = sum(link.sent_count for link in links), time.monotonic() + DEADLINE_S
-    retries = [link.retry() for link in links]
+    waiting = [database for database in list(_databases.values()) if database.has_backlog()]
+    sent, give_up = sum(database.sent_count for database in waiting), time.monotonic() + DEADLINE_S
+    retries = [database.retry() for database in waiting]
     while wait(retries, SHORT_WAIT_S).not_done and time.monotonic() < give_up:
-        earlier, sent = sent, sum(link.sent_count for link in links)
+        earlier, sent = sent, sum(database.sent_count for database in waiting)
         if sent == earlier:
             return
 
 
 def _after_fork() -> None:
-    for link in _links.values():
-        link.reset_threads()
+    for database in _databases.values():
+        database.reset_threads()
 
 
 atexit.register(_send_at_exit)

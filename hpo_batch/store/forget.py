@@ -44,7 +44,7 @@ class _Loss:
 
 
 def forget(
-    connection: Connection, of_models: Sequence[Condition], written: Provenance, *, go_ahead: bool
+    connection: Connection, of_models: Sequence[Condition], written: Provenance, *, dry_run: bool
 ) -> list[AttrDict]:
     """What goes, a record for each model and GPU. A dry run takes the same path, and only reads."""
     affected = select(models.c.signature, models.c.environment).where(*of_models)
@@ -58,8 +58,8 @@ def forget(
         rows = connection.execute(affected)
     found = []
     for group in _groups([(row.signature, row.environment) for row in rows]):
-        losses = _losses(connection, group, written, lock=go_ahead)
-        if go_ahead:
+        losses = _losses(connection, group, written, lock=not dry_run)
+        if not dry_run:
             _remove(connection, losses)
             results.rebuild(connection, group)
         found += [_record(loss) for loss in losses]

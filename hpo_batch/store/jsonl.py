@@ -1,13 +1,11 @@
 """The export format: one row of one table to a line, each a JSON object that stands by itself."""
 
-import io
 import json
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import IO, Any, get_args
 
-from sqlalchemy import Column, Table
+from sqlalchemy import Column
 
 from hpo_batch.errors import StoreError
 from hpo_batch.memory.curve import Curve
@@ -19,40 +17,25 @@ from hpo_batch.units import MIB, format_bytes
 FORMAT = 1
 # Many times the curve of a large model, which is the longest row there is.
 LONGEST_LINE = 32 * MIB
-SQLITE_HEADER = "SQLite format 3"
 TABLES = {table.name.removeprefix(schema.PREFIX): table for table in DATA_TABLES}
 
 _CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
 _JSON_COLUMNS = {"settings": dict, "params": dict, "attempts": list}
-_LEAST = {"batch_size": 1, "trial": -(2**63) + 1}
+_LEAST = {"batch_size": 1, "trial": -text.LARGEST_INT}
 _GREATEST = {"created_us": 253_370_764_800 * 10**6}  # the year 9999
-# Editors and shells leave these around a line: a byte-order mark, Ctrl-Z, a no-break space.
-_PADDING = " \t\r\n\ufeff\x1a\xa0"
 
 
-class BadLine(StoreError):
-    def __init__(self, source: str, number: int, reason: object) -> None:
-        super().__init__(f"{source}, line {number}: {reason}. Nothing was imported.")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoreError, self.args
+def bad_line(source: str, number: int, reason: object) -> StoreError:
+    return StoreError(f"{source}, line {number}: {reason}. Nothing was imported.")
 
 
 def write_line(table_name: str, row: Mapping[Any, Any]) -> str:
-    """All in ASCII, so that no editor's choice of encoding changes a name."""
+    """A row as a line. It is all ASCII, so that no editor's choice of encoding changes a name."""
     return json.dumps({"format": FORMAT, "table": table_name, **row}, separators=(",", ":")) + "\n"
 
 
-def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """UTF-8, or the UTF-16 that PowerShell writes, with any kind of line ending."""
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    # Either way a bad byte becomes a lone surrogate, which is refused with its line's number.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(stream, encoding=encoding, errors=errors)
-
-
 def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    """Each line's number, table and checked row. Raises :class:`BadLine` at the first fault."""
+    """Each line's number, table and checked row. Raises ``StoreError`` at the first fault."""
     for number in count(1):
         try:
             line = stream.readline(LONGEST_LINE + 1)
@@ -60,19 +43,15 @@ def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[st
                 return
             if len(line) > LONGEST_LINE:
                 raise ValueError(f"it is too long; the most is {format_bytes(LONGEST_LINE)}")
-            if line.strip(_PADDING):
-                yield number, *_read_line(line.strip(_PADDING))
+            if line.strip():
+                yield number, *_read_line(line)
         except RecursionError:
-            raise BadLine(source, number, "it is nested too deeply") from None
+            raise bad_line(source, number, "it is nested too deeply") from None
         except ValueError as error:
-            raise BadLine(source, number, error) from None
+            raise bad_line(source, number, error) from None
 
 
 def _read_line(line: str) -> tuple[str, dict[str, Any]]:
-    if line.startswith(SQLITE_HEADER):
-        raise ValueError("this is a store, not an export. Run `hpo-batch export --store` on it first")
-    if line.startswith("\x1f\udc8b"):
-        raise ValueError("this file is compressed. Unpack it first")
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:
@@ -83,59 +62,49 @@ def _read_line(line: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(row, dict) or "format" not in row or "table" not in row:
         raise ValueError('it is no object with a "format" and a "table", as `hpo-batch export` writes them')
     if (found := row.pop("format")) != FORMAT:
-        cure = ". Upgrade hpo-batch" if isinstance(found, int) and found > FORMAT else ""
-        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {FORMAT}{cure}")
+        fix = ". Upgrade hpo-batch" if isinstance(found, int) and found > FORMAT else ""
+        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {FORMAT}{fix}")
     name = row.pop("table")
     if not isinstance(name, str) or name not in TABLES:
         raise ValueError(f"its table {_brief(name)} is none of {', '.join(TABLES)}")
-    checks = _checks(TABLES[name])
-    if unknown := row.keys() - checks.keys():
+    columns = TABLES[name].c
+    if unknown := row.keys() - columns.keys():
         raise ValueError(f"{name} have no field {_brief(min(unknown))}")
     checked = {}
-    for field, check in checks.items():
+    for field, column in columns.items():
         try:
-            checked[field] = check(row.get(field))
+            checked[field] = _checked(column, row.get(field))
         except ValueError as error:
             fault = f"is {_brief(row[field])}, but {error}" if field in row else "is missing"
             raise ValueError(f'"{field}" {fault}') from None
     return name, checked
 
 
-@cache
-def _checks(table: Table) -> dict[str, Callable[[Any], Any]]:
-    return {column.name: _check_for(column) for column in table.c}
+def _checked(column: Column[Any], value: Any) -> Any:
+    """A value as the column holds it. The ``ValueError`` says what it must be."""
+    kind = column.type.python_type
+    if value is None and column.nullable:
+        return None
+    if kind is str:
+        return _string(column.name, value, getattr(column.type, "length", None) or text.TEXT_LENGTH)
+    if kind is bool:
+        if type(value) is not bool:
+            raise ValueError("must be true or false")
+        return value
+    least, greatest = _LEAST.get(column.name, 0), _GREATEST.get(column.name, text.LARGEST_INT)
+    if type(value) not in (int, float) or not least <= value <= greatest or (kind is int and value % 1):
+        raise ValueError(f"must be a {'whole ' if kind is int else ''}number from {least} to {greatest}")
+    return kind(value)
 
 
-def _check_for(column: Column[Any]) -> Callable[[Any], Any]:
-    """A function that returns a value as the column holds it, or says what it must be."""
-    name, kind = column.name, column.type.python_type
-    least, greatest = _LEAST.get(name, 0), _GREATEST.get(name, 2**63 - 1)
-    choices, length = get_args(_CHOICES.get(name)), getattr(column.type, "length", None)
-
-    def check(value: Any) -> Any:
-        if value is None and column.nullable:
-            return None
-        if kind is str:
-            return _string(name, value, choices, length)
-        if kind is bool:
-            if type(value) is not bool:
-                raise ValueError("must be true or false")
-            return value
-        if type(value) not in (int, float) or not least <= value <= greatest or (kind is int and value % 1):
-            raise ValueError(f"must be a {'whole ' if kind is int else ''}number from {least} to {greatest}")
-        return kind(value)
-
-    return check
-
-
-def _string(name: str, value: Any, choices: tuple[str, ...], length: int | None) -> str:
-    if choices and value not in choices:
+def _string(name: str, value: Any, length: int) -> str:
+    if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
         raise ValueError(f"must be one of {', '.join(choices)}")
     if not isinstance(value, str):
         raise ValueError("must be a string")
     if name == "curve" or name in _JSON_COLUMNS:
         length = LONGEST_LINE
-    if value != (text.text(value) if length is None else text.text(value, length)):
+    if value != text.text(value, length):
         raise ValueError("is too long, holds a NUL or is not valid UTF-8")
     if not value and name in ("id", "result_id", "signature", "environment"):
         raise ValueError("must not be empty")

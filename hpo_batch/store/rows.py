@@ -1,16 +1,17 @@
-"""Turns a report into rows, and rows back into what a probe knows."""
+"""Conversions from a report to rows, and from rows to measurements."""
 
 import getpass
 import json
+import logging
 import os
 import socket
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, get_args
 
+from hpo_batch.errors import tolerating
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
@@ -39,7 +40,7 @@ def rows_of(report: ProbeReport) -> Rows:
         "study": text.optional_label(report.origin.study),
         "trial": None if report.origin.trial is None else text.whole_number(report.origin.trial),
     }
-    place = {
+    environment_row = {
         "id": environment.key,
         "kind": environment.kind,
         "device": text.label(environment.device),
@@ -56,7 +57,7 @@ def rows_of(report: ProbeReport) -> Rows:
         "created_us": stamp["created_us"],
     }
     return {
-        schema.environments.name: [place],
+        schema.environments.name: [environment_row],
         schema.models.name: [model | described],
         schema.curves.name: [
             model | stamp | {"mode": mode, "variant": text.label(variant), "curve": curve.to_json()}
@@ -69,16 +70,19 @@ def rows_of(report: ProbeReport) -> Rows:
     }
 
 
-def known_from(curves: Iterable[Row], observations: Iterable[Row]) -> Measurements:
-    """Merge one model's rows across nodes. A damaged row is skipped, which can only cause a miss."""
+def measurements_from(curves: Iterable[Row], observations: Iterable[Row]) -> Measurements:
+    """One model's rows, merged across nodes. A damaged row is skipped, which can only cause a miss."""
     newest: dict[tuple[Mode, str], Curve] = {}
     dated = [row for row in curves if isinstance(row["created_us"], int) and row["mode"] in get_args(Mode)]
     for row in sorted(dated, key=lambda row: -row["created_us"]):
         if (row["mode"], row["variant"]) not in newest:
-            with suppress(ValueError):
+            with tolerating(ValueError, doing="reading a stored curve"):
                 newest[row["mode"], row["variant"]] = Curve.from_json(row["curve"])
     merged: dict[tuple[Any, ...], Observation] = {}
-    for row in filter(_is_sound, observations):
+    for row in observations:
+        if not _is_sound(row):
+            logging.getLogger(__name__).debug("Skipping a damaged observation: %r", row)
+            continue
         seen = replace(Observation(**{name: row[name] for name in OBSERVED}), exact=bool(row["exact"]))
         key = tuple(row[name] for name in OBSERVED if name not in MEASUREMENTS)
         other = merged.get(key, seen)
@@ -144,7 +148,6 @@ def _is_sound(row: Row) -> bool:
 
 
 def _username() -> str:
-    try:
+    with tolerating(ImportError, KeyError, OSError, doing="naming the user"):  # a container's often has none
         return getpass.getuser()
-    except (ImportError, KeyError, OSError):  # a container's user id often has no name
-        return f"uid {os.getuid()}" if hasattr(os, "getuid") else "unknown"
+    return f"uid {os.getuid()}" if hasattr(os, "getuid") else "unknown"

@@ -1,4 +1,4 @@
-"""Holds the reports that a store could not take, on disk where possible, until they are sent."""
+"""The spool, where reports that a store could not take wait until they are sent."""
 
 import json
 import os
@@ -6,9 +6,9 @@ import stat
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from hpo_batch.errors import tolerating
 from hpo_batch.store import schema, text
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.upsert import DATA_TABLES
@@ -31,30 +31,28 @@ class Spool:
         self._folders = [root / f"spool-{text.digest(store)[:16]}" for root in roots]
         self._memory: dict[str, Rows] = {}
 
-    def add(self, rows: Rows) -> str:
-        """Keep a report's rows, and return the name that they have here."""
+    def add(self, rows: Rows) -> None:
         has_learned = rows[schema.curves.name] or rows[schema.observations.name]
         group = text.digest(rows[schema.models.name][0]["signature"]) if has_learned else _HITS
         name = f"{group}/{time.time_ns()}-{uuid.uuid4().hex}{_SUFFIX}"
         for folder in self._folders:
-            with suppress(OSError):
+            with tolerating(OSError, doing="spooling a report"):
                 _write(folder, name, json.dumps(rows))
-                return name
+                return
         self._memory[name] = rows
-        return name
 
     def names(self, signature: str | None = None) -> Iterator[str]:
         """The reports that wait: all, or those that learned something about one signature."""
         group = "*" if signature is None else text.digest(signature)
         yield from (name for name in list(self._memory) if signature is None or name.startswith(group))
         for folder in filter(_is_ours, self._folders):
-            with suppress(OSError):
+            with tolerating(OSError, doing="listing the spool"):
                 yield from (f"{path.parent.name}/{path.name}" for path in folder.glob(f"{group}/*{_SUFFIX}"))
 
     def read(self, name: str) -> Rows | None:
         """A report's rows, or ``None`` if another process has sent it, or if it is damaged."""
         for path in (folder / name for folder in filter(_is_ours, self._folders)):
-            with suppress(OSError):
+            with tolerating(OSError, doing="reading a spooled report"):
                 if rows := _parse(path.read_bytes()):
                     return rows
                 path.rename(path.with_suffix(".damaged"))
@@ -63,7 +61,7 @@ class Spool:
     def remove(self, name: str) -> None:
         self._memory.pop(name, None)
         for folder in filter(_is_ours, self._folders):
-            with suppress(OSError):
+            with tolerating(OSError, doing="removing a spooled report"):
                 (folder / name).unlink()
                 (folder / name).parent.rmdir()
 
@@ -96,7 +94,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _parse(content: bytes) -> Rows | None:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
+    with tolerating(ValueError, LookupError, TypeError, RecursionError, doing="parsing a spooled report"):
         rows: Rows = json.loads(content)
         is_whole = all(set(row) == set(table.c.keys()) for table in DATA_TABLES for row in rows[table.name])
         if is_whole and len(rows[schema.environments.name]) == len(rows[schema.models.name]) == 1:

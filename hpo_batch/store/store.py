@@ -1,29 +1,35 @@
-"""The store as people ask it."""
+"""The public interface to the store."""
 
 import numbers
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from hpo_batch.errors import UsageError
-from hpo_batch.store import schema
+from hpo_batch.store import export, schema
 from hpo_batch.store.database import Database, NoStore
+from hpo_batch.store.export import File
+from hpo_batch.store.forget import forget
 from hpo_batch.store.queries import lookup, results, stats
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Moment, Provenance, microseconds
+from hpo_batch.store.queries.filters import Moment, Provenance, matches, microseconds
+from hpo_batch.store.queries.fits import fits
+from hpo_batch.store.queries.model import show
 from hpo_batch.units import positive_int
-
-if TYPE_CHECKING:
-    from hpo_batch.store.export import File
 
 _MOST_ROWS = 2**62
 
 
 class Store:
-    """Stored results. Each method mirrors a command, and returns the records that its JSON holds.
+    """The results of past probes. Each method mirrors a command, and returns the records of its JSON.
 
     A record is a dictionary whose keys also read as attributes. A store is cheap to make and pickles.
     Only :meth:`import_` creates or migrates one, and only it and :meth:`forget` write.
+
+    Example:
+        >>> import hpo_batch as hb
+        >>> store = hb.Store("lab.db")
+        >>> for result in store.results(gpu="A100", sort="-max_batch"):
+        ...     print(result.name, result.max_batch)
 
     Args:
         url: A URL or a path; else ``$HPO_BATCH_STORE``; else SQLite in the user's cache folder.
@@ -67,14 +73,13 @@ class Store:
             late_oom: Keep only the answers that later ran out of memory.
             sort: date, name, signature, device, max_batch, peak, budget or parameters; a minus reverses.
         """
-        asked = _provenance(study, host, user, version, since, until)
+        asked = Provenance.between(since, until, study=study, host=host, user=user, version=version)
         results.sort_order(sort)
         limit, offset = None if limit is None else _count(limit, "limit"), _count(offset, "offset")
         try:
             with self.database.reading() as connection:
-                found = results.about_model(
-                    connection, schema.results, name=name, gpu=gpu, signature=signature
-                )
+                found = results.about_model(connection, schema.results, gpu=gpu, signature=signature)
+                found += [] if name is None else [matches(schema.results.c.name, name)]
                 found += results.searched_for(connection, search or "")
                 found += [schema.results.c.late_oom_batch.is_not(None)] if late_oom else []
                 return results.find(
@@ -89,8 +94,6 @@ class Store:
         Args:
             model: A name, or the start of a signature.
         """
-        from hpo_batch.store.queries.model import show
-
         with self.database.reading() as connection:
             return show(connection, model, gpu, None if limit is None else _count(limit, "limit"))
 
@@ -99,8 +102,6 @@ class Store:
 
         A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
         """
-        from hpo_batch.store.queries.fits import fits
-
         batch_size = min(positive_int(batch_size, "batch_size"), _MOST_ROWS)
         with self.database.reading() as connection:
             return fits(connection, model, batch_size)
@@ -116,23 +117,19 @@ class Store:
         until: Moment | None = None,
     ) -> AttrDict:
         """Hits, probes, seconds spent and saved, and late OOMs: in all, and under ``nodes`` for each host."""
-        asked = _provenance(study, host, user, version, since, until)
+        asked = Provenance.between(since, until, study=study, host=host, user=user, version=version)
         try:
             with self.database.reading() as connection:
                 return stats.summarize(connection, asked)
         except NoStore:
             return stats.totals([], 0)
 
-    def export(self, destination: "File") -> AttrDict:
+    def export(self, destination: File) -> AttrDict:
         """Write the store as JSON Lines to a path or an open text file. Returns each table's row count."""
-        from hpo_batch.store import export
-
         return export.export(self.database, destination)
 
-    def import_(self, *sources: "File") -> AttrDict:
+    def import_(self, *sources: File) -> AttrDict:
         """Merge exports into the store, all or none. Returns how many ``rows`` were read and were ``new``."""
-        from hpo_batch.store import export
-
         return export.import_(self.database, sources)
 
     def forget(
@@ -152,8 +149,6 @@ class Store:
             model: A name, or the start of a signature.
             older_than: An age such as ``"90d"``, or a date.
         """
-        from hpo_batch.store.forget import forget
-
         if all(value is None for value in (model, gpu, host, user, version, older_than)):
             raise UsageError("Say what to forget: a model, a GPU, a host, a user, a version or an age.")
         if not isinstance(yes, bool):
@@ -162,26 +157,12 @@ class Store:
         written = Provenance(host=host, user=user, version=version, before_us=before_us)
         # Reading comes first even before a removal, so that a mistyped address creates no store.
         with self.database.reading() as connection:
-            of_models = results.about_model(connection, schema.models, name=None, gpu=gpu, signature=None)
+            of_models = results.about_model(connection, schema.models, gpu=gpu)
             of_models += [] if model is None else [lookup.models_meant(connection, model)]
             if not yes:
-                return forget(connection, of_models, written, go_ahead=False)
+                return forget(connection, of_models, written, dry_run=True)
         with self.database.writing() as connection:
-            return forget(connection, of_models, written, go_ahead=True)
-
-
-def _provenance(
-    study: str | None,
-    host: str | None,
-    user: str | None,
-    version: str | None,
-    since: Moment | None,
-    until: Moment | None,
-) -> Provenance:
-    since_us, before_us = microseconds(since, "since"), microseconds(until, "until", inclusive=True)
-    return Provenance(
-        study=study, host=host, user=user, version=version, since_us=since_us, before_us=before_us
-    )
+            return forget(connection, of_models, written, dry_run=False)
 
 
 def _count(value: object, name: str) -> int:

@@ -1,4 +1,4 @@
-"""Makes anything that a user supplies fit a column of every database."""
+"""Conversions that make anything a user supplies fit a column of every database."""
 
 import hashlib
 import json
@@ -7,12 +7,13 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from hpo_batch.errors import tolerating
 from hpo_batch.store.schema import LABEL_LENGTH
 
-_TEXT_LENGTH = 4000
+TEXT_LENGTH = 4000
 _MOST_ITEMS = 1000
 _DEEPEST = 4
-_LARGEST_INT = 2**63 - 1
+LARGEST_INT = 2**63 - 1
 
 
 def digest(*parts: object) -> str:
@@ -20,12 +21,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def text(value: object, length: int = _TEXT_LENGTH) -> str:
+def text(value: object, length: int = TEXT_LENGTH) -> str:
     """``value`` with no NUL and no lone surrogate. If it is cut, a digest keeps it apart from its like."""
-    try:
+    whole = f"<{type(value).__name__}>"
+    with tolerating(Exception, doing="calling a value's own __str__"):
         whole = str(value)
-    except Exception:  # the user's own __str__
-        whole = f"<{type(value).__name__}>"
     clean = whole.encode(errors="replace").decode().replace("\0", "\ufffd")
     return clean if len(clean) <= length else f"{clean[: length - 11]}...{digest(whole)[:8]}"
 
@@ -40,7 +40,7 @@ def optional_label(value: object) -> str | None:
 
 
 def whole_number(value: Any) -> int:
-    return max(min(int(value), _LARGEST_INT), -_LARGEST_INT)
+    return max(min(int(value), LARGEST_INT), -LARGEST_INT)
 
 
 def seconds(value: float) -> float:

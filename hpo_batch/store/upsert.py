@@ -1,9 +1,11 @@
-"""Writes rows so that neither their order nor a repeat changes the outcome."""
+"""Upserts whose outcome depends neither on the order of the rows nor on repeats."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import groupby, zip_longest
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, Table, case, select
@@ -17,11 +19,11 @@ DATA_TABLES = (schema.environments, schema.models, schema.curves, schema.observa
 
 def save(connection: Connection, rows: Rows) -> None:
     """Merge one report's rows, and bring its model's results up to date."""
-    (place,), (model,) = rows[schema.environments.name], rows[schema.models.name]
+    (environment,), (model,) = rows[schema.environments.name], rows[schema.models.name]
     # On MySQL even an idle upsert locks its row, and all workers share this one.
-    is_known = select(schema.environments.c.id).where(schema.environments.c.id == place["id"])
+    is_known = select(schema.environments.c.id).where(schema.environments.c.id == environment["id"])
     if not connection.scalar(is_known):
-        merge(connection, schema.environments, [place])
+        merge(connection, schema.environments, [environment])
     # Merging the model locks its row, so the writers of one model take turns from here on.
     for table in DATA_TABLES[1:]:
         merge(connection, table, rows[table.name])
@@ -33,29 +35,21 @@ def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
 
     After answers or observations, call :func:`hpo_batch.store.results.rebuild` for their models.
     """
-    key = table.primary_key.c.keys()
+    key_of = itemgetter(*table.primary_key.c.keys())
     # Sorted, or two writers deadlock. PostgreSQL refuses one key twice in a statement, so repeats wait.
-    waiting = sorted(rows, key=lambda row: [row[name] for name in key])
-    while waiting:
-        first: dict[tuple[Any, ...], Row] = {}
-        waiting = [row for row in waiting if not _is_first(first, tuple(row[name] for name in key), row)]
-        connection.execute(_upsert(connection.dialect.name, table), [dict(row) for row in first.values()])
+    repeats = [list(same) for _, same in groupby(sorted(rows, key=key_of), key_of)]
+    for batch in zip_longest(*repeats):
+        connection.execute(_upsert(connection.dialect.name, table), [dict(row) for row in batch if row])
     if table is schema.answers:
-        merge(connection, schema.parameters, list(parameters_of(rows)))
+        merge(connection, schema.parameters, list(_parameters_of(rows)))
 
 
-def parameters_of(answers: Iterable[Row]) -> Iterator[Row]:
+def _parameters_of(answers: Iterable[Row]) -> Iterator[Row]:
     for answer in answers:
         for name, given in json.loads(answer["params"]).items():
             value, number = text.parameter_value(given)
             owner = {"answer_id": answer["id"], "result_id": answer["result_id"]}
             yield owner | {"name": text.label(name), "value": value, "number": number}
-
-
-def _is_first(first: dict[tuple[Any, ...], Row], key: tuple[Any, ...], row: Row) -> bool:
-    is_new = key not in first
-    first.setdefault(key, row)
-    return is_new
 
 
 @cache

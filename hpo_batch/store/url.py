@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote, unquote
 import platformdirs
 from sqlalchemy import URL
 
-from hpo_batch.errors import UsageError
+from hpo_batch.errors import UsageError, tolerating
 
 _EXAMPLES = 'Give a file\'s path, "postgresql://user:password@host/database" or "mysql://user:password@host/database".'
 # SQLAlchemy's MySQL dialect serves MariaDB too.
@@ -46,7 +46,7 @@ class Address:
             raise UsageError(f"{source} must be a URL, a path or a Store, not a {type(location).__name__}.")
         try:
             return cls(_read(text))
-        except _Malformed as error:
+        except UsageError as error:
             reason = str(error)
         # The text itself is never quoted: we cannot tell which part of a malformed URL is the password.
         raise UsageError(f"{source} is not a valid URL or path: {reason}. {_EXAMPLES}")
@@ -82,33 +82,27 @@ class Address:
 
 def cache_folder() -> Path:
     """The user's cache folder, or a temporary one for a user who has no home."""
-    try:
-        folder = platformdirs.user_cache_path("hpo-batch", appauthor=False)
-    except (KeyError, OSError, RuntimeError):
-        return temporary_folder()
-    return folder if folder.is_absolute() else temporary_folder()
+    with tolerating(KeyError, OSError, RuntimeError, doing="finding the cache folder"):
+        if (folder := platformdirs.user_cache_path("hpo-batch", appauthor=False)).is_absolute():
+            return folder
+    return temporary_folder()
 
 
 def temporary_folder() -> Path:
     """This user's folder among the temporary files."""
     user = os.getuid() if hasattr(os, "getuid") else "user"
-    try:
+    with tolerating(OSError, doing="finding a writable temporary folder"):
         return Path(tempfile.gettempdir(), f"hpo-batch-{user}")
-    except OSError:  # none is writable
-        return Path(os.sep, "tmp", f"hpo-batch-{user}")
-
-
-class _Malformed(Exception):
-    pass
+    return Path(os.sep, "tmp", f"hpo-batch-{user}")
 
 
 def _read(text: str) -> URL:
     if "\0" in text:
-        raise _Malformed("it holds a NUL character")
+        raise UsageError("it holds a NUL character")
     match = _SCHEME.fullmatch(text.strip())
     if not match:
         if _MISTYPED_URL.search(text.strip()):
-            raise _Malformed('it looks like a URL, but does not start with a scheme and "://"')
+            raise UsageError('it looks like a URL, but does not start with a scheme and "://"')
         return _file(text, {})
     scheme, driver = match[1].lower(), (match[2] or "").lower()
     place, *query = _QUERY_START.split(match[3], maxsplit=1)
@@ -116,20 +110,20 @@ def _read(text: str) -> URL:
     options = dict(parse_qsl("".join(query).replace("+", "%2B")))
     if scheme == "sqlite":
         if place and not place.startswith("/"):
-            raise _Malformed('an SQLite URL is "sqlite:///relative.db" or "sqlite:////absolute.db"')
+            raise UsageError('an SQLite URL is "sqlite:///relative.db" or "sqlite:////absolute.db"')
         name = unquote(place[1:])
         return _file(name.removeprefix("file:") if options.pop("uri", None) else name, options)
     if scheme not in _BACKENDS:
-        raise _Malformed(f'its scheme "{scheme}" is none of sqlite, postgresql, mysql and mariadb')
+        raise UsageError(f'its scheme "{scheme}" is none of sqlite, postgresql, mysql and mariadb')
     backend = _BACKENDS[scheme]
     if driver and driver not in _DRIVERS[backend]:
-        raise _Malformed(f'its driver "{driver}" is neither {" nor ".join(_DRIVERS[backend])}')
+        raise UsageError(f'its driver "{driver}" is neither {" nor ".join(_DRIVERS[backend])}')
     return _server(f"{backend}+{driver or _DRIVERS[backend][0]}", place, options)
 
 
 def _file(name: str, options: dict[str, str]) -> URL:
     if name.strip() in ("", ":memory:"):
-        raise _Malformed("it names no file, and a store in memory would be shared with nobody")
+        raise UsageError("it names no file, and a store in memory would be shared with nobody")
     path = os.path.abspath(os.path.expanduser(name))
     return URL.create("sqlite", database="/" + path.lstrip("/") if path[0] == "/" else path, query=options)
 
@@ -140,14 +134,14 @@ def _server(drivername: str, place: str, options: dict[str, str]) -> URL:
     user, _, password = login.partition(":")
     match = _SERVER.fullmatch(server)
     if not match or not 0 < int(match[3] or 1) < 2**16:
-        raise _Malformed(
+        raise UsageError(
             "its host is missing or misspelt, its port is not a number from 1 to 65535, "
             "or its password needs percent-encoding"
         )
     if not place and not options:
-        raise _Malformed("it names no host and no database")
+        raise UsageError("it names no host and no database")
     if drivername.startswith("mysql") and not match[4]:
-        raise _Malformed("it names no database")
+        raise UsageError("it names no database")
     in_query = [options.pop(key) for key in list(options) if key.lower() in ("password", "passwd")]
     return URL.create(
         drivername,

@@ -1,4 +1,4 @@
-"""A pruner that says yes for a trial that does not fit."""
+"""The pruner for trials that do not fit in memory."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -24,10 +24,20 @@ _logger = optuna.logging.get_logger("optuna.hpo_batch")
 
 
 class MemoryPruner(BasePruner):
-    """Wraps a pruner: ``should_prune()`` is true for a trial that does not fit, even before any report.
+    """A pruner wrapper that prunes a trial that does not fit, even before its first report.
 
     For a trial that fits, or whose parameters are still missing, the wrapped pruner answers. A trial is
     probed once, and not at all if ``check`` or a ``MemorySampler`` with the same arguments has judged it.
+
+    Example:
+        >>> import optuna, torch
+        >>> import hpo_batch as hb
+        >>> def workload(trial):
+        ...     model = torch.nn.Linear(8, trial.suggest_int("width", 8, 64))
+        ...     trial.suggest_int("batch_size", 2, 16)
+        ...     data, loss = lambda size: torch.ones(size, 8), lambda model, x: model(x).mean()
+        ...     return hb.Workload(model, data, loss=loss, optimizer=torch.optim.Adam)
+        >>> study = optuna.create_study(pruner=hb.MemoryPruner(optuna.pruners.MedianPruner(), workload))
 
     Args:
         pruner: The pruner to wrap.

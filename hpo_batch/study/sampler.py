@@ -24,11 +24,21 @@ from hpo_batch.workload.workload import Workload
 
 
 class MemorySampler(InformedSampler):
-    """Wraps a sampler: redraws an architecture that does not fit, and lowers a batch size that does not.
+    """A sampler wrapper that redraws a model that does not fit, and lowers a batch size that does not.
 
     The first suggestion of a trial settles all of the workload's parameters, so the objective may ask in any
     order. Enqueued values are kept. When the redraws run out, that suggestion raises ``TrialPruned``. Under
     ``GridSampler`` and ``BruteForceSampler``, which must visit each point once, it only prunes.
+
+    Example:
+        >>> import optuna, torch
+        >>> import hpo_batch as hb
+        >>> def workload(trial):
+        ...     model = torch.nn.Linear(8, trial.suggest_int("width", 8, 64))
+        ...     trial.suggest_int("batch_size", 2, 16)
+        ...     data, loss = lambda size: torch.ones(size, 8), lambda model, x: model(x).mean()
+        ...     return hb.Workload(model, data, loss=loss, optimizer=torch.optim.Adam)
+        >>> study = optuna.create_study(sampler=hb.MemorySampler(optuna.samplers.TPESampler(), workload))
 
     Args:
         sampler: The sampler to wrap.

@@ -80,6 +80,12 @@ def summary(study: Study) -> Summary:
     """Count a study's outcomes, cache hits and time spent probing. Warns if no trial fitted.
 
     It reads only Optuna's storage, so it covers every worker and works on a study that was loaded later.
+
+    Example:
+        >>> import optuna
+        >>> import hpo_batch as hb
+        >>> hb.summary(optuna.create_study()).trials
+        0
     """
     if not isinstance(study, Study):
         raise UsageError(f"summary takes an Optuna study, not a {type(study).__name__}.")

@@ -4,13 +4,13 @@ import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import optuna
 import pytest
 import sqlalchemy as sa
 
+from hpo_batch import Store
 from hpo_batch.store import schema, text
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.database import Database
@@ -183,7 +183,7 @@ def test_threads_and_forks_get_their_own_answers(store_url):
 
 
 def test_making_one_touches_nothing_and_a_store_object_serves_as_the_address(tmp_path):
-    cache = ProbeCache(SimpleNamespace(database=Database(tmp_path / "new" / "store.db")))
+    cache = ProbeCache(Store(tmp_path / "new" / "store.db"))
     assert cache.lookup(SIGNATURE, A100) == Measurements()
     assert not (tmp_path / "new").exists()
     cache.save(report())

@@ -141,7 +141,7 @@ def test_a_corrupt_file_is_left_as_it_is_and_a_later_process_sends_the_backlog(t
     path.write_bytes(content)
     with one_warning("corrupt"):
         assert study(path) == KEYS
-    until(failsafe.link_to(ProbeCache(path).database).retry().done)
+    until(failsafe.failsafe_for(ProbeCache(path).database).retry().done)
     assert path.read_bytes() == content
 
     path.unlink()
@@ -158,9 +158,13 @@ def test_at_exit_a_backlog_is_waited_for_as_long_as_it_moves(tmp_path, monkeypat
     (path := tmp_path / "store.db").write_text("no database " * 100)
     with one_warning("corrupt"):
         study(path)
-    until(failsafe.link_to(ProbeCache(path).database).retry().done)
+    until(failsafe.failsafe_for(ProbeCache(path).database).retry().done)
     path.unlink()
-    store, turn, real_save = failsafe.link_to(ProbeCache(path).database), threading.Semaphore(0), upsert.save
+    store, turn, real_save = (
+        failsafe.failsafe_for(ProbeCache(path).database),
+        threading.Semaphore(0),
+        upsert.save,
+    )
 
     def wait_for_one_report(futures, timeout):
         before = store.sent_count
@@ -235,7 +239,7 @@ def on_a_full_disk(path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, most))
         try:
             probed = study(path, [*KEYS, "b1"])
-            until(failsafe.link_to(ProbeCache(path).database).retry().done)
+            until(failsafe.failsafe_for(ProbeCache(path).database).retry().done)
             litter = list(cache_folder().rglob("*-*.*"))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
@@ -254,7 +258,7 @@ def test_a_newer_schema_is_left_alone(store_url):
     set_revision(store_url, "9999")
     with one_warning("newer schema"):
         assert study(store_url, ["b1"]) == ["b1"]
-    until(failsafe.link_to(ProbeCache(store_url).database).retry().done)
+    until(failsafe.failsafe_for(ProbeCache(store_url).database).retry().done)
     set_revision(store_url, schema.REVISIONS[-1])
     assert len(stored(store_url, schema.answers)) == 2
 
@@ -279,7 +283,7 @@ def test_a_spool_folder_that_is_a_link_is_not_trusted(tmp_path):
     with one_warning("corrupt"):
         study(tmp_path / "store.db")
     (folder,) = cache_folder().glob("spool-*")
-    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    folder.symfailsafe_for(folder.rename(tmp_path / "elsewhere"))
     assert ProbeCache(tmp_path / "store.db").lookup("a1", A100) == Measurements()
 
 
@@ -299,6 +303,6 @@ def test_a_deadlock_is_retried_in_silence(server, recwarn):
         "mysql": "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213",
     }[server.scheme]
     statements = ["SELECT 7", deadlock, deadlock]
-    store = failsafe.link_to(ProbeCache(server.new_database()).database)
+    store = failsafe.failsafe_for(ProbeCache(server.new_database()).database)
     assert store.write(lambda connection: connection.exec_driver_sql(statements.pop()).scalar()) == 7
     assert not recwarn

@@ -1,4 +1,4 @@
-"""Brings a store to this release's schema with Alembic, safely when many processes do so at once.
+"""Alembic migrations to this release's schema, which are safe when many processes run them at once.
 
 A revision's ``upgrade`` takes its ``Operations`` as an argument: ``alembic.op`` is global to the process,
 and Optuna uses it too.
@@ -27,7 +27,7 @@ def scripts() -> ScriptDirectory:
 def upgrade(connection: Connection) -> None:
     """Run the missing revisions and commit. A store at a revision that we do not know is left alone."""
     directory = scripts()
-    with _alone(connection):
+    with _migration_lock(connection):
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         current = context.get_current_revision()
         if current is None or current in REVISIONS:
@@ -38,7 +38,7 @@ def upgrade(connection: Connection) -> None:
 
 
 @contextmanager
-def _alone(connection: Connection) -> Iterator[None]:
+def _migration_lock(connection: Connection) -> Iterator[None]:
     number = zlib.crc32(f"{VERSION_TABLE} {connection.engine.url.database}".encode())
     if connection.dialect.name == "sqlite":
         connection.begin()  # BEGIN IMMEDIATE

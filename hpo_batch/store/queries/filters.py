@@ -1,4 +1,4 @@
-"""Turns filters, as people type them, into SQL conditions. Values are always bound, never pasted."""
+"""SQL conditions for filters as people type them. Values are always bound, never pasted."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,11 @@ class Provenance:
     since_us: int | None = None
     before_us: int | None = None
 
+    @classmethod
+    def between(cls, since: Moment | None, until: Moment | None, **labels: Any) -> "Provenance":
+        before_us = microseconds(until, "until", inclusive=True)
+        return cls(since_us=microseconds(since, "since"), before_us=before_us, **labels)
+
     def conditions(self, table: FromClause) -> list[Condition]:
         labels = {"study": self.study, "host": self.host, "username": self.user, "version": self.version}
         found = [matches(table.c[column], value) for column, value in labels.items() if value is not None]
@@ -53,29 +58,29 @@ def matches(column: ColumnElement[Any], pattern: object) -> Condition:
 
 
 def starts_with(column: ColumnElement[Any], prefix: str) -> Condition:
-    """As a range, which every database reads from an index."""
+    """A test for a prefix, written as a range, which every database reads from an index."""
     prefix = text.label(prefix).strip()
     return or_(*(and_(column >= start, column < f"{start}~") for start in {prefix, prefix.lower()}))
 
 
-def has_parameter(table: FromClause, name: str, value: object) -> Condition:
-    """For a row of ``parameters``. A typed ``"1e-3"`` finds the number 0.001, and ``"True"`` the flag."""
+def _has_parameter(name: str, value: object) -> Condition:
+    """A condition on ``parameters``. A typed ``"1e-3"`` finds the number 0.001, and ``"True"`` the flag."""
     written, number = text.parameter_value(value)
     forms = {written}
     if isinstance(value, str):
         forms.add({"True": "true", "False": "false", "None": "null"}.get(value, written))
         with suppress(ValueError):
             number = text.parameter_value(float(value))[1]
-    is_named = table.c.name == text.label(name)
-    by_text = and_(is_named, table.c.value.in_(sorted(forms)))
-    return by_text if number is None else or_(by_text, and_(is_named, table.c.number == number))
+    is_named = parameters.c.name == text.label(name)
+    by_text = and_(is_named, parameters.c.value.in_(sorted(forms)))
+    return by_text if number is None else or_(by_text, and_(is_named, parameters.c.number == number))
 
 
 def parameter_conditions(params: Mapping[str, object]) -> list[Condition]:
     if not isinstance(params, Mapping):
         raise UsageError(f'params must map names to values, as in {{"width": 256}}, not {params!r}.')
     try:
-        return [has_parameter(parameters, name, value) for name, value in params.items()]
+        return [_has_parameter(name, value) for name, value in params.items()]
     except TypeError as error:
         raise UsageError(f"params must hold numbers, strings, flags or None: {error}.") from None
 
@@ -109,9 +114,9 @@ def microseconds(moment: Moment | None, argument: str, *, inclusive: bool = Fals
         if isinstance(value, timedelta):
             value = datetime.now(UTC) - abs(value)
         elif isinstance(value, datetime):
-            value += timedelta(seconds=inclusive and not value.microsecond)
+            value += timedelta(seconds=1 if inclusive and not value.microsecond else 0)
         else:
-            value = datetime.combine(value + timedelta(days=inclusive), time())
+            value = datetime.combine(value + timedelta(days=1 if inclusive else 0), time())
         return (value.astimezone() - EPOCH) // timedelta(microseconds=1)
     except (OSError, OverflowError, TypeError, ValueError):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""From a name or the start of a signature to the models meant, with help for a slip of the hand."""
+"""The models that a name or the start of a signature means, with suggestions for a typo."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence

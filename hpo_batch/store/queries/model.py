@@ -15,7 +15,7 @@ from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition
 from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, about_model, find, provenance
 from hpo_batch.store.results import is_model
-from hpo_batch.store.rows import OBSERVED, known_from
+from hpo_batch.store.rows import OBSERVED, measurements_from
 from hpo_batch.store.schema import curves, environments, models, observations, results
 
 OBSERVATION_FIELDS = tuple(field for field in OBSERVED if field != "digest")
@@ -49,14 +49,14 @@ def evidence(connection: Connection, model: Mapping[Any, Any]) -> Evidence:
         return list(connection.execute(query).mappings())
 
     seen = rows(observations)
-    known = known_from([row for row in rows(curves) if row["mode"] == "train"], seen)
+    known = measurements_from([row for row in rows(curves) if row["mode"] == "train"], seen)
     curve = known.curves.get(("train", ""))
     trained = [one for one in known.observations if one.mode == "train" and one.outcome != "late_oom"]
     return Evidence(model, seen, known.observations, curve and curve.corrected(trained))
 
 
 def show(connection: Connection, model: str, gpu: str | None, limit: int | None) -> list[AttrDict]:
-    on_gpu = about_model(connection, models, name=None, gpu=gpu, signature=None)
+    on_gpu = about_model(connection, models, gpu=gpu)
     found = described(connection, lookup.models_meant(connection, model), *on_gpu, limit=limit)
     return [_record(connection, evidence(connection, row), model) for row in found]
 

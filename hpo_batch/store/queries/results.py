@@ -35,6 +35,7 @@ SORT_KEYS = {
 _SYNONYMS = {"created_at": "date", "gpu": "device", "batch": "max_batch", "parameter_count": "parameters"}
 # With fewer matches than this, it is faster to start from them than to walk the results in order.
 _FEW_MATCHES = 5000
+_MOST_WORDS = 16
 
 
 def same_model(left: FromClause, right: FromClause) -> Condition:
@@ -51,9 +52,9 @@ def sort_order(sort: str) -> tuple[ColumnElement[Any], bool]:
 
 
 def about_model(
-    connection: Connection, table: FromClause, *, name: str | None, gpu: str | None, signature: str | None
+    connection: Connection, table: FromClause, *, gpu: str | None, signature: str | None = None
 ) -> list[Condition]:
-    found = [] if name is None else [filters.matches(table.c.name, name)]
+    found = []
     if gpu is not None:
         found.append(table.c.environment.in_(filters.environments_of(connection, gpu)))
     if signature is not None:
@@ -62,7 +63,7 @@ def about_model(
 
 
 def searched_for(connection: Connection, search: str) -> list[Condition]:
-    """Each word must be in the name or the class, name the GPU, or start the signature."""
+    """A condition for each word: it is in the name or the class, names the GPU, or starts the signature."""
     return [
         or_(
             filters.matches(results.c.name, f"*{word}*"),
@@ -73,7 +74,7 @@ def searched_for(connection: Connection, search: str) -> list[Condition]:
             .correlate(results)
             .exists(),
         )
-        for word in search.split()[:16]
+        for word in search.split()[:_MOST_WORDS]
     ]
 
 

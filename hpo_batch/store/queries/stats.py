@@ -35,7 +35,7 @@ def totals(nodes: Sequence[AttrDict], model_count: int) -> AttrDict:
 
 
 def _answers_by_node(connection: Connection, conditions: Sequence[Condition]) -> list[AttrDict]:
-    """A hit saves the mean time of its model's probes, by whomever, less its own time."""
+    """Each node's counts and times. A hit saves the mean time of its model's probes, less its own."""
     probe = answers.alias()
     cost = select(func.avg(probe.c.seconds)).where(same_model(probe, answers), ~probe.c.hit).scalar_subquery()
     query = (

@@ -1,5 +1,6 @@
-"""The first tables. Released: never edit this file, add a revision."""
+"""The first tables. Released: never change what this makes, add a revision."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,59 +9,7 @@ from alembic.operations import Operations
 revision = "0001"
 down_revision = None
 
-_MODEL = "signature:128 environment:64"
-_LIMIT = (
-    "name:255? budget_bytes:int max_batch:int bound:16 eval_batch:int? peak_bytes:int weights_bytes:int "
-    "gradients_bytes:int optimizer_bytes:int activations_bytes:int other_bytes:int message:text"
-)
-_PROVENANCE = "host:255 username:255 version:255 created_us:int"
-
-# For each table: the primary key, then the other columns. A number is a string's length; `?` allows NULL.
-_TABLES = {
-    "environments": ("id:64", "kind:16 device:255 capacity_bytes:int settings:text"),
-    "models": (
-        _MODEL,
-        "name:255? model_class:255 parameter_count:int optimizer:255 autocast:255? sample_shapes:text "
-        "created_us:int",
-    ),
-    "curves": (f"{_MODEL} mode:16 variant:255", f"{_PROVENANCE} curve:text"),
-    "observations": (
-        f"{_MODEL} id:32",
-        "mode:16 variant:255 batch_size:int digest:255 exact:bool outcome:16 allowed_bytes:int "
-        f"peak_bytes:int tensor_bytes:int seconds:float message:text study:255? trial:int? {_PROVENANCE}",
-    ),
-    "answers": (
-        "id:32",
-        f"result_id:32 {_MODEL} {_LIMIT} hit:bool attempts:text seconds:float study:255? trial:int? "
-        f"params:text {_PROVENANCE}",
-    ),
-    "parameters": ("answer_id:32 name:255", "result_id:32 value:255 number:float?"),
-    "results": ("id:32", f"answer_id:32 {_MODEL} {_LIMIT} late_oom_batch:int? created_us:int"),
-    "leases": (_MODEL, "token:32 expires_ms:int"),
-}
-
-_INDEXES = {
-    "observations": {"outcome": "outcome"},
-    "answers": {
-        "model": "signature environment",
-        "result_id": "result_id",
-        "study": "study result_id",
-        "host": "host result_id",
-        "username": "username result_id",
-        "version": "version result_id",
-        "created_us": "created_us result_id",
-    },
-    "parameters": {"value": "name value result_id", "number": "name number result_id"},
-    "results": {
-        "model": "signature environment",
-        "name": "name created_us",
-        "environment": "environment created_us",
-        "created_us": "created_us",
-        "max_batch": "max_batch",
-        "peak_bytes": "peak_bytes",
-    },
-}
-
+_TEXT = sa.Text().with_variant(sa.Text(2**29), "mysql")  # MySQL makes that a LONGTEXT
 _VIEW = """
 {create} hpo_batch_limits AS
 SELECT r.signature, r.name, e.kind, e.device, e.capacity_bytes, r.max_batch, r.bound, r.eval_batch,
@@ -85,29 +34,144 @@ _VIEW_PARTS = {
 
 def upgrade(op: Operations) -> None:
     connection = op.get_bind()
-    dialect = connection.dialect.name
-    options: dict[str, Any] = {}
-    if dialect == "mysql":
-        options = {"mysql_engine": "InnoDB", "mysql_charset": "utf8mb4", "mysql_collate": "utf8mb4_bin"}
-    for name, (key, rest) in _TABLES.items():
-        columns = [_column(spec, dialect, spec in key.split()) for spec in f"{key} {rest}".split()]
-        table = sa.Table(f"hpo_batch_{name}", sa.MetaData(), *columns, **options)
-        # MySQL commits each statement, so a killed migration leaves some of these behind.
-        table.create(connection, checkfirst=True)
-        for label, parts in _INDEXES.get(name, {}).items():
-            index = sa.Index(f"{table.name}_{label}", *(table.c[part] for part in parts.split()))
-            index.create(connection, checkfirst=True)
-    op.execute(_VIEW.format(**_VIEW_PARTS[dialect]))
+    # MySQL commits each statement, so a killed migration leaves some tables and indexes behind.
+    options: dict[str, Any] = {"if_not_exists": True}
+    options |= {"mysql_engine": "InnoDB", "mysql_charset": "utf8mb4", "mysql_collate": "utf8mb4_bin"}
+
+    def index(table: sa.Table, label: str, *columns: str) -> None:
+        # `op.create_index` would need IF NOT EXISTS, which MySQL lacks.
+        created = sa.Index(f"{table.name}_{label}", *(table.c[name] for name in columns))
+        created.create(connection, checkfirst=True)
+
+    op.create_table(
+        "hpo_batch_environments",
+        sa.Column("id", _string(64), primary_key=True),
+        sa.Column("kind", _string(16), nullable=False),
+        sa.Column("device", _string(255), nullable=False),
+        sa.Column("capacity_bytes", sa.BigInteger, nullable=False),
+        sa.Column("settings", _TEXT, nullable=False),
+        **options,
+    )
+    op.create_table(
+        "hpo_batch_models",
+        *_model(primary_key=True),
+        sa.Column("name", _string(255)),
+        sa.Column("model_class", _string(255), nullable=False),
+        sa.Column("parameter_count", sa.BigInteger, nullable=False),
+        sa.Column("optimizer", _string(255), nullable=False),
+        sa.Column("autocast", _string(255)),
+        sa.Column("sample_shapes", _TEXT, nullable=False),
+        sa.Column("created_us", sa.BigInteger, nullable=False),
+        **options,
+    )
+    op.create_table(
+        "hpo_batch_curves",
+        *_model(primary_key=True),
+        sa.Column("mode", _string(16), primary_key=True),
+        sa.Column("variant", _string(255), primary_key=True),
+        *_provenance(),
+        sa.Column("curve", _TEXT, nullable=False),
+        **options,
+    )
+    observations = op.create_table(
+        "hpo_batch_observations",
+        *_model(primary_key=True),
+        sa.Column("id", _string(32), primary_key=True),
+        sa.Column("mode", _string(16), nullable=False),
+        sa.Column("variant", _string(255), nullable=False),
+        sa.Column("batch_size", sa.BigInteger, nullable=False),
+        sa.Column("digest", _string(255), nullable=False),
+        sa.Column("exact", sa.Boolean, nullable=False),
+        sa.Column("outcome", _string(16), nullable=False),
+        sa.Column("allowed_bytes", sa.BigInteger, nullable=False),
+        sa.Column("peak_bytes", sa.BigInteger, nullable=False),
+        sa.Column("tensor_bytes", sa.BigInteger, nullable=False),
+        sa.Column("seconds", sa.Double, nullable=False),
+        sa.Column("message", _TEXT, nullable=False),
+        sa.Column("study", _string(255)),
+        sa.Column("trial", sa.BigInteger),
+        *_provenance(),
+        **options,
+    )
+    answers = op.create_table(
+        "hpo_batch_answers",
+        sa.Column("id", _string(32), primary_key=True),
+        sa.Column("result_id", _string(32), nullable=False),
+        *_model(primary_key=False),
+        *_limit(),
+        sa.Column("hit", sa.Boolean, nullable=False),
+        sa.Column("attempts", _TEXT, nullable=False),
+        sa.Column("seconds", sa.Double, nullable=False),
+        sa.Column("study", _string(255)),
+        sa.Column("trial", sa.BigInteger),
+        sa.Column("params", _TEXT, nullable=False),
+        *_provenance(),
+        **options,
+    )
+    parameters = op.create_table(
+        "hpo_batch_parameters",
+        sa.Column("answer_id", _string(32), primary_key=True),
+        sa.Column("name", _string(255), primary_key=True),
+        sa.Column("result_id", _string(32), nullable=False),
+        sa.Column("value", _string(255), nullable=False),
+        sa.Column("number", sa.Double),
+        **options,
+    )
+    results = op.create_table(
+        "hpo_batch_results",
+        sa.Column("id", _string(32), primary_key=True),
+        sa.Column("answer_id", _string(32), nullable=False),
+        *_model(primary_key=False),
+        *_limit(),
+        sa.Column("late_oom_batch", sa.BigInteger),
+        sa.Column("created_us", sa.BigInteger, nullable=False),
+        **options,
+    )
+    op.create_table(
+        "hpo_batch_leases",
+        *_model(primary_key=True),
+        sa.Column("token", _string(32), nullable=False),
+        sa.Column("expires_ms", sa.BigInteger, nullable=False),
+        **options,
+    )
+
+    index(observations, "outcome", "outcome")
+    index(answers, "model", "signature", "environment")
+    index(answers, "result_id", "result_id")
+    for name in ("study", "host", "username", "version", "created_us"):
+        index(answers, name, name, "result_id")
+    for name in ("value", "number"):
+        index(parameters, name, "name", name, "result_id")
+    index(results, "model", "signature", "environment")
+    for name in ("name", "environment"):
+        index(results, name, name, "created_us")
+    for name in ("created_us", "max_batch", "peak_bytes"):
+        index(results, name, name)
+    op.execute(_VIEW.format(**_VIEW_PARTS[connection.dialect.name]))
 
 
-def _column(spec: str, dialect: str, is_key: bool) -> sa.Column[Any]:
-    name, kind = spec.removesuffix("?").split(":")
-    types: dict[str, Any] = {
-        "int": sa.BigInteger(),
-        "float": sa.Double(),
-        "bool": sa.Boolean(),
-        "text": sa.Text(2**29 if dialect == "mysql" else None),  # MySQL makes that a LONGTEXT
-    }
-    # Strings compare and sort by their bytes on every database.
-    column_type = types.get(kind) or sa.String(int(kind), "C" if dialect == "postgresql" else None)
-    return sa.Column(name, column_type, primary_key=is_key, nullable=spec.endswith("?"))
+def _string(length: int) -> sa.String:
+    """A string that compares and sorts by its bytes on every database."""
+    return sa.String(length).with_variant(sa.String(length, collation="C"), "postgresql")
+
+
+def _model(*, primary_key: bool) -> Iterator[sa.Column[Any]]:
+    yield sa.Column("signature", _string(128), primary_key=primary_key, nullable=False)
+    yield sa.Column("environment", _string(64), primary_key=primary_key, nullable=False)
+
+
+def _provenance() -> Iterator[sa.Column[Any]]:
+    for name in ("host", "username", "version"):
+        yield sa.Column(name, _string(255), nullable=False)
+    yield sa.Column("created_us", sa.BigInteger, nullable=False)
+
+
+def _limit() -> Iterator[sa.Column[Any]]:
+    yield sa.Column("name", _string(255))
+    yield sa.Column("budget_bytes", sa.BigInteger, nullable=False)
+    yield sa.Column("max_batch", sa.BigInteger, nullable=False)
+    yield sa.Column("bound", _string(16), nullable=False)
+    yield sa.Column("eval_batch", sa.BigInteger)
+    for part in ("peak", "weights", "gradients", "optimizer", "activations", "other"):
+        yield sa.Column(f"{part}_bytes", sa.BigInteger, nullable=False)
+    yield sa.Column("message", _TEXT, nullable=False)
