@@ -6,6 +6,7 @@ the test's file and forks. The fork sets the GPUs' variables, runs the test and 
 
 import atexit
 import gc
+import importlib
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -24,14 +26,24 @@ _STOP_SECONDS = 10
 _REPLIED = 77  # the exit code of a fork that has sent its reports; a test might exit with 0
 
 
+class Request(NamedTuple):
+    nodeid: str
+    module: str
+    settings: dict
+    following: str | None  # the next test, if it is to run in the same fork
+
+
 def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run null_gpu tests here, on this machine's GPU")
     parser.addoption("--null-gpu-server", type=int, metavar="FD", help="internal: serve marked tests")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "null_gpu(gpu, mib, count, ...): runs on the null GPU")
-    descriptor = config.getoption("--null-gpu-server")
-    config.pluginmanager.register(Client(config) if descriptor is None else Server(config, descriptor))
+    if (descriptor := config.getoption("--null-gpu-server")) is not None:
+        config.pluginmanager.register(Server(config, descriptor))
+    elif not config.getoption("--real-gpu"):
+        config.pluginmanager.register(Client(config))
 
 
 def settings_of(item):
@@ -84,7 +96,7 @@ class Client:
         following = nextitem.nodeid if settings.pop("shared", False) and shares else None
         self.start(settings.pop("env", {}))
         try:
-            self.connection.send((item.nodeid, settings, following))
+            self.connection.send(Request(item.nodeid, item.module.__name__, settings, following))
             reply = self.connection.recv()
         except (EOFError, OSError):
             self.stop()
@@ -137,17 +149,11 @@ class Server:
         self.config = config
         self.connection = Connection(descriptor)
         self.folder = Path(os.environ["NULLGPU_STATE"]).parent
-        self.items = {}
         self.reports = []
-        self.collection_errors = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self):
-        return True  # a file is collected when one of its tests is asked for
-
-    def pytest_collectreport(self, report):
-        if report.failed:
-            self.collection_errors.append(report.longreprtext)
+        return True  # each fork collects its own file: a second collection would lose conftest's fixtures
 
     def pytest_runtest_logreport(self, report):
         self.reports.append(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
@@ -157,13 +163,19 @@ class Server:
         import torch._dynamo  # noqa: F401  every optimizer imports it, which takes seconds
 
         while request := self.receive():
-            nodeid = request[0]
-            if nodeid not in self.items:
-                self.collect(session, nodeid.partition("::")[0])
-            if nodeid not in self.items:
-                self.connection.send("\n".join(["Not collected on the null GPU.", *self.collection_errors]))
-            elif (code := self.run_in_fork(request)) != _REPLIED:
-                self.connection.send(f"The test's process on the null GPU ended with code {code}.")
+            self.import_ahead(request.module)
+            if pid := os.fork():
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                if code != _REPLIED:
+                    self.connection.send(f"The test's process on the null GPU ended with code {code}.")
+                continue
+            try:
+                self.run_tests(session, request)
+                os._exit(_REPLIED)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
         os._exit(0)
 
     def receive(self):
@@ -172,29 +184,20 @@ class Server:
         except (EOFError, ConnectionError):
             return None
 
-    def collect(self, session, path):
+    def import_ahead(self, module):
         with pytest.MonkeyPatch.context() as patch:
             # So that a library which asks for torch.cuda.is_available() on import does not start CUDA.
             patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-            self.items = {item.nodeid: item for item in session.perform_collect([path])}
+            importlib.import_module(module)
         gc.freeze()  # a collection in a fork would copy every page
 
-    def run_in_fork(self, request):
-        """Returns the fork's exit code."""
-        if pid := os.fork():
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        try:
-            os.environ.update(null_gpu.variables(tempfile.mkdtemp(dir=self.folder), **request[1]))
-            while request:
-                nodeid, _, following = request
-                item, self.reports = self.items[nodeid], []
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=self.items.get(following))
-                if not following:
-                    atexit._run_exitfuncs()
-                self.connection.send(self.reports)
-                request = following and self.receive()
-            os._exit(_REPLIED)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+    def run_tests(self, session, request):
+        os.environ.update(null_gpu.variables(tempfile.mkdtemp(dir=self.folder), **request.settings))
+        items = {item.nodeid: item for item in session.perform_collect([request.nodeid.partition("::")[0]])}
+        while request:
+            item, self.reports = items[request.nodeid], []
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(request.following))
+            if not request.following:
+                atexit._run_exitfuncs()
+            self.connection.send(self.reports)
+            request = request.following and self.receive()

@@ -33,6 +33,10 @@ def test_memory_is_counted_and_runs_out():
         torch.empty_like(held)
 
 
+def test_the_suites_own_fixtures_apply(tmp_path):
+    assert os.environ["HPO_BATCH_STORE"].startswith(str(tmp_path))
+
+
 def test_a_subprocess_shares_the_gpu():
     torch.empty(1000 * MIB, dtype=torch.uint8, device="cuda")
     script = "from pynvml import *; nvmlInit(); "
