@@ -32,9 +32,12 @@ __all__ = [
 ]
 
 without_modes = _disable_current_modes
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
+softmax_kernel = torch.ops.aten._softmax.default
+log_softmax_kernel = torch.ops.aten._log_softmax.default
 fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
 fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 
@@ -255,6 +258,10 @@ def also_in_backward(mode: AbstractContextManager[object]) -> Iterator[None]:
 
     with patched(torch.autograd, "_engine_run_backward", run_in_mode):
         yield
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def is_in_backward() -> bool:

@@ -78,16 +78,18 @@ def _lstm_backward(args: Sequence[Any], results: Sequence[Any], memory: KernelMe
     return int(9 * args[7].nbytes // 2)
 
 
-_RULES: dict[Any, Rule] = {
-    aten.convolution.default: _convolution,
-    aten.convolution_backward.default: _convolution_backward,
-    aten.native_batch_norm_backward.default: _batch_norm_backward,
+LOSSES: dict[Any, Rule] = {
     aten.mse_loss.default: _loss(1, keeps_buffer=True),
     aten.smooth_l1_loss.default: _loss(1, keeps_buffer=True),
     aten.binary_cross_entropy.default: _loss(0, keeps_buffer=True),
     aten.soft_margin_loss.default: _loss(0, keeps_buffer=True),
     aten.huber_loss.default: _loss(1, keeps_buffer=False),
     aten.binary_cross_entropy_with_logits.default: _loss(2, keeps_buffer=False),
+}
+_RULES: dict[Any, Rule] = LOSSES | {
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.mkldnn_rnn_layer.default: _lstm,
     aten.mkldnn_rnn_layer_backward.default: _lstm_backward,
 }

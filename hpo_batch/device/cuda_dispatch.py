@@ -25,6 +25,7 @@ def like_real_tensors(device_type: str) -> Iterator[None]:
     kernels: dict[str, Any] = {
         f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
     }
+    kernels["linear"] = _linear
     with (
         # Backward on one thread frees its tensors in the same order every time.
         torch.autograd.set_multithreading_enabled(False),
@@ -33,6 +34,13 @@ def like_real_tensors(device_type: str) -> Iterator[None]:
         kernels_replaced(f"Autograd{device_type.upper()}", kernels),
     ):
         yield
+
+
+def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Where the bias cannot be fused, torch adds it in place, but not to a fake tensor."""
+    if bias is None or tensor.layout is not torch.strided or tensor.ndim <= 2 or tensor.is_contiguous():
+        return run_composite(torch.ops.aten.linear.default, tensor, weight, bias)
+    return torch.matmul(tensor, weight.t()).add_(bias)
 
 
 def _recurrent(kind: str, form: str, *args: Any) -> Any:
@@ -52,7 +60,7 @@ def _recurrent(kind: str, form: str, *args: Any) -> Any:
     units = steps.shape[:-1].numel() * states[-1].shape[-1] * (1 + is_two_way)
     masks = layers - 1 if dropout and is_training else 0
     reserve = units * (kept * layers + masks) if is_training else 0
-    sizes = (len(states), 1 + is_two_way, reserve, units * gates, units * gates * layers)
+    sizes = (len(states), 1 + is_two_way, reserve, units * gates)
     output, *last = _CudnnRecurrent.apply(sizes, *inputs)
     return output.transpose(0, 1) if is_batch_first else output, *last
 
@@ -62,20 +70,28 @@ class _CudnnRecurrent(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sizes: Sequence[int], steps: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        state_count, directions, reserve, scratch, ctx.backward_scratch = sizes
+        ctx.state_count, directions, reserve, ctx.scratch = sizes
         dense = steps.contiguous()
         output = dense.new_empty(*steps.shape[:-1], others[0].shape[-1] * directions)
-        last = [state.new_empty(state.shape) for state in others[:state_count]]
-        workspace = dense.new_empty(scratch)
+        last = [state.new_empty(state.shape) for state in others[: ctx.state_count]]
+        workspace = dense.new_empty(ctx.scratch)
         ctx.save_for_backward(output, workspace.new_empty(reserve), steps, *others)
         return output, *last
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        _output, _reserve, *inputs = ctx.saved_tensors
-        dense = of_output.contiguous()
-        workspace = dense.new_empty(ctx.backward_scratch)
-        return None, *(workspace.new_empty(tensor.shape) for tensor in inputs)
+        """One call gives the gradients of the inputs, and a second those of the weights, in one buffer."""
+        _output, _reserve, steps, *others = ctx.saved_tensors
+        states, weights = others[: ctx.state_count], others[ctx.state_count :]
+        copies = steps.contiguous(), of_output.contiguous()
+        of_inputs = [tensor.new_empty(tensor.shape) for tensor in (steps, *states)]
+        steps.new_empty(ctx.scratch)
+        del copies
+        dense = steps.contiguous()
+        lengths = [weight.numel() for weight in weights]
+        of_weights = dense.new_empty(sum(lengths)).split(lengths)
+        dense.new_empty(ctx.scratch)
+        return None, *of_inputs, *(part.view_as(w) for part, w in zip(of_weights, weights, strict=True))
 
 
 def _in_place(*_: object, **__: object) -> None:

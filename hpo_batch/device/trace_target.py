@@ -15,8 +15,16 @@ class KernelMemory(ABC):
     """
 
     @abstractmethod
+    def counts(self, tensor: Tensor) -> bool:
+        """Whether a tensor is dense, and on the device that is traced."""
+
+    @abstractmethod
     def results(self, *tensors: Tensor | None, true_bytes: int | None = None) -> None:
         """Allocate results now. `true_bytes` is for one whose fake has a storage of the wrong size."""
+
+    @abstractmethod
+    def overwrite(self, argument: Tensor, result: Tensor) -> None:
+        """Allocate a result, which takes the argument's place instead if that is freed at once."""
 
     @abstractmethod
     def scratch(self, size_bytes: int, *, optional: bool = False) -> int:

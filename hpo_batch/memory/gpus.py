@@ -1,4 +1,4 @@
-"""Common CUDA cards, for estimates made without one."""
+"""Common CUDA GPUs, for estimates made without one."""
 
 import difflib
 import re
@@ -10,6 +10,7 @@ from hpo_batch.units import MIB
 
 # A CUDA context lies outside the allocator. Reported sizes run from under 300 MiB to about this.
 CONTEXT_BYTES = 640 * MIB
+VOLTA = (7, 0)  # the first capability with tensor cores
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
 
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d+) ?g(?:i?b)?(?![a-z\d.])")
@@ -19,85 +20,94 @@ _SAYS_NOTHING = re.compile(
 
 
 @dataclass(frozen=True)
-class Card:
-    """Attributes:
-    capacity_bytes: About the total that CUDA reports, which the driver and ECC make less than the label.
-    capability: The compute capability, which decides cuBLAS's workspace and the attention kernel.
-    label_gb: The memory that the card is sold with.
+class Gpu:
+    """A model of GPU.
+
+    Attributes:
+        capacity_bytes: About the total that CUDA reports, which the driver and ECC make less than the label.
+        capability: The compute capability, which decides cuBLAS's workspace and the attention kernel.
+        multiprocessors: Their number decides the scratch memory of sums.
+        label_gb: The memory that it is sold with.
     """
 
     name: str
     capacity_bytes: int
     capability: tuple[int, int]
+    multiprocessors: int
     label_gb: int
 
 
-GPUS: tuple[Card, ...] = tuple(
-    Card(name, int(capacity_gib * 1024) * MIB, capability, label_gb)
-    for name, label_gb, capacity_gib, capability in (
-        ("P100", 16, 15.8, (6, 0)),
-        ("T4", 16, 14.6, (7, 5)),
-        ("V100-16GB", 16, 15.7, (7, 0)),
-        ("V100-32GB", 32, 31.7, (7, 0)),
-        ("A10", 24, 22.0, (8, 6)),
-        ("A10G", 24, 22.0, (8, 6)),
-        ("A30", 24, 23.5, (8, 0)),
-        ("A40", 48, 44.3, (8, 6)),
-        ("A100-40GB", 40, 39.4, (8, 0)),
-        ("A100-80GB", 80, 79.1, (8, 0)),
-        ("L4", 24, 22.0, (8, 9)),
-        ("L40", 48, 44.3, (8, 9)),
-        ("L40S", 48, 44.3, (8, 9)),
-        ("H100", 80, 79.1, (9, 0)),
-        ("H100 NVL", 94, 93.0, (9, 0)),
-        ("H200", 141, 139.7, (9, 0)),
-        ("B200", 180, 178.3, (10, 0)),
-        ("RTX 2080 Ti", 11, 10.6, (7, 5)),
-        ("RTX 3060", 12, 11.7, (8, 6)),
-        ("RTX 3070", 8, 7.7, (8, 6)),
-        ("RTX 3080", 10, 9.7, (8, 6)),
-        ("RTX 3090", 24, 23.6, (8, 6)),
-        ("RTX 4060", 8, 7.7, (8, 9)),
-        ("RTX 4070", 12, 11.6, (8, 9)),
-        ("RTX 4080", 16, 15.6, (8, 9)),
-        ("RTX 4090", 24, 23.5, (8, 9)),
-        ("RTX 5080", 16, 15.4, (12, 0)),
-        ("RTX 5090", 32, 31.3, (12, 0)),
-        ("RTX A4000", 16, 15.6, (8, 6)),
-        ("RTX A5000", 24, 23.6, (8, 6)),
-        ("RTX A6000", 48, 47.4, (8, 6)),
-        ("RTX 6000 Ada", 48, 47.4, (8, 9)),
+GPUS: tuple[Gpu, ...] = tuple(
+    Gpu(name, int(capacity_gib * 1024) * MIB, capability, multiprocessors, label_gb)
+    for name, label_gb, capacity_gib, capability, multiprocessors in (
+        ("P100", 16, 15.8, (6, 0), 56),
+        ("T4", 16, 14.6, (7, 5), 40),
+        ("V100-16GB", 16, 15.7, (7, 0), 80),
+        ("V100-32GB", 32, 31.7, (7, 0), 80),
+        ("A10", 24, 22.0, (8, 6), 72),
+        ("A10G", 24, 22.0, (8, 6), 80),
+        ("A30", 24, 23.5, (8, 0), 56),
+        ("A40", 48, 44.3, (8, 6), 84),
+        ("A100-40GB", 40, 39.4, (8, 0), 108),
+        ("A100-80GB", 80, 79.1, (8, 0), 108),
+        ("L4", 24, 22.0, (8, 9), 58),
+        ("L40", 48, 44.3, (8, 9), 142),
+        ("L40S", 48, 44.3, (8, 9), 142),
+        ("H100", 80, 79.1, (9, 0), 132),
+        ("H100 NVL", 94, 93.0, (9, 0), 132),
+        ("H200", 141, 139.7, (9, 0), 132),
+        ("B200", 180, 178.3, (10, 0), 148),
+        ("RTX 2080 Ti", 11, 10.6, (7, 5), 68),
+        ("RTX 3060", 12, 11.7, (8, 6), 28),
+        ("RTX 3070", 8, 7.7, (8, 6), 46),
+        ("RTX 3080", 10, 9.7, (8, 6), 68),
+        ("RTX 3090", 24, 23.6, (8, 6), 82),
+        ("RTX 4060", 8, 7.7, (8, 9), 24),
+        ("RTX 4070", 12, 11.6, (8, 9), 46),
+        ("RTX 4080", 16, 15.6, (8, 9), 76),
+        ("RTX 4090", 24, 23.5, (8, 9), 128),
+        ("RTX 5080", 16, 15.4, (12, 0), 84),
+        ("RTX 5090", 32, 31.3, (12, 0), 170),
+        ("RTX A4000", 16, 15.6, (8, 6), 48),
+        ("RTX A5000", 24, 23.6, (8, 6), 64),
+        ("RTX A6000", 48, 47.4, (8, 6), 84),
+        ("RTX 6000 Ada", 48, 47.4, (8, 9), 142),
     )
 )
 
 
-def find_gpu(name: str) -> Card:
-    """The card that a person or torch means. Of several with one name, it is the smallest.
+def find_gpu(name: str) -> Gpu:
+    """The GPU that a person or torch means. Of several with one name, it is the smallest.
 
     >>> find_gpu("NVIDIA A100-SXM4-80GB").name, find_gpu("a100").name, find_gpu("rtx4090").name
     ('A100-80GB', 'A100-40GB', 'RTX 4090')
     """
     if not isinstance(name, str):
-        raise UsageError(f'gpu must be the name of a card, such as "A100-40GB", not {name!r}.')
+        raise UsageError(f'gpu must be the name of a GPU, such as "A100-40GB", not {name!r}.')
     model, label_gb = _parse(name)
     found = [
-        card
-        for card in GPUS
-        if label_gb in (None, card.label_gb)
-        and re.fullmatch(f"{_parse(card.name)[0]}({card.label_gb}(g|gb|gib)?)?", model)
+        gpu
+        for gpu in GPUS
+        if label_gb in (None, gpu.label_gb)
+        and re.fullmatch(f"{_parse(gpu.name)[0]}({gpu.label_gb}(g|gb|gib)?)?", model)
     ]
     if found:
-        return min(found, key=lambda card: card.capacity_bytes)
-    near = difflib.get_close_matches(model, {_parse(card.name)[0] for card in GPUS}, n=2, cutoff=0.7)
-    meant = " or ".join(repr(card.name) for close in near for card in GPUS if _parse(card.name)[0] == close)
+        return min(found, key=lambda gpu: gpu.capacity_bytes)
+    near = difflib.get_close_matches(model, {_parse(gpu.name)[0] for gpu in GPUS}, n=2, cutoff=0.7)
+    meant = " or ".join(repr(gpu.name) for close in near for gpu in GPUS if _parse(gpu.name)[0] == close)
     raise UsageError(
         f"The GPU {name!r} is not in the catalogue.{f' Did you mean {meant}?' if meant else ''} For any "
-        f'other card give its memory, as in budget="24GiB". Known: {", ".join(card.name for card in GPUS)}.'
+        f'other GPU give its memory, as in budget="24GiB". Known: {", ".join(gpu.name for gpu in GPUS)}.'
     )
 
 
+def has_large_shared_memory(capability: tuple[int, int]) -> bool:
+    """Whether it is a data centre's chip since Ampere, on which attention's kernels take larger tiles."""
+    return capability == AMPERE or capability[0] in (9, 10)
+
+
 def usable_bytes(capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
-    """What a step may reserve on an idle card: its capacity, less a CUDA context and the margin.
+    """What a step may reserve on an idle GPU: its capacity, less a CUDA context and the margin.
 
     >>> usable_bytes(16384 * MIB, margin=0) // MIB
     15744

@@ -9,7 +9,7 @@ from hpo_batch import defaults
 from hpo_batch._torch_compat import allocator_settings
 from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.errors import UsageError
-from hpo_batch.memory.gpus import AMPERE, Card, find_gpu, usable_bytes
+from hpo_batch.memory.gpus import AMPERE, Gpu, find_gpu, usable_bytes
 from hpo_batch.probe.executor import BASE_SIZE, Executor, require_workload
 from hpo_batch.probe.forecast import Forecast, Prediction
 from hpo_batch.records import Bound, Breakdown
@@ -113,7 +113,7 @@ def estimate(
     )
 
 
-def _budget_bytes(card: Card | None, budget: float | str | None) -> int:
+def _budget_bytes(card: Gpu | None, budget: float | str | None) -> int:
     if budget is None:
         if card is None:
             raise UsageError('Name a card or a budget, as in gpu="A100-40GB" or budget="24GiB".')
@@ -132,7 +132,7 @@ def _budget_bytes(card: Card | None, budget: float | str | None) -> int:
     return min(budget_bytes, usable_bytes(card.capacity_bytes, margin=0))
 
 
-def _doubts(work: Workload, card: Card | None, is_whole: bool) -> Iterator[str]:
+def _doubts(work: Workload, card: Gpu | None, is_whole: bool) -> Iterator[str]:
     if is_whole:
         yield "The step may use the whole budget here, while hb.Prober leaves a margin of it unused."
     if card and card.capability < AMPERE and work.autocast is torch.bfloat16:

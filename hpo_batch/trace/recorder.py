@@ -16,6 +16,7 @@ from hpo_batch._torch_compat import (
     FakeTensorMode,
     UncompiledMode,
     device_of_fake,
+    is_view,
     storage_id,
 )
 from hpo_batch.device.storages import storages_of, tensors_in
@@ -63,6 +64,8 @@ class Recorder(UncompiledMode, KernelMemory):
         self._known: dict[object, tuple[str, Shortcut | None]] = {}
         self._notes: list[object] = []
         self._live: dict[int, object] = {}
+        self._numbers: dict[int, int] = {}  # of the live storages' allocations
+        self._overwritten: tuple[int, int, int] | None = None  # two storages, and the event of the second
         self._frees: list[int] = []
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
@@ -90,7 +93,8 @@ class Recorder(UncompiledMode, KernelMemory):
             storage = tensor.untyped_storage()
             if (key := storage_id(storage)) not in self._live and _device_type(tensor) == self._device_type:
                 size = storage.nbytes() if true_bytes is None else true_bytes
-                self._live[key] = weakref.ref(storage, partial(self._freed, key, self.allocate(size)))
+                self._numbers[key] = self.allocate(size)
+                self._live[key] = weakref.ref(storage, partial(self._freed, key))
 
     def allocate(self, size_bytes: int, *, in_signature: bool = True) -> int:
         self._settle_frees()
@@ -99,6 +103,15 @@ class Recorder(UncompiledMode, KernelMemory):
             self._notes.append(size_bytes)
         self._allocations += 1
         return self._allocations - 1
+
+    def counts(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout is torch.strided and _device_type(tensor) == self._device_type
+
+    def overwrite(self, argument: torch.Tensor, result: torch.Tensor) -> None:
+        self.results(result)
+        old, new = argument.untyped_storage(), result.untyped_storage()
+        if old.nbytes() == new.nbytes() and not is_view(argument):
+            self._overwritten = storage_id(old), storage_id(new), len(self.events) - 1
 
     def results(self, *tensors: torch.Tensor | None, true_bytes: int | None = None) -> None:
         self.count(tensors_in(tensors), true_bytes)
@@ -134,6 +147,7 @@ class Recorder(UncompiledMode, KernelMemory):
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         self._operations += 1
+        self._overwritten = None
         if self._operations > _MOST_OPERATIONS or self.guesses > _MOST_GUESSES:
             raise TraceTooLong
         inputs: list[FakeTensor] = []
@@ -176,9 +190,14 @@ class Recorder(UncompiledMode, KernelMemory):
             self._checks.append((weakref.ref(result), True))
         return result
 
-    def _freed(self, key: int, allocation: int, _: object) -> None:
+    def _freed(self, key: int, _: object) -> None:
         del self._live[key]
-        self._frees.append(~allocation)
+        number = self._numbers.pop(key)
+        if self._overwritten and self._overwritten[0] == key and self._overwritten[1] in self._numbers:
+            _, result, event = self._overwritten
+            number, self._numbers[result] = self._numbers[result], number
+            self.events[event], self._overwritten = 0, None
+        self._frees.append(~number)
 
     def _settle_frees(self) -> None:
         """Frees in a row are sorted: their order changes nothing, and autocast's cache goes by address."""

@@ -6,26 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 from torch.nn import functional
 
 from hpo_batch._torch_compat import (
     FakeTensor,
-    efficient_attention,
-    flash_attention,
     fused_gru_cell,
     fused_lstm_cell,
     kernels_replaced,
-    math_attention,
+    log_softmax_kernel,
     run_composite,
+    softmax_kernel,
 )
-from hpo_batch.memory.gpus import AMPERE
+from hpo_batch.device.emulation.attention import attention
 
 aten = torch.ops.aten
-
-_HALVES = (torch.float16, torch.bfloat16)
-_LARGEST_FLASH_HEAD = 256
-_MASK_ALIGNMENT = 8
 
 
 def fused_kernels(capability: tuple[int, int]) -> AbstractContextManager[None]:
@@ -33,8 +27,10 @@ def fused_kernels(capability: tuple[int, int]) -> AbstractContextManager[None]:
         "dropout": _dropout,
         "gru_cell": partial(_cell, aten.gru_cell.default),
         "lstm_cell": partial(_cell, aten.lstm_cell.default),
+        "log_softmax.int": partial(_softmax, aten.log_softmax.int, log_softmax_kernel),
         "rms_norm": _rms_norm,
-        "scaled_dot_product_attention": partial(_attention, capability),
+        "softmax.int": partial(_softmax, aten.softmax.int, softmax_kernel),
+        "scaled_dot_product_attention": partial(attention, capability),
     }
     return kernels_replaced("AutogradCPU", kernels)
 
@@ -55,53 +51,15 @@ def _cell(op: Any, step: Tensor, state: Any, weight: Tensor, state_weight: Tenso
     return fused_lstm_cell(gates, functional.linear(state[0], state_weight), state[1], *biases)[:2]
 
 
+def _softmax(op: Any, kernel: Any, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """CUDA reads float16 and writes float32 in one kernel."""
+    if isinstance(tensor, FakeTensor) and (tensor.dtype, dtype) == (torch.float16, torch.float32):
+        return kernel(tensor, dim, True)
+    return run_composite(op, tensor, dim, dtype)
+
+
 def _rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Any:
     """The fused kernel keeps only its input and a number for each row, as a layer norm does."""
     if isinstance(tensor, FakeTensor) and (weight is None or weight.dtype is tensor.dtype):
         return torch.native_layer_norm(tensor, shape, weight, None, 0.0)[0]
     return run_composite(aten.rms_norm.default, tensor, shape, weight, eps)
-
-
-def _attention(
-    capability: tuple[int, int],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Any:
-    if not isinstance(query, FakeTensor):
-        op = aten.scaled_dot_product_attention.default
-        return run_composite(op, query, key, value, mask, dropout, is_causal, **options)
-    parts = (query, key, value)
-    is_regular = all(part.ndim == 4 and part.stride(-1) == 1 and len(part) == len(query) for part in parts)
-    if is_regular and mask is None and _suits_flash(capability, query, value):
-        return flash_attention(*parts, dropout, is_causal)[0]
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
-    if not (is_regular and _suits_efficient(capability, *parts)):
-        return math_attention(*parts, mask, dropout, is_causal, **options)[0]
-    if mask is not None:
-        length = mask.shape[-1]
-        if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
-            mask = functional.pad(mask, (0, _MASK_ALIGNMENT - length % _MASK_ALIGNMENT))[..., :length]
-        mask = mask.expand(*query.shape[:-1], key.shape[-2])
-    is_trained = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
-    return efficient_attention(*parts, mask, is_trained, dropout, is_causal)[0]
-
-
-def _suits_flash(capability: tuple[int, int], query: Tensor, value: Tensor) -> bool:
-    has_small_heads = query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
-    return cuda.flash_sdp_enabled() and capability >= AMPERE and query.dtype in _HALVES and has_small_heads
-
-
-def _suits_efficient(capability: tuple[int, int], query: Tensor, key: Tensor, value: Tensor) -> bool:
-    alignment = 8 if query.dtype in _HALVES and capability >= (7, 0) else 4 if capability >= AMPERE else 1
-    return (
-        cuda.mem_efficient_sdp_enabled()
-        and query.dtype in (torch.float32, *(_HALVES if capability >= AMPERE else _HALVES[:1]))
-        and query.shape[1] == key.shape[1]
-        and not any(part.shape[-1] % alignment for part in (query, key, value))
-    )

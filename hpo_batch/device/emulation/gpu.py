@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from hpo_batch.device.cpu import Cpu
 from hpo_batch.device.cuda_dispatch import like_real_tensors
 from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
@@ -13,9 +11,6 @@ from hpo_batch.device.emulation.autocast import cuda_autocast_policy
 from hpo_batch.device.emulation.fused import fused_kernels
 from hpo_batch.device.emulation.redirect import cuda_means_cpu
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
-from hpo_batch.memory.gpus import AMPERE
-
-_VOLTA = (7, 0)
 
 
 class EmulatedGpu(TraceTarget):
@@ -27,7 +22,7 @@ class EmulatedGpu(TraceTarget):
     name = "cpu"
 
     def __init__(self, capability: tuple[int, int], multiprocessors: int = 108) -> None:
-        self._kernels = CudaKernels.of_model(capability, multiprocessors)
+        self._kernels = CudaKernels(capability, multiprocessors, guesses_cudnn=True)
         self.capability = capability
         self.caching = has_fixed_segments()
 
@@ -44,20 +39,7 @@ class EmulatedGpu(TraceTarget):
     def kernel_memory(
         self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
     ) -> None:
-        """cuDNN's tensor-core convolutions are channels-last, and copy other tensors into a workspace."""
         self._kernels.record(op, args, results, memory)
-        if op is torch.ops.aten.convolution.default:
-            inputs, weight, outputs = args[0], args[1], results[0]
-        elif op is torch.ops.aten.convolution_backward.default:
-            outputs, inputs, weight = args[:3]
-        else:
-            return
-        has_tensor_cores = self.capability >= (AMPERE if weight.dtype is torch.float32 else _VOLTA)
-        # Depthwise convolutions have kernels of their own, and pointwise ones are matrix products.
-        is_dense = weight.shape[1] > 1 and weight.shape[2:].numel() > 1
-        if has_tensor_cores and is_dense and inputs.is_contiguous() and torch.backends.cudnn.enabled:
-            memory.results(*results)
-            memory.scratch(inputs.nbytes + weight.nbytes + outputs.nbytes, optional=True)
 
 
 class StandInCpu(Cpu):

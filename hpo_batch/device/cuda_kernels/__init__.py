@@ -1,0 +1,62 @@
+"""What CUDA's kernels and libraries allocate and fake tensors do not show.
+
+A rule allocates in its kernel's order, since the order decides which segments the caching allocator cuts.
+Scratch that depends on the batch size is recorded at every size, with no bytes where the kernel needs none,
+so that traces line up allocation by allocation. Buffers that stay small are left out.
+A wrong rule costs an attempt, never safety.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from hpo_batch._torch_compat import allocator_settings
+from hpo_batch.device.cuda_kernels import attention, indexing, layers, reductions
+from hpo_batch.device.cuda_kernels.call import KernelCall
+from hpo_batch.device.storages import tensors_in
+from hpo_batch.device.trace_target import KernelMemory
+from hpo_batch.units import KIB, MIB
+
+_RULES = attention.RULES | indexing.RULES | layers.RULES | reductions.RULES
+
+
+@dataclass(frozen=True)
+class CudaKernels:
+    """The kernels of one model of GPU.
+
+    Attributes:
+        guesses_cudnn: Whether to record a likely workspace for convolutions. A real attempt needs no guess.
+    """
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    guesses_cudnn: bool = False
+
+    @classmethod
+    def of_device(cls, index: int) -> "CudaKernels":
+        """Those of a GPU that is present."""
+        gpu = torch.cuda.get_device_properties(index)
+        return cls((gpu.major, gpu.minor), gpu.multi_processor_count)
+
+    @cached_property
+    def cublas_workspace_bytes(self) -> int:
+        if pairs := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+            return sum(int(kib) * KIB * int(count) for kib, count in pairs)
+        return 32 * MIB if self.capability[0] in (9, 10, 12) else 8320 * KIB
+
+    def record(self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
+        """Tell `memory` what an operation allocates. The rules are for dense tensors on the GPU."""
+        rule = _RULES.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
+        if rule and all(map(memory.counts, tensors_in([args[0], *results[:1]]))):
+            rule(KernelCall(self, op, args, results, memory))
+
+
+def has_fixed_segments() -> bool:
+    """Whether the allocator is the one we model. The others give back free pages, so need about the sum."""
+    settings = allocator_settings().replace(" ", "")
+    return "expandable_segments:True" not in settings and "backend:cudaMallocAsync" not in settings
