@@ -6,19 +6,20 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
-from sqlalchemy import Connection, select, type_coerce
-from sqlalchemy.types import NullType
+from sqlalchemy import Connection, select
 
 from hpo_batch.errors import StoreError, tolerating
 from hpo_batch.records import Environment
 from hpo_batch.store import leases
 from hpo_batch.store.database import jitter
+from hpo_batch.store.environments import is_equivalent, stored_environments
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.store.failsafe import FailsafeDatabase, failsafe_for, in_background
-from hpo_batch.store.results import Model, is_model
-from hpo_batch.store.rows import Row, Rows, measurements_from, rows_of
+from hpo_batch.store.results import Model
+from hpo_batch.store.rows import Row, Rows, environment_row, measurements_from, rows_of, select_rows
 from hpo_batch.store.schema import curves, environments, observations
 from hpo_batch.store.store import Store
 
@@ -42,27 +43,26 @@ class ProbeCache:
 
     def lookup(self, signature: str, environment: Environment) -> Measurements:
         """What is known about a model, in the store or waiting to be sent to it."""
-        return self._lookup((signature, environment.key))
+        return self._lookup(signature, environment_row(environment))
 
     def elsewhere(self, signature: str, environment: Environment) -> Measurements:
         """What is known about a model in the other environment of this kind that has its newest curve."""
-        dated = [
-            (curve["created_us"], curve["environment"])
+        dated: list[Row] = [
+            {**rows[environments.name][0], "created_us": curve["created_us"]}
             for rows in self._spooled(signature)
             for curve in rows[curves.name]
-            if rows[environments.name][0]["kind"] == environment.kind
         ]
-        query = (
-            select(curves.c.created_us, curves.c.environment)
-            .join(environments, environments.c.id == curves.c.environment)
-            .where(curves.c.signature == signature, environments.c.kind == environment.kind)
+        query = select(environments, curves.c.created_us).where(
+            curves.c.signature == signature, curves.c.environment == environments.c.id
         )
         dated += (
-            self._failsafe.read(lambda connection: [tuple(row) for row in connection.execute(query)]) or []
+            self._failsafe.read(lambda connection: [*map(dict, connection.execute(query).mappings())]) or []
         )
-        newest_first = sorted((pair for pair in dated if isinstance(pair[0], int)), reverse=True)
-        for key in dict.fromkeys(key for _, key in newest_first if key != environment.key):
-            if (known := self._lookup((signature, key))).curves:
+        own = environment_row(environment)
+        others = [row for row in dated if row["kind"] == environment.kind and not is_equivalent(row, own)]
+        sound = [row for row in others if isinstance(row["created_us"], int)]
+        for other in sorted(sound, key=lambda row: -row["created_us"]):
+            if (known := self._lookup(signature, other)).curves:
                 return known
         return Measurements()
 
@@ -73,7 +73,9 @@ class ProbeCache:
         It yields whether the lease is held: after ``wait_s``, or at once if the store is in trouble, the
         block runs without it. A measurement is true whoever made it, so saving needs no lease.
         """
-        failsafe, model, token = self._failsafe, (signature, environment.key), uuid.uuid4().hex
+        # Whatever the capacity, so that GPUs of one model take turns even before any of them is stored.
+        model = (signature, replace(environment, capacity_bytes=0).key)
+        failsafe, token = self._failsafe, uuid.uuid4().hex
         if not _acquire(failsafe, model, token, wait_s):
             yield False
             return
@@ -94,10 +96,15 @@ class ProbeCache:
     def _failsafe(self) -> FailsafeDatabase:
         return failsafe_for(self.database)
 
-    def _lookup(self, model: Model) -> Measurements:
+    def _lookup(self, signature: str, environment: Row) -> Measurements:
         # The spool first: a report leaves it only after it has reached the store.
-        waiting = [rows for rows in self._spooled(model[0]) if rows[environments.name][0]["id"] == model[1]]
-        found = [*waiting, *filter(None, [self._failsafe.read(partial(_select, model=model))])]
+        found = [
+            rows
+            for rows in self._spooled(signature)
+            if is_equivalent(rows[environments.name][0], environment)
+        ]
+        if stored := self._failsafe.read(partial(_select, signature=signature, environment=environment)):
+            found.append(stored)
         return measurements_from(
             (row for rows in found for row in rows[curves.name]),
             (row for rows in found for row in rows[observations.name]),
@@ -108,14 +115,9 @@ class ProbeCache:
         return filter(None, map(spool.read, spool.names(signature)))
 
 
-def _select(connection: Connection, model: Model) -> Rows:
-    found: dict[str, list[Row]] = {}
-    for table in (curves, observations):
-        # Unconverted, or a damaged flag would read as true.
-        raw = select(*(type_coerce(column, NullType()).label(column.name) for column in table.c))
-        rows = connection.execute(raw.where(*is_model(table, model))).mappings()
-        found[table.name] = [dict(row) for row in rows]
-    return found
+def _select(connection: Connection, signature: str, environment: Row) -> Rows:
+    keys = [row["id"] for row in stored_environments(connection) if is_equivalent(row, environment)]
+    return {table.name: select_rows(connection, table, signature, keys) for table in (curves, observations)}
 
 
 def _acquire(failsafe: FailsafeDatabase, model: Model, token: str, wait_s: float) -> bool:

@@ -22,6 +22,7 @@ from hpo_batch.errors import StoreError, tolerating, warn
 from hpo_batch.store import migrations as migrations  # so that no deadline is spent importing Alembic
 from hpo_batch.store import mounts, upsert
 from hpo_batch.store.database import Database, NoStore, OlderSchema, Rejected
+from hpo_batch.store.environments import under_stored_environment
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.spool import Spool
 from hpo_batch.store.url import Address, cache_folder, temporary_folder
@@ -86,10 +87,9 @@ class FailsafeDatabase:
         self._catch_up()
         result = None
         if not self._failed_read:
+            deadline_s = SHORT_WAIT_S if self._has_hung else DEADLINE_S
             try:
-                result = self._within(
-                    SHORT_WAIT_S if self._has_hung else DEADLINE_S, partial(self._read, work)
-                )
+                result = self._within(deadline_s, partial(self._read, work))
             except StoreError as error:
                 _logger.debug("Reading nothing from the store until it is back: %s", error)
                 self._failed_read = work
@@ -107,7 +107,7 @@ class FailsafeDatabase:
 
     def save(self, rows: Rows) -> None:
         """Store a report's rows now, or else spool them."""
-        is_saved, save = False, partial(upsert.save, rows=rows)
+        is_saved, save = False, partial(_save, rows=rows)
         try:
             if self._can_write:
                 with tolerating(StoreError, doing="saving a report"):
@@ -163,7 +163,7 @@ class FailsafeDatabase:
         # With these the fault is this report's, and must not hold up the others.
         with tolerating(Rejected, LookupError, TypeError, ValueError, doing=f"sending the report {name}"):
             if rows := self.spool.read(name):
-                self.database.transact(partial(upsert.save, rows=rows))
+                self.database.transact(partial(_save, rows=rows))
                 self._can_write, self._has_hung, self._fails_promptly = True, False, True
                 self.spool.remove(name)
         self._handled.add(name)
@@ -227,6 +227,10 @@ class FailsafeDatabase:
             self._warnings.update(dict.fromkeys(due))
         for message in due.values():
             warn(message)
+
+
+def _save(connection: Connection, rows: Rows) -> None:
+    upsert.save(connection, under_stored_environment(connection, rows))
 
 
 def _send_at_exit() -> None:

@@ -7,13 +7,17 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, get_args
 
+from sqlalchemy import Connection, Table, select, type_coerce
+from sqlalchemy.types import NullType
+
 from hpo_batch.errors import tolerating
 from hpo_batch.memory.curve import Curve
-from hpo_batch.records import Limit, Mode, Observation, Outcome
+from hpo_batch.memory.evidence import bears_on
+from hpo_batch.records import Environment, Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.version import __version__
@@ -40,13 +44,6 @@ def rows_of(report: ProbeReport) -> Rows:
         "study": text.optional_label(report.origin.study),
         "trial": None if report.origin.trial is None else text.whole_number(report.origin.trial),
     }
-    environment_row = {
-        "id": environment.key,
-        "kind": environment.kind,
-        "device": text.label(environment.device),
-        "capacity_bytes": text.whole_number(environment.capacity_bytes),
-        "settings": text.json_text(dict(sorted(environment.settings.items()))),
-    }
     described = {
         "name": text.optional_label(description.name),
         "model_class": text.label(description.model_class),
@@ -57,7 +54,7 @@ def rows_of(report: ProbeReport) -> Rows:
         "created_us": stamp["created_us"],
     }
     return {
-        schema.environments.name: [environment_row],
+        schema.environments.name: [environment_row(environment)],
         schema.models.name: [model | described],
         schema.curves.name: [
             model | stamp | {"mode": mode, "variant": text.label(variant), "curve": curve.to_json()}
@@ -66,8 +63,37 @@ def rows_of(report: ProbeReport) -> Rows:
         schema.observations.name: [
             model | _observation(seen, stamp, trial) for seen in report.learned.observations
         ],
-        schema.answers.name: [model | stamp | trial | _answer(report, report.limit)] if report.limit else [],
+        schema.answers.name: [stamp | trial | _answer(report, report.limit)] if report.limit else [],
     }
+
+
+def environment_row(environment: Environment) -> Row:
+    return {
+        "id": environment.key,
+        "kind": environment.kind,
+        "device": text.label(environment.device),
+        "capacity_bytes": text.whole_number(environment.capacity_bytes),
+        "settings": text.json_text(dict(sorted(environment.settings.items()))),
+    }
+
+
+def result_id(answer: Row) -> str:
+    return text.digest(*(answer[name] for name in ("signature", "environment", "name", "budget_bytes")))
+
+
+def select_rows(connection: Connection, table: Table, signature: str, keys: Collection[str]) -> list[Row]:
+    """One signature's rows in these environments. They are unconverted, or a damaged flag would be true."""
+    raw = select(*(type_coerce(column, NullType()).label(column.name) for column in table.c))
+    query = raw.where(table.c.signature == signature, table.c.environment.in_(keys))
+    return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def training_from(
+    curves: Iterable[Row], observations: Iterable[Row]
+) -> tuple[Curve | None, list[Observation]]:
+    """The curve and the observations that bear on training with a whole batch."""
+    known = measurements_from((row for row in curves if row["mode"] == "train"), observations)
+    return known.curves.get(("train", "")), [seen for seen in known.observations if bears_on(seen, "train")]
 
 
 def measurements_from(curves: Iterable[Row], observations: Iterable[Row]) -> Measurements:
@@ -115,12 +141,15 @@ def _observation(seen: Observation, stamp: Row, trial: Row) -> dict[str, Any]:
 
 
 def _answer(report: ProbeReport, limit: Limit) -> dict[str, Any]:
-    name, budget_bytes = text.optional_label(report.description.name), text.whole_number(limit.budget_bytes)
-    return {
+    question = {
+        "signature": report.signature,
+        "environment": report.environment.key,
+        "name": text.optional_label(report.description.name),
+        "budget_bytes": text.whole_number(limit.budget_bytes),
+    }
+    return question | {
         "id": uuid.uuid4().hex,
-        "result_id": text.digest(report.signature, report.environment.key, name, budget_bytes),
-        "name": name,
-        "budget_bytes": budget_bytes,
+        "result_id": result_id(question),
         "max_batch": text.whole_number(limit.max_batch),
         "bound": limit.bound,
         "eval_batch": None if limit.eval_batch is None else text.whole_number(limit.eval_batch),

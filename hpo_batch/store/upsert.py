@@ -27,7 +27,7 @@ def save(connection: Connection, rows: Rows) -> None:
     # Merging the model locks its row, so the writers of one model take turns from here on.
     for table in DATA_TABLES[1:]:
         merge(connection, table, rows[table.name])
-    results.admit(connection, (model["signature"], model["environment"]), rows[schema.answers.name])
+    results.update(connection, (model["signature"], model["environment"]), rows[schema.answers.name])
 
 
 def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:

@@ -283,7 +283,7 @@ def test_a_spool_folder_that_is_a_link_is_not_trusted(tmp_path):
     with one_warning("corrupt"):
         study(tmp_path / "store.db")
     (folder,) = cache_folder().glob("spool-*")
-    folder.symfailsafe_for(folder.rename(tmp_path / "elsewhere"))
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
     assert ProbeCache(tmp_path / "store.db").lookup("a1", A100) == Measurements()
 
 

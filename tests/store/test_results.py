@@ -55,7 +55,7 @@ def test_a_late_oom_lowers_the_results_that_it_contradicts(store_url):
 
 
 def test_under_a_far_larger_budget_the_size_that_failed_stands(tmp_path):
-    late = measured(observation(64, "late_oom"))
+    late = measured(observation(64), observation(64, "late_oom"))
     assert after(tmp_path / "store.db", hit(690, budget_bytes=700 * GIB), late) == [(64, "memory", 64)]
 
 

@@ -54,7 +54,7 @@ def sort_order(sort: str) -> tuple[ColumnElement[Any], bool]:
 def about_model(
     connection: Connection, table: FromClause, *, gpu: str | None, signature: str | None = None
 ) -> list[Condition]:
-    found = []
+    found: list[Condition] = []
     if gpu is not None:
         found.append(table.c.environment.in_(filters.environments_of(connection, gpu)))
     if signature is not None:
