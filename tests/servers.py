@@ -1,4 +1,4 @@
-"""Throwaway PostgreSQL and MariaDB servers on loopback, and fixtures for a fresh database on each."""
+"""Throwaway PostgreSQL, MariaDB and MySQL servers on loopback, and fixtures for a fresh database on each."""
 
 import glob
 import os
@@ -126,16 +126,38 @@ class MariaDB(Server):
         small = "--innodb-log-file-size=16M --innodb-flush-log-at-trx-commit=2 --innodb-flush-method=nosync"
         return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}", *small.split()]
 
-    def install(self):
+    def _write_login(self):
         (self.folder / "init.sql").write_text(
-            f"GRANT ALL ON *.* TO lab@'127.0.0.1' IDENTIFIED BY '{self.password}' WITH GRANT OPTION;\n"
+            f"CREATE USER IF NOT EXISTS lab@'127.0.0.1' IDENTIFIED BY '{self.password}';\n"
+            "GRANT ALL ON *.* TO lab@'127.0.0.1' WITH GRANT OPTION;\n"
         )
+
+    def install(self):
+        self._write_login()
         self._run([self.program("mariadb-install-db"), *self._options(), "--skip-test-db"])
 
     def command(self):
         network = f"--bind-address=127.0.0.1 --port={self.port} --skip-name-resolve --max-connections=200"
         files = [f"--socket={self.folder}/socket", f"--init-file={self.folder}/init.sql"]
-        return [self.program("mariadbd"), *self._options(), *network.split(), *files]
+        return [self.program(self.programs[-1]), *self._options(), *network.split(), *files]
+
+
+class MySQL(MariaDB):
+    """MySQL itself, from the folder ``$HPO_BATCH_TEST_MYSQL``: on the path, ``mysqld`` is often MariaDB's."""
+
+    programs = ("mysqld",)
+
+    @classmethod
+    def program(cls, name):
+        return shutil.which(name, path=os.environ.get("HPO_BATCH_TEST_MYSQL", ""))
+
+    def _options(self):
+        small = "--mysqlx=OFF --skip-log-bin --performance-schema=OFF --innodb-redo-log-capacity=16M"
+        return [*(option for option in super()._options() if "log-file-size" not in option), *small.split()]
+
+    def install(self):
+        self._write_login()
+        self._run([self.program("mysqld"), *self._options(), "--initialize-insecure"])
 
 
 @contextmanager
@@ -170,7 +192,14 @@ def mariadb_server():
     yield from _serve(MariaDB)
 
 
-@pytest.fixture(params=["postgresql", "mariadb"])
+@pytest.fixture(scope="session")
+def mysql_server():
+    if not MySQL.program("mysqld"):
+        pytest.skip("MySQL is left out: set HPO_BATCH_TEST_MYSQL to the folder of its mysqld")
+    yield from _serve(MySQL)
+
+
+@pytest.fixture(params=["postgresql", "mariadb", "mysql"])
 def server(request):
     """Each server in turn."""
     yield request.getfixturevalue(f"{request.param}_server")
@@ -184,7 +213,7 @@ def postgresql_url(postgresql_server):
     engines.dispose()
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb", "mysql"])
 def store_url(request, tmp_path):
     """A fresh, empty database of each kind in turn."""
     if request.param == "sqlite":

@@ -124,7 +124,7 @@ def _acquire(failsafe: FailsafeDatabase, model: Model, token: str, wait_s: float
     give_up, pause_s = time.monotonic() + wait_s, _FIRST_POLL_S
     while True:
         # Waiters only read, which leaves SQLite's one write lock to those who have work to save.
-        if not failsafe.read(partial(leases.is_taken, model=model)):
+        if not failsafe.read(partial(leases.is_taken, model=model, lifetime_s=LEASE_S)):
             is_ours = failsafe.write(partial(leases.claim, model=model, token=token, lifetime_s=LEASE_S))
             if is_ours is not False:
                 return bool(is_ours)

@@ -24,6 +24,7 @@ _EXTRAS = {"postgresql": "postgres", "mysql": "mysql"}
 _REVISION = select(table(VERSION_TABLE, column("version_num")))
 # PostgreSQL's deadlock and serialization failure; MySQL's deadlock.
 _CONFLICT_CODES = ("40P01", "40001", 1213)
+_MYSQL_PACKET_TOO_LARGE = 1153
 
 
 class NoStore(StoreError):
@@ -113,7 +114,7 @@ class Database:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             elif self.path and not self.path.exists():
                 raise NoStore(f"There is no store at {self} yet.")
-            connection = engines.engine_for(self.address, writing=writing).connect()
+            connection = engines.connect(self.address, writing=writing)
         except StoreError:
             raise
         except Exception as error:  # a driver raises what it likes for an option that it does not know
@@ -150,7 +151,8 @@ class Database:
         message = f"The store {self} cannot be {'written' if writing else 'read'}: {reason}."
         if code in _CONFLICT_CODES:
             return Conflict(message)
-        return Rejected(message) if isinstance(error, DataError) else StoreError(message)
+        is_rejected = isinstance(error, DataError) or code == _MYSQL_PACKET_TOO_LARGE
+        return Rejected(message) if is_rejected else StoreError(message)
 
 
 def jitter(seconds: float) -> float:

@@ -6,12 +6,15 @@ import sqlite3
 from typing import Any
 from urllib.parse import urlencode
 
-from sqlalchemy import Engine, NullPool, create_engine, event
+from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 
 from hpo_batch.store.url import Address
 
 _CONNECT_S = 5
-_SQLITE_BUSY_S = 30
+# A transaction that its caller has given up on must end too, or such connections fill the server.
+LOCK_WAIT_S = 30
+# A writer that is frozen in mid-transaction holds its locks for this long.
+IDLE_WRITER_S = 60
 _MYSQL_ANSWER_S = 600
 
 _engines: dict[tuple[Address, bool], Engine] = {}
@@ -19,11 +22,11 @@ _engines: dict[tuple[Address, bool], Engine] = {}
 _inherited: list[Engine] = []
 
 
-def engine_for(address: Address, *, writing: bool) -> Engine:
+def connect(address: Address, *, writing: bool) -> Connection:
     key = (address, writing and address.path is not None)
     if key not in _engines:
         _engines.setdefault(key, _sqlite(address, writing) if address.path else _server(address))
-    return _engines[key]
+    return _engines[key].connect().execution_options(is_writer=writing)
 
 
 def dispose() -> None:
@@ -40,9 +43,9 @@ def _sqlite(address: Address, writing: bool) -> Engine:
         options["mode"] = "rw"
     uri = f"{address.path.as_uri()}?{urlencode(options)}"
 
-    def connect() -> sqlite3.Connection:
+    def open_file() -> sqlite3.Connection:
         connection = sqlite3.connect(
-            uri, uri=True, timeout=_SQLITE_BUSY_S, isolation_level=None, check_same_thread=False
+            uri, uri=True, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False
         )
         connection.text_factory = lambda raw: raw.decode(errors="replace")  # one bad row spoils no query
         if not writing:
@@ -50,7 +53,7 @@ def _sqlite(address: Address, writing: bool) -> Engine:
         return connection
 
     # With no pool, no file stays open across a fork, and a file that was replaced is noticed.
-    engine = create_engine("sqlite://", creator=connect, poolclass=NullPool, hide_parameters=True)
+    engine = create_engine("sqlite://", creator=open_file, poolclass=NullPool, hide_parameters=True)
     begin = "BEGIN IMMEDIATE" if writing else "BEGIN"
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
     return engine
@@ -59,7 +62,8 @@ def _sqlite(address: Address, writing: bool) -> Engine:
 def _server(address: Address) -> Engine:
     defaults: dict[str, Any] = {"connect_timeout": _CONNECT_S}
     if address.backend == "mysql":
-        defaults |= {"charset": "utf8mb4", "read_timeout": _CONNECT_S}
+        limits = f"SET lock_wait_timeout = {LOCK_WAIT_S}, innodb_lock_wait_timeout = {LOCK_WAIT_S}"
+        defaults |= {"charset": "utf8mb4", "read_timeout": _CONNECT_S, "init_command": limits}
     else:
         defaults |= {"client_encoding": "utf8", "application_name": "hpo-batch"}
     if address.url.get_driver_name() == "psycopg":
@@ -75,7 +79,17 @@ def _server(address: Address) -> Engine:
     )
     if address.url.get_driver_name() == "pymysql" and "read_timeout" not in address.url.query:
         event.listen(engine, "connect", _allow_slow_answers)
+    if address.backend == "postgresql":
+        event.listen(engine, "begin", _bound_waits)
     return engine
+
+
+def _bound_waits(connection: Connection) -> None:
+    # For the transaction alone, since a pooler lends the session to others.
+    limits = [f"set_config('lock_timeout', '{LOCK_WAIT_S}s', true)"]
+    if connection.get_execution_options()["is_writer"]:  # an export may idle behind a slow pipe
+        limits.append(f"set_config('idle_in_transaction_session_timeout', '{IDLE_WRITER_S}s', true)")
+    connection.exec_driver_sql(f"SELECT {', '.join(limits)}")
 
 
 def _allow_slow_answers(connection: Any, _record: object) -> None:

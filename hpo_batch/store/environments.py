@@ -1,6 +1,7 @@
 """The environments that share their rows. GPUs of one model report capacities that are a few MiB apart."""
 
 import math
+from typing import Any
 
 from sqlalchemy import Connection, select
 
@@ -43,7 +44,9 @@ def under_stored_environment(connection: Connection, rows: Rows) -> Rows:
     (own,) = rows[environments.name]
     near = [row for row in stored_environments(connection) if is_equivalent(row, own, _SAVE_TOLERANCE)]
     shared = min(near, key=lambda row: row["capacity_bytes"], default=own)
-    moved = {table: [{**row, "environment": shared["id"]} for row in rows[table]] for table in rows}
+    moved: dict[str, list[Any]] = {
+        table: [{**row, "environment": shared["id"]} for row in rows[table]] for table in rows
+    }
     for answer in moved[answers.name]:
         answer["result_id"] = result_id(answer)
     return {**moved, environments.name: [shared]}

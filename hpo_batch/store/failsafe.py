@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
@@ -36,6 +37,8 @@ SHORT_WAIT_S = 1.0
 # A failure that comes this fast, such as a refused connection, is cheap enough to wait for again.
 _PROMPT_S = 0.25
 _RETRY_GIVEN_UP_S = 60.0
+# Each one that hangs holds a connection, which the server's other clients may need.
+_MOST_LIVE_RETRIES = 2
 
 _logger = logging.getLogger(__name__)
 _databases: dict[tuple[Address, Path], "FailsafeDatabase"] = {}
@@ -75,11 +78,12 @@ class FailsafeDatabase:
         self._is_mount_checked = False
         self._warnings: dict[str, str | None] = {}  # by topic; None once it has been given
         self._handled: set[str] = set()  # spooled reports that this process does not send again
+        self._tries: Counter[str] = Counter()  # for each spooled report
         self.reset_threads()
 
     def reset_threads(self) -> None:
         self._lock = threading.Lock()
-        self._retry: Future[None] | None = None
+        self._retries: list[Future[None]] = []
         self._retry_started = 0.0
 
     def read(self, work: Work[T]) -> T | None:
@@ -122,10 +126,12 @@ class FailsafeDatabase:
     def retry(self) -> "Future[None]":
         """The retry that is under way, or a new one."""
         with self._lock:
-            now = time.monotonic()
-            if not self._retry or self._retry.done() or now - self._retry_started > _RETRY_GIVEN_UP_S:
-                self._retry, self._retry_started = in_background(self._send_backlog), now
-            return self._retry
+            self._retries = [retry for retry in self._retries if not retry.done()]
+            is_due = time.monotonic() - self._retry_started > _RETRY_GIVEN_UP_S
+            if not self._retries or (is_due and len(self._retries) < _MOST_LIVE_RETRIES):
+                self._retries.append(in_background(self._send_backlog))
+                self._retry_started = time.monotonic()
+            return self._retries[-1]
 
     @property
     def sent_count(self) -> int:
@@ -140,8 +146,8 @@ class FailsafeDatabase:
     def _catch_up(self) -> None:
         if self._can_write and not self._failed_read and not self.has_backlog():
             return
-        earlier, retry = self._retry, self.retry()
-        if retry is not earlier and self._fails_promptly:
+        earlier, retry = list(self._retries), self.retry()
+        if retry not in earlier and self._fails_promptly:
             wait([retry], SHORT_WAIT_S)
 
     def _send_backlog(self) -> None:
@@ -150,23 +156,30 @@ class FailsafeDatabase:
             if self._failed_read:
                 self._read(self._failed_read)
                 self._failed_read = None
-            while self.has_backlog():
-                for name in self._backlog():
+            is_working = False
+            while backlog := sorted(self._backlog(), key=lambda name: self._tries[name]):
+                for name in backlog:
                     began = time.monotonic()
-                    self._send(name)
+                    is_working |= self._send(name, is_working)
             # A locked store answers reads, so after a hang only a write proves it well.
             self._can_write = not self._has_hung
         except Exception as error:
             _logger.debug("The retry failed: %s", self._fail(error, time.monotonic() - began))
 
-    def _send(self, name: str) -> None:
-        # With these the fault is this report's, and must not hold up the others.
-        with tolerating(Rejected, LookupError, TypeError, ValueError, doing=f"sending the report {name}"):
+    def _send(self, name: str, is_working: bool) -> bool:
+        """Send a spooled report, and tell if the store took it. One that is at fault itself is skipped."""
+        faults: tuple[type[Exception], ...] = (Rejected, LookupError, TypeError, ValueError)
+        if is_working and self._tries[name]:  # it failed before, and the store has since taken another
+            faults += (StoreError,)
+        self._tries[name] += 1
+        is_sent = False
+        with tolerating(*faults, doing=f"sending the report {name}"):
             if rows := self.spool.read(name):
                 self.database.transact(partial(_save, rows=rows))
-                self._can_write, self._has_hung, self._fails_promptly = True, False, True
+                self._can_write, self._has_hung, self._fails_promptly, is_sent = True, False, True, True
                 self.spool.remove(name)
         self._handled.add(name)
+        return is_sent
 
     def _read(self, work: Work[T]) -> T | None:
         self._check_mount()

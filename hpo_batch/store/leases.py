@@ -8,6 +8,7 @@ from hpo_batch.store.results import Model, is_model
 from hpo_batch.store.schema import leases
 from hpo_batch.store.upsert import merge
 
+_CLOCK_SLACK_MS = 1000
 _NOW_MS = {
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
     "postgresql": "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
@@ -15,8 +16,8 @@ _NOW_MS = {
 }
 
 
-def is_taken(connection: Connection, model: Model) -> bool:
-    live = select(leases.c.token).where(*is_model(leases, model), leases.c.expires_ms >= _now_ms(connection))
+def is_taken(connection: Connection, model: Model, lifetime_s: float) -> bool:
+    live = select(leases.c.token).where(*is_model(leases, model), _is_live(connection, lifetime_s))
     return connection.scalar(live) is not None
 
 
@@ -25,7 +26,7 @@ def claim(connection: Connection, model: Model, token: str, lifetime_s: float) -
     merge(
         connection, leases, [{"signature": model[0], "environment": model[1], "token": "", "expires_ms": 0}]
     )
-    return _extend(connection, model, token, lifetime_s, leases.c.expires_ms < _now_ms(connection))
+    return _extend(connection, model, token, lifetime_s, ~_is_live(connection, lifetime_s))
 
 
 def renew(connection: Connection, model: Model, token: str, lifetime_s: float) -> bool:
@@ -41,6 +42,12 @@ def _extend(connection: Connection, model: Model, token: str, lifetime_s: float,
     expires_ms = _now_ms(connection) + round(lifetime_s * 1000)
     update = leases.update().where(*is_model(leases, model), condition)
     return connection.execute(update.values(token=token, expires_ms=expires_ms)).rowcount == 1
+
+
+def _is_live(connection: Connection, lifetime_s: float) -> ColumnElement[bool]:
+    """Whether a lease still runs. One that ends too far ahead was written before the clock was set back."""
+    now_ms = _now_ms(connection)
+    return leases.c.expires_ms.between(now_ms, now_ms + round(lifetime_s * 1000) + _CLOCK_SLACK_MS)
 
 
 def _now_ms(connection: Connection) -> ColumnElement[int]:

@@ -5,12 +5,15 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote
 
 import platformdirs
 from sqlalchemy import URL
 
 from hpo_batch.errors import UsageError, tolerating
+
+Options = dict[str, Any]
 
 _EXAMPLES = 'Give a file\'s path, "postgresql://user:password@host/database" or "mysql://user:password@host/database".'
 # SQLAlchemy's MySQL dialect serves MariaDB too.
@@ -22,7 +25,13 @@ _MISTYPED_URL = re.compile(
     re.IGNORECASE,
 )
 _SERVER = re.compile(r"(?:\[([\w:.%]+)\]|([\w.%-]*))(?::(\d{1,5}))?(?:/([^?]*))?")
-_QUERY_START = re.compile(r"\?(?=\w+=)")
+_QUERY_START = re.compile(r"\?(?=[\w-]+=)")
+# MySQL's `ssl-mode`, which hosted databases put in their URLs, in the terms of PyMySQL.
+_SSL_MODES = {
+    "disabled": {"ssl_disabled": "true"},
+    "preferred": {},
+    "required": {"ssl_check_hostname": "false"},
+}
 _SECRET_OPTION = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
 
 
@@ -107,7 +116,13 @@ def _read(text: str) -> URL:
     scheme, driver = match[1].lower(), (match[2] or "").lower()
     place, *query = _QUERY_START.split(match[3], maxsplit=1)
     # Unlike in a web form, a plus sign is no space.
-    options = dict(parse_qsl("".join(query).replace("+", "%2B")))
+    given = parse_qs("".join(query).replace("+", "%2B"))
+    # The drivers spell with underscores what MySQL's own client spells with hyphens. PostgreSQL
+    # tries repeated hosts in turn.
+    options: Options = {
+        key.replace("-", "_"): tuple(values) if key == "host" and len(values) > 1 else values[-1]
+        for key, values in given.items()
+    }
     if scheme == "sqlite":
         if place and not place.startswith("/"):
             raise UsageError('an SQLite URL is "sqlite:///relative.db" or "sqlite:////absolute.db"')
@@ -121,19 +136,20 @@ def _read(text: str) -> URL:
     return _server(f"{backend}+{driver or _DRIVERS[backend][0]}", place, options)
 
 
-def _file(name: str, options: dict[str, str]) -> URL:
+def _file(name: str, options: Options) -> URL:
     if name.strip() in ("", ":memory:"):
         raise UsageError("it names no file, and a store in memory would be shared with nobody")
     path = os.path.abspath(os.path.expanduser(name))
     return URL.create("sqlite", database="/" + path.lstrip("/") if path[0] == "/" else path, query=options)
 
 
-def _server(drivername: str, place: str, options: dict[str, str]) -> URL:
+def _server(drivername: str, place: str, options: Options) -> URL:
     # The last "@" ends the login, so that a password may hold one.
     login, _, server = place.rpartition("@")
     user, _, password = login.partition(":")
-    match = _SERVER.fullmatch(server)
-    if not match or not 0 < int(match[3] or 1) < 2**16:
+    hosts, slash, database = server.partition("/")
+    matches = [_SERVER.fullmatch(f"{host}{slash}{database}") for host in hosts.split(",")]
+    if not (match := matches[0]) or not all(each and 0 < int(each[3] or 1) < 2**16 for each in matches):
         raise UsageError(
             "its host is missing or misspelt, its port is not a number from 1 to 65535, "
             "or its password needs percent-encoding"
@@ -142,8 +158,12 @@ def _server(drivername: str, place: str, options: dict[str, str]) -> URL:
         raise UsageError("it names no host and no database")
     if drivername.startswith("mysql") and not match[4]:
         raise UsageError("it names no database")
+    if len(matches) > 1 and drivername.startswith("mysql"):
+        raise UsageError("it names several hosts, and MySQL's drivers take one")
+    if drivername.endswith("pymysql") and options.get("ssl_mode", "").lower() in _SSL_MODES:
+        options |= _SSL_MODES[options.pop("ssl_mode").lower()]
     in_query = [options.pop(key) for key in list(options) if key.lower() in ("password", "passwd")]
-    return URL.create(
+    url = URL.create(
         drivername,
         username=unquote(user) or None,
         password=in_query[-1] if in_query else unquote(password) or None,
@@ -152,3 +172,6 @@ def _server(drivername: str, place: str, options: dict[str, str]) -> URL:
         database=unquote(match[4] or "") or None,
         query=options,
     )
+    if len(matches) > 1:  # SQLAlchemy takes several hosts only as options
+        return url._replace(host=None, port=None).update_query_dict({"host": hosts.split(",")})
+    return url

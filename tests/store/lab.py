@@ -88,6 +88,6 @@ def read_only(server, url):
             f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {user}",
         ]
     else:
-        grants = [f"GRANT SELECT ON {database}.* TO {user}@'127.0.0.1' IDENTIFIED BY 'only'"]
+        grants = [f"CREATE USER {user} IDENTIFIED BY 'only'", f"GRANT SELECT ON {database}.* TO {user}"]
     server.execute(*grants, database=database)
     return server.url(database, user, "only")

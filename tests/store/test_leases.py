@@ -100,3 +100,15 @@ def test_a_holder_that_lost_its_lease_still_saves_but_cannot_release_its_success
         with cache.lease(SIGNATURE, A100, 0) as third:
             assert (is_held, third) == (True, False)
     assert cache.lookup(SIGNATURE, A100).observations == (observation(8),)
+
+
+def test_a_clock_that_is_set_back_does_not_prolong_a_dead_lease(store_url, monkeypatch):
+    monkeypatch.setattr(cache_module, "_keep_renewing", lambda *_: None)
+    cache = ProbeCache(store_url)
+    with cache.lease(SIGNATURE, A100, 0):
+        with cache.database.writing() as connection:
+            connection.execute(
+                schema.leases.update().values(expires_ms=schema.leases.c.expires_ms + 3_600_000)
+            )
+        with cache.lease(SIGNATURE, A100, 0) as is_held:
+            assert is_held

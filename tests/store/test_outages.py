@@ -9,17 +9,18 @@ import tempfile
 import threading
 import warnings
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from hpo_batch.errors import HpoBatchWarning
-from hpo_batch.store import failsafe, schema, upsert
+from hpo_batch.errors import HpoBatchWarning, StoreError
+from hpo_batch.store import engines, failsafe, schema, upsert
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.store.url import cache_folder
 from tests.store.processes import finish, leave_root, public_folder, spawn, until
-from tests.store.reports import A100, SIGNATURE, T4, hit, report, stored
+from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, report, stored
 from tests.store.troubles import PASSWORD, dead_server, locked, read_only_login, set_revision
 
 KEYS = ["a1", "a2", "a3"]
@@ -306,3 +307,68 @@ def test_a_deadlock_is_retried_in_silence(server, recwarn):
     store = failsafe.failsafe_for(ProbeCache(server.new_database()).database)
     assert store.write(lambda connection: connection.exec_driver_sql(statements.pop()).scalar()) == 7
     assert not recwarn
+
+
+@pytest.mark.parametrize("server_name", ["mariadb_server", "mysql_server"])
+def test_a_curve_above_the_packet_limit_holds_up_no_other(request, server_name):
+    server = request.getfixturevalue(server_name)
+    url, large = server.new_database(), replace(curve(), events=(0, 1) * 400_000)
+    server.execute("SET GLOBAL max_allowed_packet = 1048576")
+    try:
+        with one_warning("cannot be written"):
+            ProbeCache(url).save(report(learned=Measurements(curves={("train", ""): large})))
+            assert_the_store_takes_the_rest(url)
+    finally:
+        server.execute("SET GLOBAL max_allowed_packet = DEFAULT")
+
+
+def test_a_report_that_fails_for_any_reason_of_its_own_holds_up_no_other(tmp_path):
+    ProbeCache(path := tmp_path / "store.db").save(measured(signature="00"))
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute(
+            f"CREATE TRIGGER veto BEFORE INSERT ON {schema.answers.name} WHEN new.name = 'vetoed' "
+            "BEGIN SELECT RAISE(ABORT, 'vetoed'); END"
+        )
+    with one_warning("vetoed"):
+        ProbeCache(path).save(report(name="vetoed"))
+        assert_the_store_takes_the_rest(path)
+
+
+def assert_the_store_takes_the_rest(url):
+    database = failsafe.failsafe_for(ProbeCache(url).database)
+    for key in KEYS:
+        until(database.retry().done)
+        ProbeCache(url).save(report(key))
+    until(database.retry().done)
+    assert sorted(row["signature"] for row in stored(url, schema.answers)) == KEYS
+    with ProbeCache(url).lease("ff", A100, 0) as is_held:
+        assert is_held
+
+
+def test_retries_against_a_frozen_store_do_not_pile_up(tmp_path, monkeypatch):
+    database, thaw = failsafe.failsafe_for(ProbeCache(tmp_path / "store.db").database), threading.Event()
+    monkeypatch.setattr(failsafe, "_RETRY_GIVEN_UP_S", -1)
+    monkeypatch.setattr(database, "_send_backlog", thaw.wait)
+    retries = {database.retry() for _ in range(20)}
+    thaw.set()
+    assert len(retries) == 2
+    until(lambda: database.retry() not in retries)
+
+
+def test_a_wait_for_a_lock_ends_on_the_server_too(server, monkeypatch):
+    monkeypatch.setattr(engines, "LOCK_WAIT_S", 1)
+    ProbeCache(url := server.new_database()).save(report())
+    with locked(url, against_readers=True), pytest.raises(StoreError, match=r"(?i)lock (wait )?timeout"):
+        stored(url, schema.observations)
+
+
+def test_a_frozen_writer_loses_its_locks(postgresql_url, monkeypatch):
+    database = ProbeCache(postgresql_url).database
+    ProbeCache(postgresql_url).save(report())
+    with pytest.raises(StoreError), monkeypatch.context() as impatient:
+        impatient.setattr(engines, "IDLE_WRITER_S", 1)
+        with database.writing() as frozen:
+            impatient.undo()
+            frozen.execute(schema.models.update().values(name="frozen"))
+            database.transact(lambda other: other.execute(schema.models.update().values(name="other")))
+    assert [row["name"] for row in stored(postgresql_url, schema.models)] == ["other"]

@@ -203,3 +203,19 @@ def test_odd_names_are_found_as_they_are(store_url):
         save(store_url, probed(f"{number:064x}", (T4, A100)[number % 2], number + 1, name=name))
         assert sizes(hb.Store(store_url).results(name)) == [number + 1]
         assert sizes(hb.Store(store_url).show(name)[0].results) == [number + 1]
+
+
+def test_a_search_ignores_case_beyond_ascii(store_url):
+    for size, name in enumerate(["Modèle-É (v2)", "МОДЕЛЬ", "Größe", "ΟΔΟΣ", "modele-e (v2)"], start=1):
+        save(store_url, probed(f"{size:064x}", T4, size, name=name))
+    cases = [
+        ("MODÈLE-é", [1]),
+        ("é (V2)", [1]),
+        ("модел", [2]),
+        ("GRÖßE", [3]),
+        ("οδος", [4]),
+        ("è.e", []),
+        ("è[", []),
+    ]
+    assert [(typed, sizes(hb.Store(store_url).results(search=typed))) for typed, _ in cases] == cases
+    assert sizes(hb.Store(store_url).results("*ÈLE")) == []

@@ -11,6 +11,7 @@ from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.database import Database
 from hpo_batch.store.url import Address
 from tests.store.reports import A100, SIGNATURE, report
+from tests.store.troubles import dead_server
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def test_the_default_is_the_variable_and_then_the_cache_folder(tmp_path, monkeyp
         "lab:hunter2@db/lab",
         "host=db password=hunter2",
         "mysql://lab:hunter2@db",
+        "mysql://lab:hunter2@a,b/lab",
         "postgresql://",
         "sqlite://a.db",
         "sqlite:///:memory:",
@@ -122,3 +124,26 @@ def test_a_driver_that_echoes_a_password_is_masked():
     address = Address.parse("postgresql://lab:a b%2F@db/lab?sslpassword=no")
     assert address.mask("'a b/', a%20b%2F, no, not") == "'***', ***, ***, not"
     assert str(address) == "postgresql://lab:***@db/lab"
+
+
+@pytest.mark.parametrize("form", ["{dead},{live}/{name}", "/{name}?host={dead}&host={live}"])
+def test_postgresql_tries_each_host(postgresql_server, form):
+    url = sa.make_url(postgresql_server.new_database())
+    with dead_server("postgresql", is_silent=False) as refusing:
+        dead = refusing.rpartition("@")[2].removesuffix("/lab")
+        place = form.format(dead=dead, live=f"{url.host}:{url.port}", name=url.database)
+        with Database(f"postgresql://lab:{url.password}@{place}").writing() as connection:
+            assert connection.scalar(sa.select(sa.func.current_database())) == url.database
+
+
+def test_a_hyphenated_option_reaches_the_driver(server):
+    url = Database(f"{server.new_database()}?connect-timeout=7").address.url
+    assert url.query == {"connect_timeout": "7"}
+    ProbeCache(url).save(report())
+    assert ProbeCache(url).lookup(SIGNATURE, A100) == report().learned
+
+
+@pytest.mark.parametrize(("mode", "is_encrypted"), [("REQUIRED", True), ("disabled", False)])
+def test_the_ssl_mode_of_a_hosted_mysql(mysql_server, mode, is_encrypted):
+    with Database(f"{mysql_server.new_database()}?ssl-mode={mode}").writing() as connection:
+        assert bool(connection.execute(sa.text("SHOW STATUS LIKE 'Ssl_cipher'")).one()[1]) == is_encrypted

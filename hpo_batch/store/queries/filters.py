@@ -53,8 +53,16 @@ def matches(column: ColumnElement[Any], pattern: object) -> Condition:
     label = text.label(pattern)
     if "*" not in label:
         return column == label
+    if not label.isascii():  # under our collations, SQL's `lower` knows only ASCII
+        parts = ("".join(map(_in_any_case, part)) for part in re.split(r"\*+", label))
+        return column.regexp_match(f"(?s)^{'.*'.join(parts)}$")
     escaped = re.sub(r"[/%_]", r"/\g<0>", label).replace("*", "%")
     return func.lower(column).like(func.lower(escaped), escape="/")
+
+
+def _in_any_case(char: str) -> str:
+    cases = {char, char.lower(), char.upper(), char.casefold(), char.upper().lower()}
+    return f"(?:{'|'.join(map(re.escape, sorted(cases)))})"
 
 
 def starts_with(column: ColumnElement[Any], prefix: str) -> Condition:
