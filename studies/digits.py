@@ -23,7 +23,7 @@ TRIALS, EPOCHS = 40, 6
 SHORT_TRIALS, SHORT_EPOCHS = 8, 1
 # The 8 x 8 scans are enlarged until memory matters. A GPU spends tens of MiB on workspaces alone.
 IMAGE_SIDE = {"cpu": 16, "cuda": 64}
-BUDGET = {"cpu": "14MiB", "cuda": "384MiB"}
+BUDGET = {"cpu": "14MiB", "cuda": "256MiB"}
 
 
 @functools.cache
