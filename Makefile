@@ -1,7 +1,7 @@
 # Each target does its own set-up, in $(VENV). All that it needs is Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
-# To use one build of torch: make test TORCH='torch==2.13.0'
+# To use one build of torch: make test TORCH='torch==2.14.1 torchvision==0.29.1'
 TORCH ?=
 BIN := $(VENV)/bin
 PY := $(BIN)/python
@@ -14,11 +14,12 @@ demo: $(VENV)/.studies
 cluster: $(VENV)/.studies
 	$(PY) -m studies.cluster
 
+# The CUDA tests run on the null GPU, which needs a CUDA build of torch and a C compiler.
 test: $(VENV)/.dev
 	$(PY) -m pytest -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.dev
-	$(PY) -m pytest -m gpu tests/gpu
+	$(PY) -m pytest --real-gpu tests/gpu tests/device/test_recordings.py
 
 test-slurm: $(VENV)/.dev
 	$(PY) -m tests.lab.slurm
@@ -43,5 +44,5 @@ $(PY):
 
 # A stamp for each extra that is installed.
 $(VENV)/.studies $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(PY)
-	$(PY) -m pip install --quiet --disable-pip-version-check $(if $(TORCH),'$(TORCH)') --editable '.[$*]'
+	$(PY) -m pip install --quiet --disable-pip-version-check $(foreach requirement,$(TORCH),'$(requirement)') --editable '.[$*]'
 	touch $@

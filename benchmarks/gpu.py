@@ -1,4 +1,7 @@
-"""Hold the probe and the estimate to real training on a card. `--device cpu` runs the same logic, small."""
+"""Hold the probe and the estimate to real training on the first GPU.
+
+With no GPU, `python -m tests.null_gpu python -m benchmarks.gpu` shows the memory, and judges no time.
+"""
 
 import argparse
 import multiprocessing
@@ -15,14 +18,16 @@ from unittest import mock
 import torch
 
 import hpo_batch as hb
-from benchmarks.card_workloads import CASES
 from benchmarks.finders import lightning_binary_search
+from benchmarks.gpu_workloads import CASES
+from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import GIB, MIB, format_bytes
+from tests import null_gpu
 from tests.gpu import recording, truth
 
-BUDGETS = {"cuda": (8 * GIB, 24 * GIB), "cpu": (16 * MIB, 48 * MIB)}
-STEPS = {"cuda": 100, "cpu": 4}
-ON_THE_WHOLE_CARD = ("vit_bf16", "bert_bf16")
+BUDGETS, SMALL_BUDGETS = (8 * GIB, 24 * GIB), (512 * MIB,)
+STEPS = 100
+ON_THE_WHOLE_GPU = ("vit_bf16", "bert_bf16")
 RACED = ("resnet50", "gpt2")
 TRACED = ("resnet50", "gpt2_bf16", "lstm")
 SECONDS_FOR_A_RUN = 45  # none is started with less left
@@ -31,47 +36,61 @@ SECONDS_FOR_A_RUN = 45  # none is started with less left
 @dataclass
 class Run:
     case: str
-    budget_bytes: int | None  # None is the whole card
+    is_small: bool
+    budget_bytes: int | None  # None is the whole GPU
     size: int
-    attempts: int
-    peak_bytes: int | None  # None if training ran out of memory
-    limit: int
+    eval_size: int
+    attempts: int  # to find the training size
+    limit: int  # 0 if training with validation ran out of memory
+    peak_bytes: int | None  # of training alone, which is what the estimate predicts
     estimated_bytes: int
     held_bytes: int
     miss_ratio: float | None = None
     hit_ratio: float | None = None
 
+    HEADING = f"{'case':24}{'budget':>10} max_batch eval_batch   limit  share attempts estimate"
+
     def __str__(self):
         budget = format_bytes(self.budget_bytes) if self.budget_bytes else "whole"
+        share = f"{self.size / self.limit:.2f}" if self.limit else "OOM"
         error = f"{self.estimated_bytes / self.peak_bytes - 1:+.1%}" if self.peak_bytes else "OOM"
         race = f"  miss {self.miss_ratio:.1f}x, hit {self.hit_ratio:.1f}x" if self.miss_ratio else ""
         return (
-            f"{self.case:24}{budget:>9}{self.size:10}{self.limit:8}{self.size / max(self.limit, 1):7.2f}"
+            f"{self.case:24}{budget:>10}{self.size:10}{self.eval_size:11}{self.limit:8}{share:>7}"
             f"{self.attempts:9}{error:>9}{race}"
         )
 
 
-def run(name, budget_bytes, device, is_raced):
-    kind = torch.device(device).type
-    torch.set_float32_matmul_precision("high" if kind == "cuda" else "highest")
+def run(name, is_small, budget_bytes, is_raced):
+    torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = CASES[name].cudnn_benchmark
-    work = CASES[name].build(kind == "cpu")
-    free_before = truth.free_on_card(device) if kind == "cuda" else 0
+    work, training = CASES[name].with_validation(is_small), CASES[name].training(is_small)
+    free_before = truth.free_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        prober = hb.Prober(store=f"{folder}/store.db", device=device, budget=budget_bytes)
-        found, miss_s = timed(prober.probe, work)
-        hit_s = timed(prober.probe, work)[1] if is_raced else None
-    held_bytes = max(free_before - torch.cuda.mem_get_info(device)[0], 0) if kind == "cuda" else 0
-    size = max(found.max_batch, 1)
-    peak_bytes = truth.peak_within(work, size, budget_bytes, device, STEPS[kind])
-    limit = truth.true_limit(work, size, budget_bytes, device) if peak_bytes else 0
-    guess = hb.estimate(work, budget=budget_bytes or free_before, up_to=size)
+        # Lightning's search sizes the training alone, so that is what is counted and timed.
+        prober = hb.Prober(store=f"{folder}/training.db", device="cuda", budget=budget_bytes)
+        alone, miss_s = timed(prober.probe, training)
+        hit_s = timed(prober.probe, training)[1] if is_raced else None
+        found = hb.Prober(store=f"{folder}/both.db", device="cuda", budget=budget_bytes).probe(work)
+    held_bytes = max(free_before - torch.cuda.mem_get_info()[0], 0)
+    size, eval_size = max(found.max_batch, 1), max(found.eval_batch, 1)
+    trains = truth.peak_within(work, size, budget_bytes, STEPS, eval_size)
+    gpu_name = torch.cuda.get_device_name()
     result = Run(
-        name, budget_bytes, size, len(found.attempts), peak_bytes, limit, guess.bytes_at(size), held_bytes
+        name,
+        is_small,
+        budget_bytes,
+        size,
+        eval_size,
+        attempts=len(alone.attempts),
+        limit=truth.true_limit(work, size, budget_bytes, eval_size) if trains else 0,
+        peak_bytes=truth.peak_within(training, size, budget_bytes),
+        estimated_bytes=recording.estimated_bytes(training, size, budget_bytes or free_before, gpu_name),
+        held_bytes=held_bytes,
     )
     if is_raced:
-        with truth.capped(device, budget_bytes):
-            rival_s = lightning_binary_search(work, limit if kind == "cpu" else None, kind).seconds
+        with truth.capped(budget_bytes):
+            rival_s = lightning_binary_search(training, None, "cuda").seconds
         result.miss_ratio, result.hit_ratio = rival_s / miss_s, rival_s / hit_s
     return result
 
@@ -89,94 +108,98 @@ def run_in_its_environment(name, *arguments):
         return pool.submit(run, name, *arguments).result()
 
 
-def allocator_traces(result, device):
+def allocator_traces(result):
     """With room to spare, at the limit, where the cache is released, and beyond it."""
-    work = CASES[result.case].build(False)
+    work, limit = CASES[result.case].training(result.is_small), result.limit or result.size
     return [
-        {"case": f"{result.case} at {size}"}
-        | recording.allocator_trace(work, size, result.budget_bytes, device)
-        for size in (max(result.limit // 2, 2), max(result.limit, 2), result.limit * 5 // 4 + 2)
+        {"case": f"{result.case} at {size}"} | recording.allocator_trace(work, size, result.budget_bytes)
+        for size in (max(limit // 2, 2), max(limit, 2), limit * 3 // 2 + 2)
     ]
 
 
-def verdicts(runs, traces, is_card):
-    """Each target with its figure, and whether it is met: None where it needs a card."""
-    trained = [one for one in runs if one.peak_bytes]
-    shares = [one.size / one.limit for one in trained] or [0]
-    yield "OOMs in training at max_batch", len(runs) - len(trained), "0", len(runs) == len(trained)
-    yield "max_batch over the true limit, least", f"{min(shares):.2f}", "0.85", min(shares) >= 0.85
-    share, attempts = statistics.median(shares), statistics.median(one.attempts for one in runs)
+def verdicts(runs, traces, costs):
+    """Each target with its figure, and whether it is met: None where only a real GPU can tell."""
+    is_real = not null_gpu.active()
+    shares = [one.size / one.limit for one in runs if one.limit]
+    yield f"OOMs in {STEPS} steps with validation", len(runs) - len(shares), "0", len(runs) == len(shares)
+    least, share = min(shares, default=0), statistics.median(shares or [0])
+    yield "max_batch over the true limit, least", f"{least:.2f}", "0.85", least >= 0.85
     yield "max_batch over the true limit, median", f"{share:.2f}", "0.92", share >= 0.92
+    attempts = statistics.median(one.attempts for one in runs)
     yield "real attempts, median", f"{attempts:g}", "2", attempts <= 2
     for what, target in (("miss", 3), ("hit", 20)):
         if ratios := [getattr(one, f"{what}_ratio") for one in runs if one.miss_ratio]:
-            is_met = min(ratios) >= target if is_card else None
+            is_met = min(ratios) >= target if is_real else None
             yield f"a {what} beside Lightning, least", f"{min(ratios):.1f}x", f"{target}x", is_met
     same = sum(map(recording.is_modelled, traces))
     yield "traces with the model's peak and OOM", same, len(traces), same == len(traces) if traces else None
-    error = statistics.median([abs(one.estimated_bytes / one.peak_bytes - 1) for one in trained] or [1])
-    yield "error of the estimate, median", f"{error:.1%}", "5%", error <= 0.05 if is_card else None
+    errors = [abs(one.estimated_bytes / one.peak_bytes - 1) for one in runs if one.peak_bytes]
+    error = statistics.median(errors or [1])
+    yield "error of the estimate, median", f"{error:.1%}", "5%", error <= 0.05
     held = max(one.held_bytes for one in runs)
-    yield "memory held after a probe", format_bytes(held), "0", not held if is_card else None
+    yield "memory held after a probe", format_bytes(held), "0", not held
+    context = costs["context_bytes"]
+    is_met = context <= CONTEXT_BYTES if is_real else None
+    yield "a context after real steps", format_bytes(context), format_bytes(CONTEXT_BYTES), is_met
 
 
-def parse_arguments():
+def parse_arguments(argv):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda", help="cuda is the first visible card"
-    )
-    parser.add_argument("--record", type=Path, metavar="DIR", help="save what the card did, for CI to replay")
+    parser.add_argument("--small", action="store_true", help="small models, under one small budget")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="save what the GPU did, for CI to replay")
     parser.add_argument("--minutes", type=float, default=8, help="leave out the runs that would end later")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"no case is called {unknown.pop()!r}; choose from {', '.join(CASES)}")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA card. --device cpu runs the logic, and proves nothing of a card.")
-    if arguments.record and arguments.device == "cpu":
-        parser.error("--record needs a card: a recording holds only what a real one did.")
+    if arguments.record and null_gpu.active():
+        parser.error("--record needs a real GPU, and this is the null GPU.")
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU. For the null GPU: python -m tests.null_gpu python -m benchmarks.gpu")
     return arguments
 
 
-def main():
-    arguments = parse_arguments()
-    deadline, is_card = time.monotonic() + 60 * arguments.minutes, arguments.device == "cuda"
-    device, names = "cuda:0" if is_card else "cpu", arguments.names or list(CASES)
-    small, large = BUDGETS[arguments.device]
-    plan = [(name, budget) for budget in (small, large) for name in names]
-    if is_card:
-        card = recording.card_replies(device)
-        print("{name}, driver {driver}, torch {torch}, CUDA {cuda}, cuDNN {cudnn}".format(**card))
-        plan = [(name, budget) for name, budget in plan if budget < card["free_bytes"] - GIB]
-        plan += [(name, None) for name in names if name in ON_THE_WHOLE_CARD]
-    else:
-        print("On the CPU: this checks the logic. The estimates are for a card, and so do not compare.")
-    failures = recording.real_failures(device) if arguments.record else []
-    # The first probe in a process starts the helper, as Lightning's import is not timed either.
+def main(argv=None):
+    arguments = parse_arguments(argv)
+    deadline, names = time.monotonic() + 60 * arguments.minutes, arguments.names or list(CASES)
+    gpu = recording.gpu_replies()
+    print("{name}, driver {driver}, torch {torch}, CUDA {cuda}, cuDNN {cudnn}".format(**gpu))
+    if null_gpu.active():
+        print("This is the null GPU, not a real one: times, contexts and cuDNN's workspaces are invented.")
+    measured = recording.costs_and_failures()
+    for name, value in measured["costs"].items():
+        print(f"{name:28}{format_bytes(value) if name.endswith('bytes') else f'{value:.2f}':>10}")
+
+    budgets = SMALL_BUDGETS if arguments.small else BUDGETS
+    plan = [(name, budget) for budget in budgets if budget < gpu["free_bytes"] - GIB for name in names]
+    if not arguments.small:
+        plan += [(name, None) for name in names if name in ON_THE_WHOLE_GPU]
+    if not plan:
+        sys.exit("The GPU has too little free memory for these cases.")
+    # The first probe in a process starts the fork server. Lightning's import is not timed either.
     with tempfile.TemporaryDirectory() as folder:
-        hb.Prober(store=f"{folder}/store.db", device=device).probe(CASES["gpt2"].build(True), up_to=2)
-    print(f"{'case':24}{'budget':>9}{'max_batch':>10}{'limit':>8}{'share':>7}{'attempts':>9}{'estimate':>9}")
+        hb.Prober(store=f"{folder}/store.db", device="cuda").probe(CASES["gpt2"].training(True), up_to=2)
+
+    print(f"\n{Run.HEADING}")
     runs, traces = [], []
     for name, budget in plan:
         if runs and time.monotonic() > deadline - SECONDS_FOR_A_RUN:
             break
-        runs.append(run_in_its_environment(name, budget, device, name in RACED and budget == small))
+        is_first = budget == budgets[0]
+        runs.append(run_in_its_environment(name, arguments.small, budget, is_first and name in RACED))
         print(runs[-1], flush=True)
-        if is_card and name in TRACED and budget == small:
-            traces += allocator_traces(runs[-1], device)
-    if not runs:
-        sys.exit("The card has too little free memory for these cases.")
-    rows = [
-        *verdicts(runs, traces, is_card),
-        ("runs done in time", len(runs), len(plan), len(runs) == len(plan)),
-    ]
+        if is_first and name in TRACED:
+            traces += allocator_traces(runs[-1])
+
+    rows = list(verdicts(runs, traces, measured["costs"]))
+    rows.append(("runs done in time", len(runs), len(plan), len(runs) == len(plan)))
     print()
     for what, figure, target, is_met in rows:
         verdict = {True: "met", False: "MISSED", None: "not judged"}[is_met]
-        print(f"{what:40}{figure:>8}  target {target!s:6}{verdict}")
+        print(f"{what:40}{figure:>10}  target {target!s:11}{verdict}")
     if arguments.record:
-        peaks = [asdict(one) for one in runs if one.peak_bytes and one.budget_bytes == runs[0].budget_bytes]
-        found = {"card": card, "traces": traces, "failures": failures, "peaks": peaks}
+        peaks = [asdict(one) for one in runs if one.peak_bytes and one.budget_bytes == budgets[0]]
+        found = {"gpu": gpu, "traces": traces, "peaks": peaks} | measured
         print(f"Recorded in {recording.save(found, arguments.record)}")
     return any(row[-1] is False for row in rows)
 

@@ -1,34 +1,42 @@
-"""Hold the allocator model, the kinds of failure, the fake GPU and the estimate to what real cards did."""
+"""Hold the allocator model, the kinds of failure, the context's size and the estimate to what GPUs did.
 
+Each test replays every recording of a real GPU, and also one that is made on the spot and not kept.
+"""
+
+import json
 import statistics
 
 import pytest
 
-import hpo_batch as hb
-from benchmarks.card_workloads import CASES
-from hpo_batch.device.cuda import Cuda
+from benchmarks.gpu_workloads import CASES
 from hpo_batch.device.failures import classify
-from hpo_batch.units import GIB, MIB
-from tests.fake_gpu import FakeGpu, out_of_memory_message
-from tests.gpu import recording
+from hpo_batch.memory.gpus import CONTEXT_BYTES
+from hpo_batch.units import MIB
+from tests.gpu import recording, truth
 
-NONE = pytest.mark.skip(reason="no card has been recorded yet; see docs/gpu.md")
-PATHS = sorted(recording.FOLDER.glob("*.json.gz")) or [pytest.param(None, marks=NONE)]
+ON_THE_SPOT = pytest.param(None, marks=pytest.mark.null_gpu(shared=True, conv_ws=1), id="on the spot")
 
 
-@pytest.fixture(params=PATHS, ids=lambda path: path and path.name)
+def record_now(case="unet", budget_bytes=256 * MIB):
+    work = CASES[case].training(True)
+    limit = truth.true_limit(work, 2, budget_bytes)
+    traces = [
+        {"case": f"{case} at {size}"} | recording.allocator_trace(work, size, budget_bytes)
+        for size in (2, limit, 2 * limit)
+    ]
+    found = {"gpu": recording.gpu_replies(), "traces": traces} | recording.costs_and_failures()
+    work, size = CASES["gpt2"].training(True), 128
+    peak = {"case": "gpt2", "is_small": True, "size": size, "budget_bytes": budget_bytes}
+    return found | {"peaks": [peak | {"peak_bytes": truth.peak_within(work, size, budget_bytes)}]}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[ON_THE_SPOT, *sorted(recording.FOLDER.glob("*.json.gz"))],
+    ids=lambda path: path.name,
+)
 def recorded(request):
-    return recording.load(request.param)
-
-
-@pytest.fixture
-def fake_of_the_card(recorded, tmp_path, monkeypatch):
-    card, nvml = recorded["card"], recorded["card"]["nvml"]
-    names = nvml and {nvml["uuid"]: nvml["total_bytes"] / card["total_bytes"]}
-    gpu = FakeGpu(tmp_path, card["total_bytes"], 0, card["name"], names, uuid=card["uuid"])
-    gpu.install(monkeypatch.setattr)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return gpu
+    return recording.load(request.param) if request.param else json.loads(json.dumps(record_now()))
 
 
 def test_the_allocator_model_meets_the_same_peak_and_the_same_oom(recorded):
@@ -37,31 +45,31 @@ def test_the_allocator_model_meets_the_same_peak_and_the_same_oom(recorded):
     assert [trace["case"] for trace in traces if not recording.is_modelled(trace)] == []
 
 
-def test_real_exceptions_are_told_apart_and_the_fake_words_them_alike(recorded, fake_of_the_card):
-    failures = {failure["cause"]: failure for failure in recorded["failures"]}
-    assert [classify(recording.rebuilt(one)).name for one in failures.values()] == [
-        one["kind"] for one in failures.values()
-    ]
-    assert failures["over_the_cap"]["message"].startswith(out_of_memory_message(2 * GIB))
-    with pytest.raises(hb.DeviceBusy), Cuda(0).enforce(3 * GIB, own_process=True):
-        raise recording.rebuilt(failures["over_the_cap"])  # under this cap, only the card can have refused it
+def test_real_exceptions_are_told_apart(recorded):
+    kinds = [classify(recording.rebuilt(failure)).name for failure in recorded["failures"]]
+    assert kinds == ["OUT_OF_MEMORY", "OUT_OF_MEMORY", "STICKY"]
+    assert recorded["failures"][0]["message"].startswith("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
-def test_nvml_knew_the_card_and_agreed_with_cuda(recorded, fake_of_the_card):
-    card = recorded["card"]
-    assert card["nvml"]["free_bytes"] == pytest.approx(card["free_bytes"], abs=64 * MIB)
-    assert Cuda(0).free_bytes() > 0 and not fake_of_the_card.process.has_context
+def test_nvml_knew_the_gpu_and_agreed_with_cuda(recorded):
+    gpu = recorded["gpu"]
+    assert gpu["nvml"]["free_bytes"] == pytest.approx(gpu["free_bytes"], abs=64 * MIB)
+
+
+def test_a_context_is_no_larger_than_we_allow(recorded):
+    assert 0 < recorded["costs"]["context_bytes"] <= CONTEXT_BYTES
 
 
 def test_estimates_are_near_the_measured_peaks(recorded):
     errors = []
     for peak in recorded["peaks"]:
-        guess = hb.estimate(CASES[peak["case"]].build(False), budget=peak["budget_bytes"], up_to=peak["size"])
-        errors.append(abs(guess.bytes_at(peak["size"]) / peak["peak_bytes"] - 1))
+        work = CASES[peak["case"]].training(peak["is_small"])
+        guess = recording.estimated_bytes(work, peak["size"], peak["budget_bytes"], recorded["gpu"]["name"])
+        errors.append(abs(guess / peak["peak_bytes"] - 1))
     assert statistics.median(errors) <= 0.05
 
 
-def test_the_replay_tells_a_history_that_follows_the_rules_from_one_that_does_not(tmp_path):
+def test_the_replay_tells_a_history_that_follows_the_rules_from_one_that_does_not():
     """This history is made up, in the form that torch documents."""
     history = [
         {"action": "free_completed", "addr": 9, "size": 512},
@@ -75,7 +83,12 @@ def test_the_replay_tells_a_history_that_follows_the_rules_from_one_that_does_no
     events, refused = recording.events_of(history)
     assert (events, refused) == ([30 * MIB, 20 * MIB, ~0, 40 * MIB], [1])
     trace = {"cap_bytes": 44 * MIB, "events": events, "refused": refused, "peak_bytes": 40 * MIB}
-    saved = recording.save({"card": {"name": "No card", "torch": "0"}, "traces": [trace]}, tmp_path)
-    assert recording.is_modelled(recording.load(saved)["traces"][0])
+    assert recording.is_modelled(trace)
     assert not recording.is_modelled(trace | {"peak_bytes": 42 * MIB})
     assert not recording.is_modelled(trace | {"refused": []})
+
+
+def test_a_recording_is_named_after_its_gpu_and_reads_back(tmp_path):
+    made_up = {"gpu": {"name": "No GPU", "torch": "0.1"}, "traces": []}
+    saved = recording.save(made_up, tmp_path)
+    assert (saved.name, recording.load(saved)) == ("no-gpu-torch-0-1.json.gz", made_up)

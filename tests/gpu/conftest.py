@@ -1,55 +1,26 @@
-"""`pytest -m gpu tests/gpu` needs a card. With HPO_BATCH_TEST_DEVICE=cpu the same logic runs, small."""
+"""These tests hold on any GPU. `make test` runs them on the null GPU, and `make test-gpu` on a real one.
 
-import os
-import subprocess
-import sys
-from contextlib import contextmanager
+A test with a parameter `gpu` runs on a null T4, A100 and H100, or once on the real GPU.
+"""
 
 import pytest
 import torch
 
-from hpo_batch.units import GIB, MIB
-
-_NEIGHBOUR = """
-import sys, torch
-held = torch.ones(int(sys.argv[2]) // 8, dtype=torch.int64, device=sys.argv[1])
-print("ready", flush=True)
-sys.stdin.read()
-sys.exit(not held.min() == held.max() == 1)
-"""
+from tests import null_gpu
+from tests.gpu import truth
 
 
-@pytest.fixture
-def device():
-    if os.environ.get("HPO_BATCH_TEST_DEVICE") == "cpu":
-        return "cpu"
+def pytest_generate_tests(metafunc):
+    if "gpu" in metafunc.fixturenames:
+        models = ["real"] if metafunc.config.getoption("--real-gpu") else null_gpu.EACH_CAPABILITY
+        metafunc.parametrize("gpu", models, scope="module")  # one model's tests then run together
+
+
+@pytest.fixture(autouse=True)
+def empty_gpu(monkeypatch):
     if not torch.cuda.is_available():
-        pytest.fail("There is no CUDA card. HPO_BATCH_TEST_DEVICE=cpu runs the logic alone.", pytrace=False)
-    return "cuda:0"
-
-
-@pytest.fixture
-def card(device):
-    if device == "cpu":
-        pytest.skip("only a card has this")
-    return device
-
-
-@pytest.fixture
-def budget(device):
-    return 16 * MIB if device == "cpu" else 4 * GIB
-
-
-@pytest.fixture
-def neighbour(device):
-    """Another process that holds memory on the device, and must find it unharmed at the end."""
-
-    @contextmanager
-    def holding(size_bytes):
-        command = [sys.executable, "-c", _NEIGHBOUR, device, str(size_bytes)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-            assert process.stdout.readline() == "ready\n"
-            yield
-        assert process.returncode == 0
-
-    return holding
+        pytest.fail("There is no GPU. `make test` runs these tests on the null GPU.", pytrace=False)
+    monkeypatch.delenv("HPO_BATCH_DEVICE", raising=False)
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    truth.clear_gpu()

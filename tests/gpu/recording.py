@@ -1,24 +1,30 @@
-"""Record what a real card does, for tests/device/test_recordings.py to replay where there is none."""
+"""Record what a real GPU does, for tests/device/test_recordings.py to replay where there is none."""
 
 import gzip
 import json
 import multiprocessing
 import re
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import pynvml
 import torch
+from torch import nn
 
+import hpo_batch as hb
+from hpo_batch.errors import UsageError
 from hpo_batch.memory.allocator import Allocator, OverCap
-from tests.gpu.truth import capped, train_on_card
+from hpo_batch.memory.gpus import find_gpu
+from tests import null_gpu
+from tests.gpu.truth import capped, free_bytes, train
 
 FOLDER = Path(__file__).parents[1] / "recordings"
 
 
 def save(recording, folder):
-    name = re.sub(r"\W+", "-", f"{recording['card']['name']} torch {recording['card']['torch']}").lower()
+    name = re.sub(r"\W+", "-", f"{recording['gpu']['name']} torch {recording['gpu']['torch']}").lower()
     path = Path(folder, f"{name}.json.gz")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(gzip.compress(json.dumps(recording, separators=(",", ":")).encode(), mtime=0))
@@ -29,14 +35,14 @@ def load(path):
     return json.loads(gzip.decompress(path.read_bytes()))
 
 
-def card_replies(device):
-    """What torch and NVML say of one card. NVML's part is None where it does not know the card."""
-    properties = torch.cuda.get_device_properties(device)
+def gpu_replies():
+    """What torch and NVML say of one GPU. NVML's part is None where it does not know the GPU."""
+    properties = torch.cuda.get_device_properties()
     replies = {
         "name": properties.name,
         "uuid": str(properties.uuid),
         "total_bytes": properties.total_memory,
-        "free_bytes": torch.cuda.mem_get_info(device)[0],
+        "free_bytes": torch.cuda.mem_get_info()[0],
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
@@ -54,16 +60,16 @@ def card_replies(device):
     return replies
 
 
-def allocator_trace(work, size, cap_bytes, device):
+def allocator_trace(work, size, cap_bytes):
     """Every request and free of three steps under a cap, with what the real allocator made of them."""
-    with capped(device, cap_bytes):
-        assert not torch.cuda.memory_reserved(device), "a replay starts from an empty allocator"
-        retries = torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
+    with capped(cap_bytes):
+        assert not torch.cuda.memory_reserved(), "a replay starts from an empty allocator"
+        retries = torch.cuda.memory_stats().get("num_alloc_retries", 0)
         torch.cuda.memory._record_memory_history("all", context=None, stacks="python", clear_history=True)
         try:
             with suppress(torch.OutOfMemoryError):
-                train_on_card(work, size, 3, device)
-            entries = torch.cuda.memory._snapshot()["device_traces"][torch.device(device).index]
+                train(work, size, 3)
+            entries = torch.cuda.memory._snapshot()["device_traces"][0]
         finally:
             torch.cuda.memory._record_memory_history(None)
         events, refused = events_of(entries)
@@ -71,8 +77,8 @@ def allocator_trace(work, size, cap_bytes, device):
             "cap_bytes": cap_bytes,
             "events": events,
             "refused": refused,
-            "retries": torch.cuda.memory_stats(device)["num_alloc_retries"] - retries,
-            "peak_bytes": torch.cuda.max_memory_reserved(device),
+            "retries": torch.cuda.memory_stats()["num_alloc_retries"] - retries,
+            "peak_bytes": torch.cuda.max_memory_reserved(),
         }
 
 
@@ -106,10 +112,22 @@ def is_modelled(trace):
     return (allocator.peak_reserved, refused) == (trace["peak_bytes"], trace["refused"])
 
 
-def real_failures(device):
-    """Provoked in a process of their own, since the last one costs its context."""
+def estimated_bytes(work, size, budget_bytes, gpu_name):
+    """What `hb.estimate` says of one size, for this model of GPU if it is in the catalogue."""
+    try:
+        known = find_gpu(gpu_name.removeprefix("Null ")).name
+    except UsageError:
+        known = None
+    return hb.estimate(work, known, budget_bytes, up_to=size).bytes_at(size)
+
+
+def costs_and_failures():
+    """Measured in a process of their own, which needs a new context and ends by ruining it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_provoke, device).result()
+        return {
+            "costs": pool.submit(_costs, free_bytes()).result(),
+            "failures": pool.submit(_provoke).result(),
+        }
 
 
 def rebuilt(failure):
@@ -119,21 +137,62 @@ def rebuilt(failure):
     return error
 
 
-def _provoke(device):
-    def over_the_cap():
-        with capped(device, 2**30):
-            torch.empty(2**31, dtype=torch.uint8, device=device)
+def _costs(free_before):
+    """What the allocator does not count, or what only cuDNN knows."""
+    started = time.perf_counter()
+    torch.cuda.synchronize()
+    costs = {"context_seconds": time.perf_counter() - started}
+    layers = {
+        "convolution": (nn.Conv2d(64, 64, 3, padding=1), torch.ones(32, 64, 56, 56)),
+        "lstm": (nn.LSTM(256, 256, 2), torch.ones(128, 32, 256)),
+        "linear": (nn.Linear(256, 256), torch.ones(32, 256)),  # so that cuBLAS is in the context too
+    }
+    for name, (layer, inputs) in layers.items():
+        costs[f"{name}_scratch_bytes"] = _scratch_bytes(layer.cuda(), inputs.cuda())
+    costs["context_bytes"] = free_before - free_bytes() - torch.cuda.memory_reserved()
+    if not null_gpu.active():  # it has no NCCL
+        costs["nccl_bytes"] = _nccl_bytes()
+    return costs
 
-    def over_the_card():
-        torch.empty(2**46, dtype=torch.uint8, device=device)
+
+def _scratch_bytes(layer, inputs):
+    """What a forward pass takes and gives back. An earlier step has chosen the kernels."""
+    outputs = layer(inputs)
+    (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
+    del outputs
+    torch.cuda.reset_peak_memory_stats()
+    outputs = layer(inputs)  # noqa: F841  it is kept, and so is no scratch
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def _nccl_bytes():
+    """What a group of one takes, with its first collective."""
+    gradient = torch.ones(2**20, device="cuda")
+    before = free_bytes()
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.all_reduce(gradient)
+    taken = before - free_bytes()
+    torch.distributed.destroy_process_group()
+    return taken
+
+
+def _provoke():
+    def over_the_cap():
+        with capped(2**30):
+            torch.empty(2**31, dtype=torch.uint8, device="cuda")
+
+    def over_the_gpu():
+        torch.empty(2**46, dtype=torch.uint8, device="cuda")
 
     def device_side_assert():
-        torch.ones(2, device=device)[torch.tensor([5], device=device)].cpu()
+        if null_gpu.active():  # its kernels check nothing
+            null_gpu.stage_device_assert()
+        torch.ones(2, device="cuda")[torch.tensor([5], device="cuda")].cpu()
 
     failures = []
     for cause, kind in (
         (over_the_cap, "OUT_OF_MEMORY"),
-        (over_the_card, "OUT_OF_MEMORY"),
+        (over_the_gpu, "OUT_OF_MEMORY"),
         (device_side_assert, "STICKY"),
     ):
         try:

@@ -1,80 +1,116 @@
-"""What really trains within a budget, in the calling process. It shares no code with the probe."""
+"""What really trains within a budget on the first GPU, in this process. It shares no code with the probe."""
 
 import copy
 import gc
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
-from tests.oracle import training_peak
+STEPS_IN_AN_EPOCH = 25
+SIGNS_OF_NO_MEMORY = ("out of memory", "ALLOC", "unable to find an engine")
 
 
-def clear_card():
+def clear_gpu():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()  # one of them can keep a whole large segment
     torch.cuda.empty_cache()
 
 
+def free_bytes():
+    """With this process's context made and its cache empty, so that two readings compare."""
+    torch.cuda.synchronize()
+    clear_gpu()
+    return torch.cuda.mem_get_info()[0]
+
+
 @contextmanager
-def capped(device, budget_bytes):
-    """From an empty cache, let the allocator reserve no more than the budget. None is the whole card."""
-    if device == "cpu":
-        yield
-        return
-    clear_card()
-    capacity_bytes = torch.cuda.get_device_properties(device).total_memory
-    cap_bytes = torch.cuda.memory_reserved(device) + (budget_bytes or capacity_bytes)
-    torch.cuda.set_per_process_memory_fraction(min((cap_bytes + 0.5) / capacity_bytes, 1.0), device)
-    torch.cuda.reset_peak_memory_stats(device)
+def capped(budget_bytes):
+    """From an empty cache, let the allocator reserve no more than the budget. None is the whole GPU."""
+    clear_gpu()
+    capacity_bytes = torch.cuda.get_device_properties().total_memory
+    cap_bytes = torch.cuda.memory_reserved() + (budget_bytes or capacity_bytes)
+    torch.cuda.set_per_process_memory_fraction(min((cap_bytes + 0.5) / capacity_bytes, 1.0))
+    torch.cuda.reset_peak_memory_stats()
     try:
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0, device)
-        clear_card()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        clear_gpu()
 
 
-def train_on_card(work, size, steps, device):
+def train(work, size, steps, eval_size=None):
+    """Train a copy of the model. With `eval_size`, validate first and after each epoch."""
     model = copy.deepcopy(work.model) if isinstance(work.model, torch.nn.Module) else work.model()
-    optimizer, on_host = work.optimizer(model.to(device).train().parameters()), work.data(size)
-    for _ in range(steps):
-        batch = on_host.to(device) if torch.is_tensor(on_host) else [part.to(device) for part in on_host]
-        with torch.autocast("cuda", work.autocast) if work.autocast else nullcontext():
+    optimizer = work.optimizer(model.cuda().parameters())
+    epochs = [min(steps - done, STEPS_IN_AN_EPOCH) for done in range(0, steps, STEPS_IN_AN_EPOCH)]
+    if eval_size:
+        _validate(work, model, eval_size)
+        if len(epochs) == 1:
+            epochs *= 2  # training must also fit in what validation leaves of its cache
+    for length in epochs:
+        _train_epoch(work, model, optimizer, _batches(work, size, length, ends_short=bool(eval_size)))
+        if eval_size:
+            _validate(work, model, eval_size)
+    torch.cuda.synchronize()
+
+
+def _train_epoch(work, model, optimizer, batches):
+    model.train()
+    latest = {}  # as `output = model(x)` holds it, until the next forward pass has ended
+    hook = model.register_forward_hook(lambda model, inputs, output: latest.update(output=output))
+    if not getattr(work, "keeps_outputs", False):
+        hook.remove()
+    for batch in batches:
+        with _autocast(work):
             loss = work.loss(model, batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    torch.cuda.synchronize(device)
+    hook.remove()
 
 
-def peak_within(work, size, budget_bytes, device, steps=3):
-    """The peak of real training, or None if it does not stay within the budget."""
-    if device == "cpu":
-        peak_bytes = training_peak(work, size, steps)
-        return peak_bytes if peak_bytes <= budget_bytes else None
-    with capped(device, budget_bytes):
-        before = torch.cuda.memory_reserved(device)
+def _validate(work, model, size):
+    model.eval()
+    for batch in _batches(work, size, 2, ends_short=True):
+        with torch.no_grad(), _autocast(work):
+            work.evaluate(model, batch)
+
+
+def _batches(work, size, count, ends_short):
+    on_host = [work.data(size)] * count
+    if ends_short:
+        on_host.append(work.data(max(size // 3, min(size, 2))))  # batch normalization needs two samples
+    for batch in on_host:
+        yield batch.cuda() if torch.is_tensor(batch) else [part.cuda() for part in batch]
+
+
+def _autocast(work):
+    return torch.autocast("cuda", work.autocast, enabled=work.autocast is not None)
+
+
+def peak_within(work, size, budget_bytes, steps=3, eval_size=None):
+    """The peak reserved bytes of real training, or None if it does not stay within the budget."""
+    with capped(budget_bytes):
+        before = torch.cuda.memory_reserved()
         try:
-            train_on_card(work, size, steps, device)
+            train(work, size, steps, eval_size)
         except RuntimeError as error:
-            if not any(sign in str(error) for sign in ("out of memory", "ALLOC", "unable to find an engine")):
+            if not any(sign in str(error) for sign in SIGNS_OF_NO_MEMORY):
                 raise
             return None
-        return torch.cuda.max_memory_reserved(device) - before
+        return torch.cuda.max_memory_reserved() - before
 
 
-def true_limit(work, start, budget_bytes, device):
+def true_limit(work, start, budget_bytes, eval_size=None):
     """Bisect upwards from a size that trains, to within 1%."""
+
+    def trains(size):
+        return peak_within(work, size, budget_bytes, eval_size=eval_size) is not None
+
     low, high = start, start + start // 8 + 1
-    while peak_within(work, high, budget_bytes, device):
+    while trains(high):
         low, high = high, high + 2 * (high - low)
     while high - low > max(low // 100, 1):
         middle = (low + high) // 2
-        low, high = (middle, high) if peak_within(work, middle, budget_bytes, device) else (low, middle)
+        low, high = (middle, high) if trains(middle) else (low, middle)
     return low
-
-
-def free_on_card(device):
-    """With this process's context made and its cache empty, so that two readings compare."""
-    torch.cuda.synchronize(device)
-    clear_card()
-    return torch.cuda.mem_get_info(device)[0]

@@ -114,7 +114,7 @@ class Client:
         capture = self.config.getoption("capture")
         command = [sys.executable, "-m", "pytest", "-qq", "-p", "no:cacheprovider", f"--capture={capture}"]
         command += [f"--null-gpu-server={theirs.fileno()}", f"--basetemp={self.folder / 'tests'}"]
-        command += ["-m", "", f"--tb={self.config.getoption('tbstyle')}"]
+        command += [f"--tb={self.config.getoption('tbstyle')}"]
         with theirs:
             self.process = subprocess.Popen(
                 command,

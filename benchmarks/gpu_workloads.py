@@ -1,4 +1,4 @@
-"""The workloads of the GPU benchmark: at their usual size for a card, and small for a run on the CPU."""
+"""The workloads of the GPU benchmark: at their usual size, and small for a quick run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,9 +14,13 @@ from benchmarks.workloads import ADAMW, SGD, classifier, classify_pixels, predic
 
 @dataclass(frozen=True)
 class Case:
-    build: Callable[[bool], hb.Workload]  # its argument asks for the small form
+    training: Callable[[bool], hb.Workload]  # its argument asks for the small form
     cudnn_benchmark: bool = False
     environ: dict[str, str] = field(default_factory=dict)
+
+    def with_validation(self, is_small):
+        work = self.training(is_small)
+        return replace(work, evaluate=work.loss)
 
 
 def copies(*sample):
@@ -88,7 +92,7 @@ def compiled_mlp(is_small):
 
     def model():
         layers = nn.Sequential(workloads.mlp(width, 4 * width, 4 * width, 10), nn.Flatten())
-        # Without a card there may be no C++ compiler either.
+        # Inductor takes half a minute, however small the model.
         return torch.compile(layers, backend="aot_eager" if is_small else "inductor", dynamic=True)
 
     return classifier(model, copies(torch.randn(length, width), torch.tensor(1)))
