@@ -51,6 +51,8 @@ def _root(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit. Any error of ours becomes one message."""
+    if sys.stdout is None:
+        sys.exit("Error: standard output is closed. To discard it, redirect it to /dev/null.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not be in the terminal's encoding
     try:

@@ -38,6 +38,8 @@ def import_(
     store: options.StoreUrl = None,
 ) -> None:
     """Merge exports into the store, all of them or none."""
+    if "-" in files and sys.stdin is None:
+        raise UsageError("Standard input is closed, so there is nothing to import.")
     opened = Store(store)
     counts = opened.import_(*(sys.stdin.buffer if file == "-" else file for file in files))
     if output_format is not Format.TABLE:

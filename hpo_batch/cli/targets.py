@@ -1,11 +1,10 @@
-"""Find the user's function from ``file.py:function`` or ``module:function``, and call it."""
+"""The user's function, as a command names it: ``file.py:function`` or ``module:function``."""
 
 import contextlib
 import difflib
 import importlib
 import importlib.util
 import inspect
-import json
 import os
 import sys
 import traceback
@@ -16,21 +15,14 @@ from typing import Any
 
 import cloudpickle
 from optuna import TrialPruned
-from optuna.trial import BaseTrial, FixedTrial
+from optuna.trial import BaseTrial
 
+from hpo_batch.cli.params import TypedTrial
 from hpo_batch.errors import Error, UsageError, WorkloadError
+from hpo_batch.paths import parse_path
 from hpo_batch.workload.workload import Workload
 
 _FORMS = "Write it as file.py:function or module:function."
-
-
-class _GivenValues(dict[str, Any]):
-    """A fixed trial's values, which tell how to supply a missing one."""
-
-    def __contains__(self, name: object) -> bool:
-        if not super().__contains__(name):
-            raise UsageError(f"The trial asks for {name!r}. Give it with --param {name}=VALUE.")
-        return True
 
 
 class Target:
@@ -43,7 +35,7 @@ class Target:
             raise UsageError(f"{text!r} names no function. {_FORMS}")
         is_file = where.endswith(".py") or os.sep in where or "/" in where
         with _as_users_code(f"Importing {where}", argv=[where]):
-            module = _import_file(Path(where).expanduser()) if is_file else _import_module(where)
+            module = _import_file(parse_path(where)) if is_file else _import_module(where)
         self._found: Any = module
         for part in name.split("."):
             if not hasattr(self._found, part):
@@ -63,20 +55,19 @@ class Target:
 
     def at(self, typed: dict[str, str]) -> tuple[Workload, dict[str, Any]]:
         """The workload and its parameters' values, from those that were typed."""
-        params = {name: _typed(value) for name, value in typed.items()}
-        if self.accepts() and not params:
+        if self.accepts() and not typed:
             return self.workload(), {}
         if not self.accepts("a trial"):
             rule = "takes no trial, so --param has no use" if self.accepts() else "needs more arguments"
             raise UsageError(f"{self.text} {rule}. It may take none, or one: the trial.")
-        trial = FixedTrial(_GivenValues(params))
+        trial = TypedTrial(typed)
         try:
             made = self.workload(trial)
         except TrialPruned:
             raise UsageError(f"{self.text} prunes the trial at these parameters. Give others.") from None
-        if unused := [name for name in params if name not in trial.params]:
+        if unused := [name for name in typed if name not in trial.params]:
             raise UsageError(f"{self.text} never asks for {unused[0]!r}. It asks for {list(trial.params)}.")
-        return made, params
+        return made, trial.params
 
     def workload(self, *trial: BaseTrial) -> Workload:
         if isinstance(self._found, Workload):
@@ -107,17 +98,6 @@ def _as_users_code(what: str, argv: list[str]) -> Iterator[None]:
         raise WorkloadError(f"{what} failed:\n{''.join(lines).rstrip()}") from error
     finally:
         sys.argv = ours
-
-
-def _typed(value: str) -> Any:
-    """
-    >>> _typed("64"), _typed("1e-3"), _typed("True"), _typed("relu")
-    (64, 0.001, True, 'relu')
-    """
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
-        return value
 
 
 def _import_module(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ from typing import IO, Any
 from sqlalchemy import Connection, func, select
 
 from hpo_batch.errors import StoreError, UsageError
+from hpo_batch.paths import parse_path
 from hpo_batch.store import jsonl, results, schema, upsert
 from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries.attr_dict import AttrDict
@@ -141,7 +142,7 @@ def _at_once(name: str) -> int:
 @contextmanager
 def _opened(source: File) -> Iterator[IO[str]]:
     if isinstance(source, str | os.PathLike):
-        with open(Path(source).expanduser(), "rb") as file, _opened(file) as stream:
+        with open(parse_path(source), "rb") as file, _opened(file) as stream:
             yield stream
     elif isinstance(source, io.BufferedIOBase | io.RawIOBase):
         buffer = io.BufferedReader(source)  # type: ignore[type-var]
@@ -165,7 +166,7 @@ def _written_whole(destination: File) -> Iterator[IO[str]]:
             raise UsageError("An export goes to a path or to a file that is open for text.")
         yield destination
         return
-    path = Path(destination).expanduser()
+    path = parse_path(destination)
     try:
         if _is_database(path):
             raise UsageError(

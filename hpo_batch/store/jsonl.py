@@ -19,6 +19,8 @@ FORMAT = 1
 LONGEST_LINE = 32 * MIB
 TABLES = {table.name.removeprefix(schema.PREFIX): table for table in DATA_TABLES}
 
+# Parsed, each takes some thirty times its length. A curve has one for each distinct size of tensor.
+_MOST_BRACKETS = 1_000_000
 _CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
 _JSON_COLUMNS = {"settings": dict, "params": dict, "attempts": list}
 _LEAST = {"batch_size": 1, "trial": -text.LARGEST_INT}
@@ -43,10 +45,14 @@ def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[st
                 return
             if len(line) > LONGEST_LINE:
                 raise ValueError(f"it is too long; the most is {format_bytes(LONGEST_LINE)}")
+            if line.count("[") + line.count("{") > _MOST_BRACKETS:
+                raise ValueError(f"it holds more than {_MOST_BRACKETS:,} arrays and objects")
             if line.strip():
                 yield number, *_read_line(line)
         except RecursionError:
             raise bad_line(source, number, "it is nested too deeply") from None
+        except MemoryError:
+            raise bad_line(source, number, "there is too little memory to read it") from None
         except ValueError as error:
             raise bad_line(source, number, error) from None
 

@@ -12,6 +12,7 @@ import platformdirs
 from sqlalchemy import URL
 
 from hpo_batch.errors import UsageError, tolerating
+from hpo_batch.paths import parse_path, unquoted
 
 Options = dict[str, Any]
 
@@ -23,6 +24,14 @@ _SCHEME = re.compile(r"([a-z][a-z0-9]*)(?:\+(\w+))?://(.*)", re.IGNORECASE | re.
 _MISTYPED_URL = re.compile(
     r"^(postgres(ql)?|mysql|mariadb|sqlite)(\+\w+)?(:|//)|://|^[^/\\]*:[^/\\]*@|(^|[\s?&;])password\s*=",
     re.IGNORECASE,
+)
+_HOST_ALONE = re.compile(
+    r"""(?:[\w.-]+|\[[\w:]+\]):\d+(?:/|$)         # db:5432/lab
+    | [\w.-]{2,}:/                               # node:/data/lab.db, as for scp
+    | (?:localhost|\d+(?:\.\d+){3})(?:/|$)       # 10.0.0.5/lab
+    | [\w-]+(?:\.[\w-]+)+\.[a-z]{2,}/[\w-]+$     # db.example.org/lab
+    | (?:host|hostaddr|port|dbname|user|service)=  # libpq's keywords""",
+    re.VERBOSE,
 )
 _SERVER = re.compile(r"(?:\[([\w:.%]+)\]|([\w.%-]*))(?::(\d{1,5}))?(?:/([^?]*))?")
 _QUERY_START = re.compile(r"\?(?=[\w-]+=)")
@@ -54,9 +63,9 @@ class Address:
         if not isinstance(text, str):
             raise UsageError(f"{source} must be a URL, a path or a Store, not a {type(location).__name__}.")
         try:
-            return cls(_read(text))
+            return cls(_read(text, is_typed=isinstance(location, str)))
         except UsageError as error:
-            reason = str(error)
+            reason = str(error).rstrip(".")
         # The text itself is never quoted: we cannot tell which part of a malformed URL is the password.
         raise UsageError(f"{source} is not a valid URL or path: {reason}. {_EXAMPLES}")
 
@@ -105,14 +114,16 @@ def temporary_folder() -> Path:
     return Path(os.sep, "tmp", f"hpo-batch-{user}")
 
 
-def _read(text: str) -> URL:
+def _read(text: str, *, is_typed: bool) -> URL:
     if "\0" in text:
         raise UsageError("it holds a NUL character")
-    match = _SCHEME.fullmatch(text.strip())
+    # A URL's own dollar signs are its password's, but a variable may hold a whole URL.
+    expanded = os.path.expandvars(unquoted(text)) if is_typed else text
+    match = _SCHEME.fullmatch(unquoted(text)) or _SCHEME.fullmatch(expanded)
     if not match:
-        if _MISTYPED_URL.search(text.strip()):
-            raise UsageError('it looks like a URL, but does not start with a scheme and "://"')
-        return _file(text, {})
+        if _MISTYPED_URL.search(expanded) or _HOST_ALONE.match(expanded):
+            raise UsageError('it looks like a server, but does not start with a scheme and "://"')
+        return _file(text if is_typed else Path(text), {})
     scheme, driver = match[1].lower(), (match[2] or "").lower()
     place, *query = _QUERY_START.split(match[3], maxsplit=1)
     # Unlike in a web form, a plus sign is no space.
@@ -126,8 +137,9 @@ def _read(text: str) -> URL:
     if scheme == "sqlite":
         if place and not place.startswith("/"):
             raise UsageError('an SQLite URL is "sqlite:///relative.db" or "sqlite:////absolute.db"')
-        name = unquote(place[1:])
-        return _file(name.removeprefix("file:") if options.pop("uri", None) else name, options)
+        name = place[1:].removeprefix("file:") if options.pop("uri", None) else place[1:]
+        # Variables are expanded first, so that "%24" stays a dollar sign.
+        return _file(Path(unquote(str(parse_path(name, "it")))) if name else "", options)
     if scheme not in _BACKENDS:
         raise UsageError(f'its scheme "{scheme}" is none of sqlite, postgresql, mysql and mariadb')
     backend = _BACKENDS[scheme]
@@ -136,10 +148,10 @@ def _read(text: str) -> URL:
     return _server(f"{backend}+{driver or _DRIVERS[backend][0]}", place, options)
 
 
-def _file(name: str, options: Options) -> URL:
-    if name.strip() in ("", ":memory:"):
+def _file(name: str | Path, options: Options) -> URL:
+    if unquoted(str(name)) in ("", ":memory:"):
         raise UsageError("it names no file, and a store in memory would be shared with nobody")
-    path = os.path.abspath(os.path.expanduser(name))
+    path = os.path.abspath(parse_path(name, "it"))
     return URL.create("sqlite", database="/" + path.lstrip("/") if path[0] == "/" else path, query=options)
 
 

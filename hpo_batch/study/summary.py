@@ -10,6 +10,7 @@ from optuna import Study
 from optuna.trial import TrialState
 
 from hpo_batch.errors import UsageError, warn
+from hpo_batch.paths import parse_path
 from hpo_batch.study.attrs import OUTCOMES, TrialReport
 from hpo_batch.study.trial_probe import nothing_trains_warning
 
@@ -72,7 +73,7 @@ class Summary:
             raise UsageError("The plot needs matplotlib: pip install matplotlib") from error
         figure = draw(self._reports)
         if path is not None:
-            figure.savefig(path, dpi=150)
+            figure.savefig(parse_path(path) if isinstance(path, str | os.PathLike) else path, dpi=150)
         return figure
 
 

@@ -185,6 +185,8 @@ def test_an_empty_store_and_a_mistyped_name_get_a_helpful_line(cli, tmp_path):
         ("forget --yes", "Say what to forget"),
         ("forget bert --model resnet --yes", "Give one model"),
         ("import absent.jsonl", "No such file"),
+        ("import ~no-such-user/all.jsonl", "no home folder"),
+        ("export ~no-such-user/all.jsonl", "no home folder"),
     ],
 )
 def test_an_error_is_one_message(cli, store, command, cause):
@@ -255,6 +257,12 @@ print("imported:", sorted(heavy & set(sys.modules)))
     ran = python("-c", script, env=os.environ | {"PYTHONIOENCODING": "ascii"}, text=True)
     assert (ran.returncode, "Error" in ran.stderr) == (0, False), ran.stderr
     assert ran.stdout.endswith("imported: []\n")
+
+
+@pytest.mark.parametrize(("closed", "command"), [(1, ["list"]), (0, ["import", "-"])])
+def test_a_closed_stream_is_one_message(closed, command):
+    ran = python("-m", "hpo_batch", *command, preexec_fn=lambda: os.close(closed), text=True)
+    assert (ran.returncode > 0, ran.stderr.count("\n"), "is closed" in ran.stderr) == (True, 1, True)
 
 
 def test_a_reader_that_leaves_early_causes_no_noise(store):

@@ -108,6 +108,7 @@ def changed(exported, table, **fields):
         (b'{"format":1,"table":"answ', "not JSON"),
         (b"[1, 2]", "no object"),
         (b"[" * 100_000, "nested too deeply"),
+        (b"[" + b"[]," * 1_000_000 + b"[]]", "arrays and objects"),
         (b'{"format":1,"table":["leases"]}', "none of"),
         (b'{"format":1,"table":"answers","seconds":' + b"9" * 5000 + b"}", "digits"),
         (b"\xff\xfe\x00", "not JSON"),

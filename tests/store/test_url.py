@@ -20,6 +20,7 @@ from tests.store.troubles import dead_server
         ("postgres://u:pw@db/lab", ("postgresql+psycopg", "u", "pw", "db", None, "lab")),
         (" PostgreSQL://u@db:6432/lab\n", ("postgresql+psycopg", "u", None, "db", 6432, "lab")),
         ("postgresql+psycopg2://db/lab", ("postgresql+psycopg2", None, None, "db", None, "lab")),
+        ('"postgres://u:$HOME@db/lab"', ("postgresql+psycopg", "u", "$HOME", "db", None, "lab")),
         ("postgresql:///lab", ("postgresql+psycopg", None, None, None, None, "lab")),
         ("mysql://u:p@s/s?#:%z@[::1]:3307/lab", ("mysql+pymysql", "u", "p@s/s?#:%z", "::1", 3307, "lab")),
         ("mariadb+pymysql://u:p%40%25@db/lab", ("mysql+pymysql", "u", "p@%", "db", None, "lab")),
@@ -33,6 +34,7 @@ def test_server_urls_as_people_type_them(typed, expected):
 def test_files_are_fixed_when_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("LAB_URL", "sqlite:///a.db")
     typed = [
         "a.db",
         Path("a.db"),
@@ -40,12 +42,45 @@ def test_files_are_fixed_when_named(tmp_path, monkeypatch):
         "sqlite:///a.db",
         f"sqlite:///{tmp_path}/a.db",
         "sqlite:///~/a.db",
+        "$HOME/a.db",
+        "sqlite:///${HOME}/a.db",
+        f" {tmp_path}/a.db\r",
+        f'"{tmp_path}/a.db"',
+        "'sqlite:///a.db'",
+        "$LAB_URL",
     ]
     assert {Address.parse(location) for location in typed} == {Address.parse(tmp_path / "a.db")}
 
 
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("$NO_SUCH_FOLDER/lab.db", r"\$NO_SUCH_FOLDER, which is not set"),
+        ("~no-such-user/lab.db", "no home folder"),
+        ("C:\\lab\\lab.db", "Windows"),
+        ("sqlite:///C:/lab/lab.db", "Windows"),
+        ("stores\\lab.db", "Windows"),
+        ("db.example.org:5432/lab", "scheme"),
+        ("db.example.org/lab", "scheme"),
+        ("localhost/lab", "scheme"),
+        ("node-1:/data/lab.db", "scheme"),
+        ("host=db dbname=lab user=lab", "scheme"),
+    ],
+)
+def test_what_would_become_a_stray_file_is_refused(typed, cause):
+    with pytest.raises(UsageError, match=cause):
+        Address.parse(typed)
+
+
+@pytest.mark.parametrize(
+    "typed", ["run-12:30.db", "lab.v1.2/store.db", "./localhost/lab", "lr=0.1/a.db", "5$.db"]
+)
+def test_a_name_that_only_resembles_those_is_a_file(typed):
+    assert Address.parse(typed).path == Path(typed).absolute()
+
+
 def test_odd_file_names_are_taken_literally(tmp_path):
-    path = tmp_path / "50%20 of a@b?mode=ro#é.db"
+    path = tmp_path / "50%20 of $HOME a@b?mode=ro#é.db"
     ProbeCache(path).save(report())
     assert [file for file in tmp_path.iterdir() if file.is_file()] == [path]
 
