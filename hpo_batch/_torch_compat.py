@@ -38,6 +38,11 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
 softmax_kernel = torch.ops.aten._softmax.default
 log_softmax_kernel = torch.ops.aten._log_softmax.default
+read_scalar = torch.ops.aten._local_scalar_dense.default
+unique = torch.ops.aten._unique2.default
+check_all_true = torch.ops.aten._is_all_true.default
+unscale_gradients = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+pin_memory = torch.ops.aten._pin_memory.default
 fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
 fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 
@@ -48,6 +53,19 @@ class UncompiledMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """Its fakes raise when they are asked for their address, on which a custom kernel would be launched."""
+    import torch._functorch.config as config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def inference_as_no_grad() -> AbstractContextManager[None]:
+    """In inference mode a dispatch mode sees attention as one operation, and none of its temporaries."""
+    return patched(torch._C, "_InferenceMode", lambda is_on: torch.set_grad_enabled(not is_on))
 
 
 def fake_view(

@@ -11,9 +11,11 @@ from torch import Tensor
 from hpo_batch._torch_compat import (
     FakeTensor,
     foreach_on_fakes,
+    inference_as_no_grad,
     kernels_replaced,
     run_composite,
 )
+from hpo_batch.patching import patched
 
 # For each hidden unit and time step: the gates, and the values that cuDNN keeps for backward.
 _RECURRENT = {"lstm": (4, 6), "gru": (3, 6), "rnn_tanh": (1, 2), "rnn_relu": (1, 2)}
@@ -21,7 +23,7 @@ _RECURRENT = {"lstm": (4, 6), "gru": (3, 6), "rnn_tanh": (1, 2), "rnn_relu": (1,
 
 @contextmanager
 def like_real_tensors(device_type: str) -> Iterator[None]:
-    """Mend the choices that torch makes otherwise for a fake tensor than for one on a card."""
+    """Mend the choices that torch makes otherwise for a fake tensor than for one on a GPU."""
     kernels: dict[str, Any] = {
         f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
     }
@@ -30,6 +32,9 @@ def like_real_tensors(device_type: str) -> Iterator[None]:
         # Backward on one thread frees its tensors in the same order every time.
         torch.autograd.set_multithreading_enabled(False),
         foreach_on_fakes(device_type),
+        inference_as_no_grad(),
+        # It compares the weights' addresses, and moves nothing that is flat already.
+        patched(torch.nn.RNNBase, "flatten_parameters", _in_place),
         kernels_replaced("Meta", _SHAPE_RULES),
         kernels_replaced(f"Autograd{device_type.upper()}", kernels),
     ):
@@ -115,7 +120,7 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Any = None, *_: object) ->
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-# These run on a card, and would end a trace: torch does not know their results' shapes on fake tensors.
+# These run on a GPU, and would end a trace: torch does not know their results' shapes on fake tensors.
 _SHAPE_RULES: dict[str, Any] = {
     "_fused_adagrad_": _in_place,
     "_fused_adagrad_.tensor_lr": _in_place,

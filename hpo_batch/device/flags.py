@@ -1,7 +1,7 @@
 """Torch's global switches. They are part of the environment's key, and travel with every job."""
 
+import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import backends
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+logger = logging.getLogger(__name__)
 
 
 def _attribute(owner: object, name: str) -> Switch:
@@ -41,18 +43,18 @@ _SWITCHES: dict[str, Switch] = {
 
 
 def read_flags() -> dict[str, Any]:
-    flags = {}
-    for name, (read, _) in _SWITCHES.items():
-        # The older precision switches refuse to be read once the newer ones are set.
-        with suppress(RuntimeError):
-            flags[name] = read()
-    return flags
+    return {name: value for name in _SWITCHES if (value := _read(name)) is not None}
 
 
 def apply_flags(flags: Mapping[str, Any]) -> None:
     for name, value in flags.items():
-        read, write = _SWITCHES[name]
-        with suppress(RuntimeError):
-            if read() == value:
-                continue
-        write(value)
+        if _read(name) != value:
+            _SWITCHES[name][1](value)
+
+
+def _read(name: str) -> Any:
+    try:
+        return _SWITCHES[name][0]()
+    except RuntimeError as error:  # the older precision switches refuse once the newer ones are set
+        logger.debug("The switch %s cannot be read: %s", name, error)
+        return None

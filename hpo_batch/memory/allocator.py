@@ -37,6 +37,7 @@ class Allocator:
     def __init__(self, cap_bytes: int | None = None) -> None:
         self.cap_bytes = cap_bytes
         self.reserved = self.peak_reserved = self.next_address = 0
+        self.allocated = self.peak_allocated = 0  # a block that was not split counts whole
         self.pools: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
 
     def allocate(self, requested: int) -> Block:
@@ -55,12 +56,15 @@ class Allocator:
             block.size, block.after = size, rest
             self._offer(rest)
         block.free = False
+        self.allocated += block.size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
         return block
 
     def release(self, block: Block) -> None:
         if not block.size:
             return
         block.free = True
+        self.allocated -= block.size
         if block.before and block.before.free:
             self._withdraw(block.before)
             block = self._merge(block.before, block)
@@ -105,16 +109,13 @@ class Allocator:
         return first
 
 
-def peak_reserved(
+def replay(
     events: Iterable[int], cap_bytes: int | None = None, optional: Container[int] = ()
-) -> int | None:
-    """The most that the allocator reserves, or ``None`` if it runs out of memory under the cap.
+) -> Allocator | None:
+    """The allocator after the events, or ``None`` if it runs out of memory under the cap.
 
     An event is a request for that many bytes or, as ``~k``, the release of request number ``k``.
     The requests whose numbers are `optional` may be refused, and the rest go on.
-
-    >>> peak_reserved([3 * MIB, ~0, 5 * MIB]) // MIB
-    20
     """
     allocator = Allocator(cap_bytes)
     blocks: list[Block] = []
@@ -128,7 +129,19 @@ def peak_reserved(
             if len(blocks) not in optional:
                 return None
             blocks.append(allocator.allocate(0))
-    return allocator.peak_reserved
+    return allocator
+
+
+def peak_reserved(
+    events: Iterable[int], cap_bytes: int | None = None, optional: Container[int] = ()
+) -> int | None:
+    """The most that the allocator reserves in a :func:`replay`, or ``None`` if it runs out of memory.
+
+    >>> peak_reserved([3 * MIB, ~0, 5 * MIB]) // MIB
+    20
+    """
+    allocator = replay(events, cap_bytes, optional)
+    return allocator.peak_reserved if allocator else None
 
 
 def peak_live(events: Iterable[int]) -> int:

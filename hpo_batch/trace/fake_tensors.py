@@ -15,6 +15,7 @@ from hpo_batch._torch_compat import (
     FakeTensorMode,
     fake_parameter,
     fake_view,
+    new_fake_mode,
     own_tensors,
     storage_id,
     without_modes,
@@ -31,24 +32,25 @@ from hpo_batch.workload.workload import Workload
 
 _LARGEST_REAL_BATCH = 64 * MIB
 
+logger = logging.getLogger(__name__)
+
 
 @cache
 def fake_mode() -> FakeTensorMode:
     """One for the process, since a model's own caches can keep a fake tensor from one trace to the next."""
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return new_fake_mode()
 
 
 @contextmanager
 def quiet_fakes() -> Iterator[None]:
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
+    """Torch logs each error of a fake kernel before it raises it."""
+    with patched(logging.getLogger(FakeTensorMode.__module__), "disabled", True):
         yield
-    finally:
-        logger.disabled = was_disabled
 
 
 class Faker:
+    """Makes the fakes of one trace, keeping tied weights tied and views views."""
+
     def __init__(self, mode: FakeTensorMode, device: str) -> None:
         self._mode, self._device = mode, torch.device(device)
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -60,7 +62,8 @@ class Faker:
                 model = build_model(work)
         except Error:
             raise
-        except Exception:  # it reads a value, loads weights or moves itself
+        except Exception as error:  # it reads a value, loads weights or moves itself
+            logger.debug("The model cannot be built on the meta device, so it is built for real: %r", error)
             model = build_model(work)
         for module in model.modules():
             for table in own_tensors(module):

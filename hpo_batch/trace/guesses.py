@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 
+from hpo_batch._torch_compat import read_scalar, unique
+
 aten = torch.ops.aten
 
 
 class NoGuess(Exception):
-    pass
+    """The shape of an operation's result depends on values, and there is no rule for it."""
 
 
 def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call it under the fake mode. Raises `NoGuess` for an operation that has no rule."""
     tensor, packet = args[0], op.overloadpacket
-    if op is aten._local_scalar_dense.default:
+    if op is read_scalar:
         return False if tensor.dtype is torch.bool else 1.0 if tensor.is_floating_point() else 1
     if packet in (aten.equal, aten.allclose, aten.is_nonzero):
         return False
@@ -25,7 +27,7 @@ def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return tensor.new_empty(torch.broadcast_shapes(tensor.shape, args[1].shape).numel())
     if op is aten.index.Tensor:
         return op(tensor, [axis for index in args[1] for axis in _as_positions(index)])
-    if packet is aten._unique2:
+    if op is unique:
         positions = [tensor.new_empty(shape, dtype=torch.int64) for shape in (tensor.shape, tensor.numel())]
         return tensor.new_empty(tensor.numel()), *positions
     if packet is aten.bincount:

@@ -15,9 +15,12 @@ from hpo_batch._torch_compat import (
     FakeTensor,
     FakeTensorMode,
     UncompiledMode,
+    check_all_true,
     device_of_fake,
     is_view,
+    pin_memory,
     storage_id,
+    unscale_gradients,
 )
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
@@ -35,21 +38,21 @@ aten = torch.ops.aten
 _DEVICE_QUERY = torch.ops.prim.device.default
 _DRAWS = {aten.rand, aten.randint, aten.uniform_}
 _UNIFORM = aten.uniform_.default
-_ALL_TRUE = aten._is_all_true.default
-_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 class TraceTooLong(BaseException):
-    pass
+    """It is no `Exception`, so that the step's own handlers let it through."""
 
 
 class Recorder(UncompiledMode, KernelMemory):
-    """Attributes:
-    events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
-    guesses: How often a value had to be made up.
-    optional: The numbers of the allocations that a kernel can do without.
-    step_ends: For each finished step, the number of events until then.
-    drew_a_number: Whether torch drew a random number that may choose a path.
+    """A dispatch mode that takes down the operations of a step and the lifetimes of its storages.
+
+    Attributes:
+        events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
+        guesses: How often a value had to be made up.
+        optional: The numbers of the allocations that a kernel can do without.
+        step_ends: For each finished step, the number of events until then.
+        drew_a_number: Whether torch drew a random number that may choose a path.
     """
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
@@ -163,7 +166,7 @@ class Recorder(UncompiledMode, KernelMemory):
         if shortcut is None:
             guesses = self.guesses
             result = self._run(op, args, kwargs)
-            if key and guesses == self.guesses and op not in (_UNSCALE, _ALL_TRUE):
+            if key and guesses == self.guesses and op not in (unscale_gradients, check_all_true):
                 shortcut = shortcut_for(op, kwargs, inputs, result)
                 self._known[key] = outline, shortcut
         if shortcut:  # also the first time, so that what torch has cached cannot show in the digest
@@ -177,16 +180,22 @@ class Recorder(UncompiledMode, KernelMemory):
         return result
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is _UNSCALE:  # no overflow, or a gradient scaler would skip the update
+        if op is aten.record_stream.default:
+            return None
+        if op is pin_memory:
+            return args[0].clone()
+        if op is unscale_gradients:  # with no overflow a gradient scaler updates, which is the heavier path
             self._checks.append((weakref.ref(args[1]), 0.0))
             return None
         try:
             result = op(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            passed = next((value for flag, value in self._checks if flag() is args[0]), None)
-            self.guesses += passed is not True  # an argument check passes, or the step raises: no guess
-            return guess(op, args, kwargs) if passed is None else passed
-        if op is _ALL_TRUE:
+            known = next((value for flag, value in self._checks if flag() is args[0]), None)
+            if known is not None:
+                return known
+            self.guesses += 1
+            return guess(op, args, kwargs)
+        if op is check_all_true:  # an argument check passes, or the step raises
             self._checks.append((weakref.ref(result), True))
         return result
 
@@ -212,7 +221,7 @@ def _device_type(tensor: torch.Tensor) -> str:
 
 
 def _outline(value: Any) -> object:
-    """An argument without floats, values or names. A card's index is left out, so that nodes share rows."""
+    """An argument without floats, values or names. A GPU's index is left out, so that nodes share rows."""
     if isinstance(value, torch.Tensor):
         return (value.dtype, *value.shape, value.stride() if value.layout is torch.strided else value.layout)
     if isinstance(value, list | tuple):

@@ -1,1 +1,1 @@
-"""A CUDA card that is not there, played by fake CPU tensors."""
+"""A CUDA GPU that is not there, played by fake CPU tensors."""

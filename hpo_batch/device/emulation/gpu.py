@@ -1,4 +1,4 @@
-"""The target that a trace runs against when there is no card."""
+"""The target that a trace runs against when there is no GPU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,7 +43,7 @@ class EmulatedGpu(TraceTarget):
 
 
 class StandInCpu(Cpu):
-    """Runs real steps that were written for a card, when fake tensors cannot follow them."""
+    """Runs real steps that were written for a GPU, when fake tensors cannot follow them."""
 
     @contextmanager
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from hpo_batch._torch_compat import also_in_backward
 from hpo_batch.patching import patched
 
-# With a card at hand, torch would make a context there for each optimizer step, were it "available".
+# With a GPU at hand, torch would make a context there for each optimizer step, were it "available".
 _REPLIES = {"is_available": False, "current_device": 0, "device": nullcontext()} | dict.fromkeys(
     ["synchronize", "empty_cache", "set_device", "reset_peak_memory_stats"]
 )
