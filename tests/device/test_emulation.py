@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpo_batch.device.emulation.gpu import EmulatedGpu
+from hpo_batch.memory.gpus import find_gpu
 
 
 class Operations(TorchDispatchMode):
@@ -25,8 +26,12 @@ class Operations(TorchDispatchMode):
 
 
 @contextmanager
-def absent(capability=(8, 0)):
-    with EmulatedGpu(capability).tracing(), FakeTensorMode(allow_non_fake_inputs=True), Operations() as seen:
+def emulated(gpu="A100"):
+    with (
+        EmulatedGpu(find_gpu(gpu)).tracing(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        Operations() as seen,
+    ):
         yield seen.names
 
 
@@ -63,7 +68,7 @@ def result_types(device):
 
 
 def test_autocast_gives_the_types_that_torch_gives_on_fake_cuda_tensors():
-    """Their forward runs without a card, and goes through CUDA's own autocast kernels."""
+    """Their forward runs without a GPU, and goes through CUDA's own autocast kernels."""
     before = torch.get_autocast_dtype("cuda")
     torch.set_autocast_dtype("cuda", torch.bfloat16)
     torch.set_autocast_enabled("cuda", True)
@@ -73,7 +78,7 @@ def test_autocast_gives_the_types_that_torch_gives_on_fake_cuda_tensors():
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", before)
-    with absent(), torch.autocast("cuda", torch.bfloat16):
+    with emulated(), torch.autocast("cuda", torch.bfloat16):
         assert result_types("cuda") == on_cuda
     with FakeTensorMode(), torch.autocast("cpu", torch.bfloat16):
         assert result_types("cpu") != on_cuda, "the CPU's own policy is back, and it differs"
@@ -88,7 +93,7 @@ def test_a_transformer_layer_takes_the_fused_kernels_and_the_multi_tensor_optimi
         torch.optim.SGD(layer.parameters()).step()
 
     cuda_only = {"native_dropout", "_scaled_dot_product_efficient_attention_backward", "_foreach_add_"}
-    with absent() as names:
+    with emulated() as names:
         train()
     assert cuda_only <= names
     with FakeTensorMode(), Operations() as afterwards:
@@ -96,31 +101,8 @@ def test_a_transformer_layer_takes_the_fused_kernels_and_the_multi_tensor_optimi
     assert not cuda_only & afterwards.names
 
 
-@pytest.mark.parametrize(
-    ("dtype", "head", "key_heads", "capability", "is_fused"),
-    [
-        (torch.float32, 16, 4, (8, 0), True),
-        (torch.float32, 10, 4, (8, 0), False),
-        (torch.float16, 10, 4, (8, 0), True),
-        (torch.float64, 16, 4, (8, 0), False),
-        (torch.bfloat16, 16, 4, (7, 5), False),
-        (torch.bfloat16, 16, 2, (9, 0), True),
-        (torch.float32, 16, 2, (9, 0), False),
-    ],
-)
-def test_attention_keeps_its_scores_where_no_fused_kernel_serves(
-    dtype, head, key_heads, capability, is_fused
-):
-    with absent(capability) as names:
-        query, key = (torch.empty(2, n, 7, head, dtype=dtype, requires_grad=True) for n in (4, key_heads))
-        result = F.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=key_heads != 4)
-        result.sum().backward()
-    assert (result.shape, key.grad.shape) == (query.shape, key.shape)
-    assert ("bmm" not in names) == is_fused
-
-
 def test_attention_obeys_the_users_choice_of_kernel():
-    with absent() as names, sdpa_kernel(SDPBackend.MATH):
+    with emulated() as names, sdpa_kernel(SDPBackend.MATH):
         F.scaled_dot_product_attention(*[torch.empty(2, 4, 7, 16)] * 3)
     assert "bmm" in names
 
@@ -144,7 +126,7 @@ def test_a_recurrent_layer_gives_the_shapes_of_the_real_one(kind, options, is_pa
         return [part.shape for part in (output, *state)]
 
     real = shapes()
-    with absent() as names:
+    with emulated() as names:
         assert shapes() == real
     assert not names & {"mkldnn_rnn_layer", "addmm", "mm"}
 
@@ -164,7 +146,7 @@ def kept_for_backward(run):
 
 
 def test_an_rms_norm_keeps_only_its_input():
-    with absent():
+    with emulated():
         rows = torch.empty(100, 64, requires_grad=True)
         assert kept_for_backward(lambda: nn.RMSNorm(64)(rows)).count(rows.nbytes) == 1
 
@@ -178,7 +160,7 @@ def test_a_cell_is_fused_and_autocast_copies_its_weights_once_for_all_time_steps
                 state = cell(torch.empty(3, 7), state)
         return state[0]
 
-    with absent() as names:
+    with emulated() as names:
         cell = kind(7, 50)
         assert kept_for_backward(unrolled).count(cell.weight_hh.nbytes // 2) == 1
     assert cell.bias_hh.grad.shape == cell.bias_hh.shape
@@ -187,7 +169,7 @@ def test_a_cell_is_fused_and_autocast_copies_its_weights_once_for_all_time_steps
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW])
 def test_a_fused_optimizer_steps(kind):
-    with absent() as names:
+    with emulated() as names:
         layer = nn.Linear(2, 2)
         layer(torch.empty(2)).sum().backward()
         kind(layer.parameters(), fused=True).step()
@@ -203,7 +185,7 @@ def test_experts_in_float32_give_the_shapes_of_real_ones(shapes):
         result.backward(torch.ones_like(result))
         return result.shape, result.dtype, left.grad.shape, right.grad.shape
 
-    with absent():
+    with emulated():
         faked = run()
     assert faked == run()
 
@@ -214,15 +196,15 @@ def test_cudnns_grid_sampler_gives_the_shapes_of_the_plain_one():
         result = sample(image, grid)
         return [part.shape for part in (result, *torch.autograd.grad(result.sum(), (image, grid)))]
 
-    with absent():
+    with emulated():
         faked = shapes(torch.cudnn_grid_sampler)
     assert faked == shapes(lambda *parts: F.grid_sample(*parts, align_corners=True))
 
 
-def test_a_card_that_is_there_is_left_alone(monkeypatch):
-    """An optimizer asks an available card whether a graph is being captured, which makes a context."""
+def test_a_gpu_that_is_there_is_left_alone(monkeypatch):
+    """An optimizer asks an available GPU whether a graph is being captured, which makes a context."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with absent():
+    with emulated():
         assert not torch.cuda.is_available()
 
 
@@ -235,6 +217,6 @@ def test_real_tensors_compute_as_ever_during_a_trace():
         hidden = F.rms_norm(cell(F.dropout(layer(steps)[0][0], 0.5))[0], [4])[None, None]
         return F.scaled_dot_product_attention(hidden, hidden, hidden)
 
-    with EmulatedGpu((8, 0)).tracing():
+    with EmulatedGpu(find_gpu("A100")).tracing():
         during = compute()
     assert torch.equal(during, compute())

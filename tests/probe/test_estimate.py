@@ -44,7 +44,7 @@ def test_the_estimate_is_what_real_steps_take_and_the_allocator_adds():
         guess.bytes_at(0)
 
 
-def test_a_card_leaves_room_for_a_context_and_the_margin():
+def test_a_gpu_leaves_room_for_a_context_and_the_margin():
     work = workload(data=lambda size: torch.randn(size, 512, 8), evaluate=lambda model, batch: model(batch))
     small, half = hb.estimate(work, gpu="Tesla T4"), hb.estimate(work, "A100-80GB", "50%")
     assert 12.5 * GIB < small.budget_bytes < 13.5 * GIB and 39 * GIB < half.budget_bytes < 40 * GIB
@@ -160,14 +160,14 @@ def test_a_bug_is_an_error_and_no_estimate():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({}, "Name a card or a budget"),
+        ({}, "Name a GPU or a budget"),
         ({"gpu": "Voodoo"}, "not in the catalogue"),
-        ({"budget": "80%"}, "share of no card"),
+        ({"budget": "80%"}, "share of no GPU"),
         ({"budget": 24}, "24GiB"),
         ({"gpu": "T4", "budget": "24GiB"}, "more than the T4 has"),
         ({"gpu": "T4", "up_to": 0}, "up_to"),
     ],
 )
-def test_bad_arguments_name_the_cure(arguments, words):
+def test_bad_arguments_name_the_fix(arguments, words):
     with pytest.raises(hb.Error, match=words):
         hb.estimate(workload(), **arguments)

@@ -11,6 +11,7 @@ from hpo_batch.device.emulation.autocast import cuda_autocast_policy
 from hpo_batch.device.emulation.fused import fused_kernels
 from hpo_batch.device.emulation.redirect import cuda_means_cpu
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
+from hpo_batch.memory.gpus import Gpu
 
 
 class EmulatedGpu(TraceTarget):
@@ -21,9 +22,8 @@ class EmulatedGpu(TraceTarget):
 
     name = "cpu"
 
-    def __init__(self, capability: tuple[int, int], multiprocessors: int = 108) -> None:
-        self._kernels = CudaKernels(capability, multiprocessors, guesses_cudnn=True)
-        self.capability = capability
+    def __init__(self, gpu: Gpu) -> None:
+        self._kernels = CudaKernels(gpu.capability, gpu.multiprocessors, guesses_cudnn=True)
         self.caching = has_fixed_segments()
 
     @contextmanager
@@ -31,7 +31,7 @@ class EmulatedGpu(TraceTarget):
         with (
             cuda_means_cpu(),
             cuda_autocast_policy(),
-            fused_kernels(self.capability),
+            fused_kernels(self._kernels.capability),
             like_real_tensors("cpu"),
         ):
             yield
