@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
+from benchmarks import estimate_null_gpu
+from benchmarks.cuda_workloads import ADAM, Case
 from hpo_batch.units import GIB, MIB
 from tests.oracle import training_peak
 
@@ -29,10 +31,10 @@ def has_caveat(guess, words):
     return any(words in caveat for caveat in guess.caveats)
 
 
-def test_the_estimate_is_what_real_steps_take_and_the_allocator_adds():
+def test_the_figures_of_an_estimate_agree():
     guess = hb.estimate(workload(), budget="4GiB")
     tensors = training_peak(workload(), 1024)
-    assert tensors + 16 * MIB <= guess.bytes_at(1024) <= 1.5 * tensors
+    assert tensors + 16 * MIB <= guess.allocated_at(1024) <= guess.bytes_at(1024)
     assert guess.bytes_at(guess.max_batch) <= guess.budget_bytes == 4 * GIB
     assert guess.bytes_at(int(guess.max_batch * 1.1)) > 4 * GIB
     assert guess.max_batch > 0.7 * 1024 * 4 * GIB / tensors
@@ -40,8 +42,22 @@ def test_the_estimate_is_what_real_steps_take_and_the_allocator_adds():
     assert (guess.bound, guess.eval_batch) == ("memory", None)
     assert not isinstance(guess, hb.Limit)
     assert pickle.loads(pickle.dumps(guess)).bytes_at(7) == guess.bytes_at(7)
-    with pytest.raises(hb.Error, match="batch_size"):
-        guess.bytes_at(0)
+    assert guess.allocated_at(2 * guess.max_batch) > 4 * GIB
+    for figure in (guess.bytes_at, guess.allocated_at):
+        with pytest.raises(hb.Error, match="batch_size"):
+            figure(0)
+
+
+@pytest.mark.null_gpu(gpu="A100")
+def test_the_figures_are_those_of_a_plain_loop_at_sizes_that_were_never_traced():
+    case = Case("mlp", mlp, lambda n: (torch.zeros(n, 64, 8),), lambda m, b: m(b[0]).mean(), ADAM, None)
+    guess = estimate_null_gpu.estimate(case, "A100", "4GiB")
+    for size in (10, 1100, 5000):
+        allocated, reserved = estimate_null_gpu.real_peaks(case, size, 4 * GIB)
+        assert guess.allocated_at(size) == pytest.approx(allocated, rel=0.03)
+        assert guess.bytes_at(size) == pytest.approx(reserved, rel=0.03)
+    assert estimate_null_gpu.real_peaks(case, guess.max_batch, 4 * GIB)
+    assert not estimate_null_gpu.real_peaks(case, int(guess.max_batch * 1.02), 4 * GIB)
 
 
 def test_a_gpu_leaves_room_for_a_context_and_the_margin():
@@ -107,7 +123,7 @@ def test_a_quadratic_loss_is_followed_also_beyond_the_ceiling():
         return F.cross_entropy(model(batch) @ model(batch).T, torch.arange(len(batch)))
 
     guess = hb.estimate(workload(data=lambda size: torch.randn(size, 8), loss=loss), budget="80GiB", up_to=64)
-    assert 3.8 < guess.bytes_at(40_000) / guess.bytes_at(20_000) < 4.1
+    assert 3.8 < guess.allocated_at(40_000) / guess.allocated_at(20_000) < 4.1
 
 
 def test_an_lstm_counts_what_cudnn_keeps_for_backward():
