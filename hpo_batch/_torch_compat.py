@@ -320,3 +320,9 @@ def loader_copy(loader: Any, **attributes: object) -> Any:
 
 def is_loader_iterator(value: object) -> bool:
     return isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter)
+
+
+def has_own_iterator(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    """Whether a subclass may yield other batches than its collate function makes."""
+    base, kind = torch.utils.data.DataLoader, type(loader)
+    return kind.__iter__ is not base.__iter__ or kind._get_iterator is not base._get_iterator

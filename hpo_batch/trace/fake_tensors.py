@@ -96,6 +96,7 @@ class Faker:
         seed_generators(0)
         if (
             size > 4
+            and source.may_grow_evenly
             and storage_bytes(tensors_of(copy_to(source.batch(2), "cpu"))) * size // 2 > _LARGEST_REAL_BATCH
         ):
             small = list(zip(*(source.batches(count) for count in (2, 3, 4)), strict=True))

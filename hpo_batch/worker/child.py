@@ -19,7 +19,7 @@ import psutil
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.flags import apply_flags, read_flags
 from hpo_batch.errors import Error, WorkloadError
-from hpo_batch.worker.user_globals import frameworks_among
+from hpo_batch.worker.user_globals import frameworks_among, shadowed_frameworks
 from hpo_batch.workload.batches import ShortBatch
 
 
@@ -36,21 +36,22 @@ class Program:
     folder: str | None
     environ: dict[str, str]
     flags: dict[str, Any]
-    log_path: str
+    shadowed: list[str]  # frameworks whose names the user's own modules have
 
     @classmethod
-    def capture(cls, log_path: str) -> "Program":
+    def capture(cls) -> "Program":
         try:
             folder = os.getcwd()
         except OSError:  # it was deleted
             folder = None
-        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ), read_flags(), log_path)
+        return cls(
+            list(sys.path), list(sys.argv), folder, dict(os.environ), read_flags(), shadowed_frameworks()
+        )
 
     def adopt(self) -> None:
-        with suppress(OSError), open(self.log_path, "ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
         sys.path[:], sys.argv[:] = self.path, self.argv
+        for name in [name for name in sys.modules if name.partition(".")[0] in self.shadowed]:
+            del sys.modules[name]  # the fork server may have imported the framework of that name
         os.environ.clear()
         os.environ.update(self.environ)
         if self.folder:
@@ -100,5 +101,6 @@ def serve_spawned(caller_pid: int) -> None:
     threading.Thread(target=leave_with_caller, daemon=True).start()
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
         serve(requests, replies)
     os._exit(0)

@@ -1,6 +1,6 @@
 """The fork server. It imports torch once, never runs a step or touches CUDA, and forks a child per job.
 
-A job arrives as two sockets. The child talks over the first. The second is for its status: when the
+A job arrives as two sockets and a log. The child talks over the first. The second is for its status: when the
 child ends, its exit code is written there, and when the caller closes it, or dies, the child is killed.
 """
 
@@ -9,7 +9,7 @@ import gc
 import importlib
 import json
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -27,6 +27,7 @@ _PRELOADED = [
 ]
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST = 2**17
+_POLL_SECONDS = 0.2  # how soon it notices that its caller has died
 
 
 def main(control_fd: int, caller_pid: int) -> None:
@@ -39,7 +40,7 @@ def main(control_fd: int, caller_pid: int) -> None:
     watched: dict[socket.socket, int] = {}
     try:
         while os.getppid() == caller_pid:
-            for ready in select.select([control, woken, *watched], [], [], 0.2)[0]:
+            for ready in _readable([control, woken, *watched]):
                 if ready is woken:
                     woken.recv(4096)
                 elif ready is not control:
@@ -49,25 +50,39 @@ def main(control_fd: int, caller_pid: int) -> None:
             for status, pid in list(watched.items()):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     _end(status, watched.pop(status))
+    except BaseException:
+        traceback.print_exc()
     finally:
         for status, pid in watched.items():
             _end(status, pid)
         os._exit(0)
 
 
+def _readable(sockets: list[socket.socket]) -> list[socket.socket]:
+    """Not by `select`, which refuses the high descriptors of a caller with many open files."""
+    with selectors.PollSelector() as selector:
+        for each in sockets:
+            selector.register(each, selectors.EVENT_READ, each)
+        return [key.data for key, _ in selector.select(_POLL_SECONDS)]
+
+
 def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list[socket.socket]) -> bool:
-    request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 2)
+    request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 3)
     if not request:
         return False
-    channel, status = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    *sockets, log = descriptors
+    channel, status = (socket.socket(fileno=descriptor) for descriptor in sockets)
     _import(json.loads(request))
     if pid := os.fork():
         channel.close()
+        os.close(log)
         watched[status] = pid
         with suppress(OSError):
             status.sendall(b"+")
         return True
     try:
+        os.dup2(log, 1)
+        os.dup2(log, 2)
         os.setsid()  # so that what the step starts ends with it
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)

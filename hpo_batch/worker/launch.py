@@ -1,13 +1,15 @@
 """Start a worker process: forked from the fork server on Linux, else spawned."""
 
 import atexit
+import errno
 import json
+import logging
 import os
 import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import IO, Any, Protocol
 
 from hpo_batch.errors import WorkerNotStarted
@@ -30,6 +32,8 @@ _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _START_SECONDS = 600
 _MOST_MODULES = 1000  # their names must fit in one request
+
+logger = logging.getLogger(__name__)
 
 
 class Process(Protocol):
@@ -62,7 +66,8 @@ class Spawned:
 
 
 class Forked:
-    def __init__(self, frameworks: list[str]) -> None:
+    def __init__(self, frameworks: list[str], log: IO[bytes]) -> None:
+        self._log = log
         self._channel, child_channel = socket.socketpair()
         self._status, child_status = socket.socketpair()
         self._channel.settimeout(None)
@@ -71,7 +76,8 @@ class Forked:
         self.replies: IO[bytes] = self._channel.makefile("rb")
         try:
             with child_channel, child_status:
-                server = _servers.request(frameworks, [child_channel.fileno(), child_status.fileno()])
+                descriptors = [each.fileno() for each in (child_channel, child_status, log)]
+                self._server = server = _servers.request(frameworks, descriptors)
             with suppress(OSError):
                 if self._status.recv(1):
                     return
@@ -94,7 +100,8 @@ class Forked:
         try:
             self.kill()
             return int(self._status.recv(16))
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # the fork server has died, and its log may say why
+            self._log.write(self._server.log_tail().encode())
             return None
         finally:
             _close(self.requests, self.replies, self._channel, self._status)
@@ -103,8 +110,7 @@ class Forked:
 class _ForkServer:
     def __init__(self) -> None:
         self.settings = _import_settings()
-        self._files = ExitStack()
-        self._log = self._files.enter_context(scratch_log())[0]
+        self._log = scratch_log()
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         entry = f"from hpo_batch.worker.forkserver import main; main({theirs.fileno()}, {os.getpid()})"
         with theirs:
@@ -112,12 +118,12 @@ class _ForkServer:
             self.process = _python(entry, pass_fds=[theirs.fileno()], **streams)
 
     def log_tail(self) -> str:
-        return tail_of(self._log)
+        return "" if self._log.closed else tail_of(self._log)
 
     def stop(self) -> None:
         self.process.kill()  # its children die with it
         self.process.wait()
-        _close(self.control, self._files)
+        _close(self.control, self._log)
 
 
 class _ForkServers:
@@ -166,9 +172,10 @@ def launch(frameworks: list[str], log: IO[bytes]) -> Process:
         return Spawned(log)
     frameworks = [*frameworks, *_imported_by_workers][:_MOST_MODULES]
     try:
-        return Forked(frameworks)
-    except WorkerNotStarted:  # the fork server may have been killed a moment ago
-        return Forked(frameworks)
+        return Forked(frameworks, log)
+    except WorkerNotStarted as error:  # the fork server may have been killed a moment ago
+        logger.debug("Starting another fork server: %s", error)
+        return Forked(frameworks, log)
 
 
 def import_ahead(names: list[str]) -> None:
@@ -179,7 +186,10 @@ def import_ahead(names: list[str]) -> None:
 def warm_up() -> None:
     """Let the fork server import torch while the caller reads its data."""
     if _can_fork:
-        _servers.start()
+        try:
+            _servers.start()
+        except OSError as error:
+            raise not_started(error) from error
 
 
 def stop_forking() -> bool:
@@ -187,6 +197,11 @@ def stop_forking() -> bool:
     global _can_fork
     could, _can_fork = _can_fork, False
     return could
+
+
+def not_started(error: OSError) -> WorkerNotStarted:
+    fix = "Close some files, raise `ulimit -n`, or try" if error.errno == errno.EMFILE else "Try"
+    return WorkerNotStarted(f'No worker process could be started: {error}. {fix} isolation="inline".')
 
 
 def tail_of(log: IO[bytes], size: int = 3000) -> str:
@@ -201,13 +216,8 @@ def _python(entry: str, **options: Any) -> "subprocess.Popen[bytes]":
     # A new process faults in every page that a step touches. The user's own tunables come last, and win.
     environ["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, environ.get("GLIBC_TUNABLES")]))
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, path))!r}; {entry}"]
-    try:
-        # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the job.
-        return subprocess.Popen(command, env=environ, start_new_session=True, **options)
-    except OSError as error:
-        raise WorkerNotStarted(
-            f'No worker process could be started: {error}. Try isolation="inline".'
-        ) from error
+    # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the job.
+    return subprocess.Popen(command, env=environ, start_new_session=True, **options)
 
 
 def _import_settings() -> dict[str, str]:

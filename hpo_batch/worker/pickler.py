@@ -15,8 +15,8 @@ from torch import nn
 
 from hpo_batch import _torch_compat
 from hpo_batch.worker.reducers import reduce_special
-from hpo_batch.worker.user_globals import UserCode, home_of, is_current, is_users
-from hpo_batch.workload.references import closure_of
+from hpo_batch.worker.user_globals import UserCode, is_current
+from hpo_batch.workload.references import closure_of, home_of, is_users
 
 CachedFunction: Any = type(cache(int))
 
@@ -116,6 +116,8 @@ class StepPickler(cloudpickle.Pickler):
             return reduced
         if isinstance(obj, FunctionType | type | ModuleType):
             self._note_code(obj)
+        elif isinstance(obj, torch.Generator):  # its state is a tensor, which must not become a fake one
+            return _generator, (obj.device, bytes(obj.get_state().tolist()), obj is torch.default_generator)
         elif is_plain(obj):
             return self._reduce_tensor(obj)
         return super().reducer_override(obj)
@@ -172,6 +174,13 @@ def _tensor(*_: object) -> None:
 
 def _shared(_: int) -> None:
     """A name in the pickle, for which the unpickler puts the lookup of shared objects."""
+
+
+def _generator(device: torch.device, state: bytes, is_default: bool) -> torch.Generator:
+    if is_default:
+        return torch.default_generator
+    with _torch_compat.without_modes():
+        return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _restore_extras(tensor: torch.Tensor, extras: tuple[dict[str, Any], list[Any], list[Any]]) -> None:

@@ -13,11 +13,11 @@ import torch
 
 from hpo_batch.errors import WorkerLost
 from hpo_batch.worker.child import ForkedTooLate, Program
-from hpo_batch.worker.launch import Process, import_ahead, launch, stop_forking, tail_of
+from hpo_batch.worker.launch import Process, import_ahead, launch, not_started, stop_forking, tail_of
 from hpo_batch.worker.payload import Payload
 from hpo_batch.worker.pickler import CachedFunction
 from hpo_batch.worker.scratch import scratch_log
-from hpo_batch.worker.user_globals import home_of, is_users
+from hpo_batch.workload.references import home_of, is_users
 from hpo_batch.workload.rng import preserve_rng_state
 
 Result = TypeVar("Result")
@@ -92,9 +92,12 @@ class ProcessRunner:
     def _exchange(self, request: object) -> Any:
         messages = [request]
         if self._process is None:
-            self._log, log_path = self._files.enter_context(scratch_log())
-            self._process = launch(self._payload.frameworks, self._log)
-            messages.insert(0, (Program.capture(log_path), self._payload))
+            try:
+                self._log = self._files.enter_context(scratch_log())
+                self._process = launch(self._payload.frameworks, self._log)
+            except OSError as error:
+                raise not_started(error) from error
+            messages.insert(0, (Program.capture(), self._payload))
         process, expired = self._process, threading.Event()
 
         def expire() -> None:

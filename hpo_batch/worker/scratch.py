@@ -1,9 +1,9 @@
-"""A temporary file that a worker can open."""
+"""Temporary files that a worker can use."""
 
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import IO
 
 
@@ -24,12 +24,8 @@ def scratch_file() -> Iterator[tuple[IO[bytes], str]]:
             os.unlink(name)
 
 
-@contextmanager
-def scratch_log() -> Iterator[tuple[IO[bytes], str]]:
-    """Like `scratch_file`, for output that we can do without."""
-    with ExitStack() as stack:
-        try:
-            log = stack.enter_context(scratch_file())
-        except OSError:
-            log = stack.enter_context(open(os.devnull, "r+b")), os.devnull
-        yield log
+def scratch_log() -> IO[bytes]:
+    """A file for a process's output. It is in memory where it can be, so that a full disk fails no print."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("hpo-batch-log"), "w+b")
+    return tempfile.TemporaryFile(prefix="hpo-batch-")

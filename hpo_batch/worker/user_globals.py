@@ -1,25 +1,22 @@
 """Find the user's own modules that a step uses, and the present values of the globals that it names."""
 
 import enum
+import logging
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import psutil
 
-# The fork server imports these once, for all of its children. None of them starts CUDA or threads on import.
-_FRAMEWORKS = {
-    *("accelerate", "datasets", "diffusers", "einops", "lightning", "peft", "pytorch_lightning", "timm"),
-    *("torch", "torch_geometric", "torchaudio", "torchmetrics", "torchvision", "transformers"),
-    *("hpo_batch", "hypothesis", "numpy", "optuna", "pandas", "PIL", "pytest", "scipy", "sklearn"),
-}
+from hpo_batch.workload.references import FRAMEWORKS, codes_in, home_of, is_users, names_in
+
 _SCALARS = (bool, int, float, str, type(None))
+
+logger = logging.getLogger(__name__)
 
 
 class UserCode:
@@ -59,7 +56,7 @@ class UserCode:
             for method in _methods(item):
                 self.visit(method)
             return
-        for name in (name for code in _codes_in(item.__code__) for name in code.co_names):
+        for name in sorted(names_in(item.__code__)):
             self._names.add(name)
             if (imported := sys.modules.get(name)) is not None and name != "__main__":
                 self.visit(imported)  # it may be imported inside the function
@@ -85,30 +82,28 @@ class UserCode:
         return values
 
     def _note_framework(self, value: object) -> None:
-        if isinstance(value, FunctionType | type | ModuleType) and (module := home_of(value)) is not None:
-            name = module.__name__
-            if name.partition(".")[0] in _FRAMEWORKS:
-                self.frameworks.add(name)
+        module = home_of(value) if isinstance(value, FunctionType | type | ModuleType) else None
+        if module is not None and _is_framework(module):
+            self.frameworks.add(module.__name__)
 
 
 def frameworks_among(names: Iterable[str]) -> list[str]:
     """Not the parts of torch that load late, since its compiler may start threads when it is imported."""
-    return [name for name in names if name.partition(".")[0] in _FRAMEWORKS - {"torch"}]
+    return [name for name in names if not name.startswith("torch.") and _is_framework(sys.modules.get(name))]
 
 
-def home_of(item: FunctionType | type | ModuleType) -> ModuleType | None:
-    if isinstance(item, ModuleType):
-        return item
-    name = getattr(item, "__module__", None)
-    return sys.modules.get(name) if isinstance(name, str) else None
+def shadowed_frameworks() -> list[str]:
+    """The user's own modules that have a framework's name."""
+    return [name for name in FRAMEWORKS if (module := sys.modules.get(name)) and is_users(module)]
 
 
-def is_users(module: ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    if not isinstance(file, str) or module.__name__.partition(".")[0] in _FRAMEWORKS:
+def _is_framework(module: object) -> bool:
+    if not isinstance(module, ModuleType):
         return False
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return file.endswith(".py") and not is_installed and not file.startswith(sysconfig.get_path("stdlib"))
+    package = sys.modules.get(module.__name__.partition(".")[0])
+    return (
+        package is not None and package.__name__ in FRAMEWORKS and not any(map(is_users, (package, module)))
+    )
 
 
 def _is_importable(module: ModuleType) -> bool:
@@ -127,14 +122,15 @@ def is_current(module: ModuleType) -> bool:
     try:
         mtime = os.stat(str(module.__file__)).st_mtime
         return mtime < psutil.Process().create_time() - 1 or _matches_file(module, mtime)
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError) as error:
+        logger.debug("%s is sent by value, since its file cannot be read: %r", module.__name__, error)
         return False
 
 
 @lru_cache(maxsize=256)
 def _matches_file(module: ModuleType, mtime: float) -> bool:
     file = str(module.__file__)
-    on_disk = set(_codes_in(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
+    on_disk = set(codes_in(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
     values = list(vars(module).values())
     methods = [method for value in values if isinstance(value, type) for method in _methods(value)]
     codes = [function.__code__ for function in (*values, *methods) if isinstance(function, FunctionType)]
@@ -148,17 +144,12 @@ def _origin(name: str) -> str | None:
         return None
     path = getattr(sys.modules.get(parent), "__path__", []) if parent else None
     for finder in sys.meta_path:
-        with suppress(Exception):
+        try:
             if spec := finder.find_spec(name, path):
                 return spec.origin or ""
+        except Exception as error:
+            logger.debug("%r cannot look for %s: %r", finder, name, error)
     return None
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
 
 
 def _methods(kind: type) -> Iterator[FunctionType]:

@@ -1,25 +1,34 @@
 """Make the heaviest batches of a size. A source is opened by the caller, and used in the worker."""
 
+import errno
 import itertools
-import sys
+import logging
+import math
+import random
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from hpo_batch.errors import InvalidWorkload
-from hpo_batch.workload.containers import Shapes, copy_sample, shapes_of
-from hpo_batch.workload.ranking import element_count
-from hpo_batch.workload.rng import host_generators, states_of
-from hpo_batch.workload.scan import Collate, reading, scan
-from hpo_batch.workload.state import preserve_state
+from hpo_batch._torch_compat import has_own_iterator
+from hpo_batch.errors import InvalidWorkload, WorkloadError
+from hpo_batch.workload.containers import Shapes, copy_sample, copy_to, element_total, map_tensors, shapes_of
+from hpo_batch.workload.ranking import Tier
+from hpo_batch.workload.reader import Collate
+from hpo_batch.workload.rng import own_generators, states_of
+from hpo_batch.workload.scan import reader_of, scan
+from hpo_batch.workload.wrappers import layers_of, wrapped_collate
 
-_DRAWS = 24
+_DRAWS = 24  # of a batch whose shapes are random
 _SIZE_THAT_TELLS_ORDERS_APART = 12
+
+logger = logging.getLogger(__name__)
 
 Tiers = list[tuple[int, list[Any]]]  # heaviest first: each tier's count, and samples that stand for it
 
@@ -34,8 +43,15 @@ class ShortBatch(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSource(ABC):
+    """Makes worst-case batches of any size, on the host."""
+
     length: int | None = None
     heaviest_shapes: Shapes = field(default_factory=dict)
+
+    @property
+    def may_grow_evenly(self) -> bool:
+        """Whether small batches that grow evenly show the shapes of large ones."""
+        return True
 
     @abstractmethod
     def batch(self, size: int) -> Any:
@@ -48,7 +64,7 @@ class BatchSource(ABC):
     def batches(self, size: int) -> list[Any]:
         """Every batch that may be the worst. Steps take them in turn."""
         draws = _DRAWS if self.draws_sizes else 1
-        return [max((make(size) for _ in range(draws)), key=_elements) for make in self._makers(size)]
+        return [max((make(size) for _ in range(draws)), key=element_total) for make in self._makers(size)]
 
     def outline(self) -> "BatchSource":
         """Enough for a trace, which sees no values."""
@@ -57,7 +73,7 @@ class BatchSource(ABC):
     @cached_property
     def draws_sizes(self) -> bool:
         """Whether chance decides a batch's shapes, as in multi-scale training."""
-        generators = [torch.default_generator, *host_generators(self)]
+        generators = [torch.default_generator, random, np.random, *own_generators(self)]
         before, shapes = states_of(generators), shapes_of(self.batch(2))
         return states_of(generators) != before and any(
             shapes_of(self.batch(2)) != shapes for _ in range(_DRAWS)
@@ -103,7 +119,8 @@ class DatasetSource(BatchSource):
     def _collated(self, order: Tiers, last: list[Any], size: int) -> Any:
         samples = [*itertools.islice(self._samples(order), size - len(last)), *last]
         # The user's collate function may change its samples, and ours are used again.
-        return self.collate(samples if self.collate is default_collate else list(map(copy_sample, samples)))
+        is_default = self.collate is default_collate
+        return _loaded(lambda: self.collate(samples if is_default else list(map(copy_sample, samples))))
 
     def _samples(self, order: Tiers) -> Iterator[Any]:
         is_whole = sum(count for count, _ in order) == self.length
@@ -115,13 +132,41 @@ class DatasetSource(BatchSource):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BatchSamplerSource(DatasetSource):
+    """Cuts or fills a batch sampler's heaviest batches, each from its own samples.
+
+    Each order is one batch. At the size of the `longest` batch they are as the sampler made them.
+    """
+
+    longest: int
+
+    @property
+    def may_grow_evenly(self) -> bool:
+        return False
+
+    def _makers(self, size: int) -> list[Callable[[int], Any]]:
+        return [partial(self._scaled, order) for order in self.orders]
+
+    def _scaled(self, order: Tiers, size: int) -> Any:
+        length = sum(count for count, _ in order)
+        # A batch of one takes other paths, and breaks BatchNorm.
+        scaled = max(math.ceil(length * size / self.longest), min(length, size, 2))
+        return self._collated(order, [], scaled)
+
+    def _samples(self, order: Tiers) -> Iterator[Any]:
+        return itertools.cycle(
+            [sample for count, some in order for sample in itertools.islice(itertools.cycle(some), count)]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class FunctionSource(BatchSource):
     """Calls the user's function, and checks that its batches are of the size asked for."""
 
     make: Callable[[int], Any]
 
     def batch(self, size: int) -> Any:
-        batch = self.make(size)
+        batch = _loaded(partial(self.make, size))
         if size > 3:
             self._check_size(shapes_of(batch), size)
         return batch
@@ -131,7 +176,7 @@ class FunctionSource(BatchSource):
 
     @cached_property
     def _small_shapes(self) -> tuple[Shapes, Shapes]:
-        return shapes_of(self.make(2)), shapes_of(self.make(3))
+        return shapes_of(self.batch(2)), shapes_of(self.batch(3))
 
     def _check_size(self, shapes: Shapes, size: int) -> None:
         two, three = self._small_shapes
@@ -151,7 +196,8 @@ class FunctionSource(BatchSource):
 
 def is_data_object(data: object, name: str = "data") -> bool:
     """Whether `data` is a loader or a data set. One that cannot give batches of a chosen size is refused."""
-    if isinstance(data, DataLoader) and data.batch_sampler is None:
+    layers = _layers(data)
+    if layers and layers[-1].batch_sampler is None:
         raise InvalidWorkload(
             f"{name} is a DataLoader with batch_size=None, so we cannot choose its batch size. "
             "Pass a function batch_size -> batch."
@@ -160,13 +206,18 @@ def is_data_object(data: object, name: str = "data") -> bool:
         raise InvalidWorkload(
             f"{name} is a tuple of whole arrays. Wrap them: TensorDataset(inputs, targets)."
         )
-    return isinstance(data, DataLoader) or is_dataset(data)
+    return bool(layers) or is_dataset(data)
 
 
 def is_dataset(data: object) -> bool:
     if isinstance(data, torch.Tensor | Mapping | str | bytes | type):
         return False
     return isinstance(data, IterableDataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+def _layers(data: object) -> list[Any]:
+    is_other = not isinstance(data, DataLoader) and (is_dataset(data) or callable(data))
+    return [] if is_other else layers_of(data)
 
 
 def _is_inputs_and_targets(data: object) -> bool:
@@ -176,47 +227,49 @@ def _is_inputs_and_targets(data: object) -> bool:
 
 
 def batch_source(data: Any) -> BatchSource:
-    dataset: Any
-    if isinstance(data, DataLoader):
-        dataset, collate = data.dataset, data.collate_fn
-    elif is_dataset(data):
-        dataset, collate = data, default_collate
-    else:
+    layers = _layers(data)
+    if not (layers or is_dataset(data)):
         return FunctionSource(make=data)
-    if _fetches_whole_batches(dataset):
-        return FunctionSource(make=partial(_fetch, dataset, collate), length=len(dataset))
-    found = scan(dataset, collate)
-    orders = [[(tier.count, [tier.sample, *tier.peers]) for tier in order] for order in found.orders]
-    if found.lightest and _draws_with_replacement(data):
-        # Any one of the samples that lead the orders may fill a batch.
-        leaders = {tier.position: tier.sample for order in found.orders for tier in order[: found.records]}
-        orders += [[(sys.maxsize, [sample])] for sample in leaders.values()]
-    return DatasetSource(
-        orders=orders,
-        lightest=[found.lightest.sample] if found.lightest else [],
-        collate=collate,
-        length=found.length,
-        heaviest_shapes=found.orders[0][0].shapes,
-    )
+    loader = layers[-1] if layers else DataLoader(data)
+    # A subclass with an `__iter__` of its own may not use its collate function at all.
+    found = scan(loader, may_keep_batches=bool(layers) and not has_own_iterator(loader))
+    reader = reader_of(loader, found.in_workers)
+    collate, by_key = reader.load if found.by_key else loader.collate_fn, found.by_key
+    if layers and (wrapped := wrapped_collate(layers, found)):
+        collate, by_key = wrapped, wrapped.by_key
+
+    def items(tier: Tier) -> list[Any]:
+        return [key if by_key else sample for key, sample in (tier.sample, *tier.peers)]
+
+    fields: dict[str, Any] = {
+        "orders": [[(tier.count, items(tier)) for tier in order] for order in found.orders],
+        "lightest": items(found.lightest)[:1] if found.lightest else [],
+        "collate": collate,
+        "length": found.length,
+    }
+    shapes = found.orders[0][0].shapes
+    if found.longest_batch is None:
+        return DatasetSource(**fields, heaviest_shapes=shapes)
+    # A small size hides the batches' ratios, which the signature must tell apart.
+    lengths = found.longest_batch, *(sum(tier.count for tier in order) for order in found.orders)
+    return BatchSamplerSource(**fields, heaviest_shapes=shapes | {"batches": lengths}, longest=lengths[0])
 
 
-def _draws_with_replacement(data: Any) -> bool:
-    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    return bool(getattr(sampler, "replacement", False))
+def _loaded(make: Callable[[], Any]) -> Any:
+    """A batch on the host. An error that passes must not be taken for a limit of the size."""
+    try:
+        batch = make()
+    except Exception as error:
+        logger.debug("A batch could not be made, and is tried again: %r", error)
+    else:
+        return _on_host(batch)
+    try:
+        return _on_host(make())
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise
+        raise WorkloadError(f"Reading the data failed:\n{traceback.format_exc()}") from error
 
 
-def _fetches_whole_batches(dataset: Any) -> bool:
-    """A loader prefers `__getitems__`, which may give a finished batch in place of a list of samples."""
-    if not (getattr(dataset, "__getitems__", None) and len(dataset)):
-        return False
-    with reading(), preserve_state(dataset):
-        fetched = dataset.__getitems__([0, 0, 0])
-    return not (isinstance(fetched, list) and len(fetched) == 3)
-
-
-def _fetch(dataset: Any, collate: Collate, size: int) -> Any:
-    return collate(dataset.__getitems__([index % len(dataset) for index in range(size)]))
-
-
-def _elements(batch: Any) -> int:
-    return element_count(shapes_of(batch))
+def _on_host(batch: Any) -> Any:
+    return map_tensors(batch, lambda t: t if t.is_cpu or t.is_meta else copy_to(t, "cpu"))

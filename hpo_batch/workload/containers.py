@@ -6,6 +6,7 @@
 import copy
 import enum
 import inspect
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from types import MappingProxyType, MemberDescriptorType, ModuleType
@@ -53,6 +54,10 @@ def shapes_of(batch: Any, path: str = "") -> Shapes:
         if (shape := shape_of(part)) is not None:
             shapes[name] = tuple(map(max, shape, shapes.get(name, shape)))
     return shapes
+
+
+def element_total(batch: Any) -> int:
+    return sum(math.prod(shape) for _, part in parts_of(batch) if (shape := shape_of(part)) is not None)
 
 
 def shape_of(part: Any) -> tuple[int, ...] | None:

@@ -1,25 +1,26 @@
-"""Rank samples by weight in one pass, keeping few of them."""
+"""Rank samples, or whole batches, by weight in one pass, keeping few of them."""
 
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpo_batch.units import MIB
-from hpo_batch.workload.containers import Shapes, copy_sample
+from hpo_batch.workload.containers import Shapes, copy_sample, element_total, shapes_of
 
 _LOG_TIER_WIDTH = math.log(1.03)  # a tier overstates its samples by at most 3%
 _MOST_TIERS = 128
 _MOST_PARTS_RANKED = 3
 _MOST_PEERS = 1024
 _MOST_PEER_BYTES = 32 * MIB
+_MOST_BATCHES = 6  # each costs a step in every trace and attempt
 
 
 @dataclass(eq=False)
 class Tier:
     """Samples of about one size. The heaviest stands for all of them."""
 
-    position: int
     shapes: Shapes
     sample: Any
     count: int = 1
@@ -40,7 +41,7 @@ class Ranking:
         self._shortest: dict[tuple[str, int], int] = {}
         self._peer_count = self._peer_bytes = 0
 
-    def add(self, position: int, sample: Any, shapes: Shapes) -> None:
+    def add(self, sample: Any, shapes: Shapes) -> None:
         self.seen += 1
         key = _tier_key(shapes)
         tier = self._tiers.get(key)
@@ -48,7 +49,7 @@ class Ranking:
             tier.count += 1
             self._keep_peer(tier, sample)
             return
-        entry = Tier(position, shapes, copy_sample(sample))
+        entry = Tier(shapes, copy_sample(sample))
         self.is_uniform = self.seen == 1
         if self._lightest is None or element_count(shapes) < element_count(self._lightest.shapes):
             self._lightest = entry
@@ -81,6 +82,15 @@ class Ranking:
             )
         return orders
 
+    def orders_with_replacement(self) -> list[list[Tier]]:
+        """Any one of the samples that lead the orders may fill a batch."""
+        return [[replace(record, count=sys.maxsize, peers=[])] for record in self.records()]
+
+    def whole(self) -> list[Tier]:
+        """Every sample that was seen, heaviest first. The last tier stands for those that were not kept."""
+        *heavier, last = self.orders(scale=1)[0]
+        return [*heavier, replace(last, count=self.seen - sum(tier.count for tier in heavier))]
+
     def records(self) -> list[Tier]:
         longest = dict.fromkeys(self._longest[axis] for axis in self._varying_axes())
         return sorted(longest, key=lambda tier: element_count(tier.shapes), reverse=True)
@@ -110,6 +120,36 @@ class Ranking:
             tier.peers.append(copy_sample(sample))
             self._peer_count += 1
             self._peer_bytes += 4 * element_count(tier.shapes)
+
+
+class HeaviestBatches:
+    """The batches that hold a record: which measure costs the model most is unknown."""
+
+    def __init__(self) -> None:
+        self.seen = 0  # samples
+        self._totals: set[float] = set()
+        self._records: dict[object, tuple[tuple[int, ...], Any]] = {}
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(self._totals) <= 1
+
+    def add(self, item: Any, length: int, batch: Any) -> None:
+        """`item` is kept if `batch`, of `length` samples, sets a record."""
+        self.seen += length
+        shapes, total = shapes_of(batch), element_total(batch)
+        self._totals.add(round(total / length))
+        # Attention grows with the square of a sample's size.
+        measures: dict[object, int] = {"total": total, "squares": total**2 // length, "samples": length}
+        measures |= {part: math.prod(shape) for part, shape in shapes.items()}
+        measures |= {(part, axis): n for part, shape in shapes.items() for axis, n in enumerate(shape)}
+        for name, value in measures.items():
+            score = value, total, length
+            if name not in self._records or score > self._records[name][0]:
+                self._records[name] = score, item
+
+    def batches(self) -> list[Any]:
+        return list({id(item): item for _, item in self._records.values()}.values())[:_MOST_BATCHES]
 
 
 def element_count(shapes: Shapes) -> int:

@@ -1,8 +1,12 @@
-"""Find the objects that the user's functions, models and data sets refer to."""
+"""Tell the user's code from libraries, and find the objects that it refers to."""
 
+import importlib.metadata
+import sys
+import sysconfig
 from collections import deque
-from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Iterator
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,15 @@ _FARTHEST = 6
 _LONGEST_CONTAINER = 64
 _MOST_OBJECTS = 50_000
 LEAVES = (str, bytes, int, float, ModuleType, type, torch.Tensor, np.ndarray, type(None))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_OUR_OWN_IMPORTS = {"hpo_batch", "numpy", "optuna", "torch"}
+# The fork server imports these once, for all of its children. None of them starts CUDA or threads on import.
+FRAMEWORKS = {
+    *_OUR_OWN_IMPORTS,
+    *("accelerate", "datasets", "diffusers", "einops", "lightning", "peft", "pytorch_lightning", "timm"),
+    *("torch_geometric", "torchaudio", "torchmetrics", "torchvision", "transformers"),
+    *("hypothesis", "pandas", "PIL", "pytest", "scipy", "sklearn"),
+}
 
 
 def reachable(*roots: object) -> list[Any]:
@@ -36,6 +49,45 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         except ValueError:  # not assigned yet
             continue
     return values
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that it names."""
+    return {name for inner in codes_in(code) for name in inner.co_names}
+
+
+def home_of(item: FunctionType | type | ModuleType) -> ModuleType | None:
+    if isinstance(item, ModuleType):
+        return item
+    name = getattr(item, "__module__", None)
+    return sys.modules.get(name) if isinstance(name, str) else None
+
+
+def is_users(module: ModuleType) -> bool:
+    """Whether it is the user's own. Its name does not tell: many a project has a `datasets.py`."""
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or file.startswith(_STANDARD_LIBRARY):
+        return False
+    if "site-packages" in file or "dist-packages" in file:
+        return False
+    package = module.__name__.partition(".")[0]
+    if package not in FRAMEWORKS or package not in sys.modules:
+        return True
+    # A framework may be installed from a checkout.
+    version = vars(sys.modules[package]).get("__version__")
+    return package not in _OUR_OWN_IMPORTS and (version is None or version != _installed_version(package))
+
+
+@cache
+def _installed_version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def _neighbours(item: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 
 from hpo_batch.workload.references import reachable
 
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
 
 def seed_generators(seed: int) -> None:
     random.seed(seed)
@@ -19,11 +21,15 @@ def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def own_generators(*roots: object) -> list[Any]:
+    """The generators that the roots can reach."""
+    found = (item for item in reachable(*roots) if isinstance(item, GENERATORS))
+    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+
+
 def host_generators(*roots: object) -> list[Any]:
-    """Python's and NumPy's global generators, and those that the roots can reach."""
-    kinds = random.Random | np.random.RandomState | np.random.Generator
-    own = [item for item in reachable(*roots) if isinstance(item, kinds)]
-    return [random, np.random, *(item for item in own if not isinstance(item, random.SystemRandom))]
+    """Python's and NumPy's global generators, and those of their kinds that the roots can reach."""
+    return [random, np.random, *(g for g in own_generators(*roots) if not isinstance(g, torch.Generator))]
 
 
 def states_of(generators: list[Any]) -> bytes:
@@ -32,13 +38,16 @@ def states_of(generators: list[Any]) -> bytes:
     return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
 
 
-@contextmanager
-def preserve_rng_state(*roots: object) -> Iterator[None]:
+def preserve_rng_state(*roots: object) -> AbstractContextManager[None]:
     """Put the global generators back as they were, and those that the roots can reach."""
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    own = [item for item in reachable(*roots) if isinstance(item, torch.Generator)]
+    return preserve_generators([torch.default_generator, *gpus, random, np.random, *own_generators(*roots)])
+
+
+@contextmanager
+def preserve_generators(generators: list[Any]) -> Iterator[None]:
     with ExitStack() as stack:
-        for generator in (torch.default_generator, *gpus, *own, *host_generators(*roots)):
+        for generator in generators:
             read, write = _accessors(generator)
             stack.callback(write, read())
         yield

@@ -1,153 +1,281 @@
-"""Find a data set's heaviest samples, once for all trials."""
+"""Find a loader's heaviest samples or batches, once for all trials."""
 
 import itertools
 import logging
 import math
-import threading
 import time
-import traceback
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from hpo_batch.errors import Error, InvalidWorkload, WorkloadError, warn
+from hpo_batch.errors import InvalidWorkload, WorkloadError, warn
 from hpo_batch.workload.containers import Shapes, copy_sample, shapes_of
-from hpo_batch.workload.ranking import Ranking, Tier
-from hpo_batch.workload.references import reachable
-from hpo_batch.workload.rng import seed_generators
-from hpo_batch.workload.state import preserve_state
+from hpo_batch.workload.fingerprint import Fingerprint, fingerprint
+from hpo_batch.workload.ranking import HeaviestBatches, Ranking, Tier
+from hpo_batch.workload.reader import Collate, Reader, are_samples, reading, worker_options
+from hpo_batch.workload.samplers import (
+    Keys,
+    batch_sampler_of,
+    epochs,
+    has_one_batch_size,
+    keys_of,
+    longest_batch,
+    name_of,
+)
+from hpo_batch.workload.state import preserve_attributes
+from hpo_batch.workload.thread_rng import Seed, private_generators
 
 MOST_SAMPLES = 200_000
 SECONDS_WHILE_UNIFORM = 20.0
 SECONDS_WHEN_UNEVEN = 120.0
 _SAMPLES_OF_TENSORS = 256
-_SPOT_CHECKS = 8
+_SAMPLES_OF_LATER_EPOCHS = 50_000
+_SECONDS_OF_LATER_EPOCHS = 10.0
+_MOST_SPOT_CHECKS = 16
+_SAMPLES_PER_SPOT_CHECK = 50
+_SAMPLES_READ_TOGETHER = 6
 _REMEMBERED_SCANS = 8
 
 logger = logging.getLogger(__name__)
 
-Collate = Callable[[list[Any]], Any]
+
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """What a scan found. The `sample` of each tier is a pair of a key and the sample itself."""
+
+    orders: list[list[Tier]]  # the ways to fill a batch or, with `longest_batch`, the heaviest batches
+    length: int | None  # None for a stream that did not end
+    lightest: Tier | None = None  # None when all samples are of one size
+    longest_batch: int | None = None  # only where the loader's batches have no single size
+    by_key: bool = False  # a sample depends on the others in its batch, so batches must be read anew
+    in_workers: bool = False
+    warning: str = ""
 
 
 @dataclass(frozen=True)
-class Scan:
-    orders: list[list[Tier]]
-    records: int  # how many samples lead each order, as the longest of some axis
-    lightest: Tier | None  # None when all samples are of one size
-    length: int | None  # None for a stream that did not end
-    spot_checks: dict[int, Shapes]  # read again before the scan is reused, in case the data set has changed
-    settings: object
+class _Remembered:
+    scan: Scan
+    before: Fingerprint
+    after: Fingerprint
+    spot_checks: list[Shapes]
 
 
-_scans: OrderedDict[tuple[int, object], tuple[Callable[[], object], Scan]] = OrderedDict()
-_lock = threading.RLock()
+_scans: deque[_Remembered] = deque(maxlen=_REMEMBERED_SCANS)
 
 
-def scan(dataset: Any, collate: Collate) -> Scan:
-    """The data set's position, attributes and generators stay as they were."""
-    key = id(dataset), getattr(collate, "__code__", type(collate))
-    with _lock, reading():
-        reference, found = _scans.get(key, (lambda: None, None))
-        if found is None or reference() is not dataset or _has_changed(found, dataset, collate):
-            settings = _settings(dataset, collate)
-            with preserve_state(dataset, collate):
-                found = _read(dataset, collate, settings)
-            _scans[key] = _reference(dataset), found
-        _scans.move_to_end(key)
-        if len(_scans) > _REMEMBERED_SCANS:
-            _scans.popitem(last=False)
+def scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Scan:
+    """The loader's position, attributes and generators stay as they were.
+
+    Args:
+        may_keep_batches: If the heaviest samples cannot share a batch, take the loader's own batches.
+    """
+    roots = loader.dataset, loader.collate_fn, loader.sampler, batch_sampler_of(loader)
+    with reading(), private_generators(*roots) as seed:
+        seed(0)
+        with preserve_attributes(*roots):
+            is_sampled = has_one_batch_size(loader) and not reader_of(loader).is_stream
+            keys = keys_of(loader) if is_sampled else Keys(())
+        sampler = None if has_one_batch_size(loader) else batch_sampler_of(loader)
+        state = (
+            *roots[:2],
+            keys,
+            sampler,
+            may_keep_batches,
+            loader.worker_init_fn if loader.num_workers else None,
+        )
+        before = fingerprint(state)
+        with preserve_attributes(*roots):
+            found = _recall(loader, before, seed)
+        if found is None:
+            with preserve_attributes(*roots):
+                found = _read(loader, keys, seed, may_keep_batches)
+                after = fingerprint(state)
+            if found.longest_batch is None or sampler is not None:  # else the sampler's order decides
+                with preserve_attributes(*roots):
+                    _scans.append(_Remembered(found, before, after, _spot_checks(loader, found, seed)))
+    if found.warning:
+        warn(found.warning)
     return found
 
 
-@contextmanager
-def reading() -> Iterator[None]:
+def reader_of(loader: DataLoader[Any], in_workers: bool = False) -> Reader:
+    return Reader(loader.dataset, loader.collate_fn, worker_options(loader) if in_workers else {})
+
+
+def _recall(loader: DataLoader[Any], now: Fingerprint, seed: Seed) -> Scan | None:
+    for known in list(_scans):
+        if now.matches(known.before, known.after):
+            _scans.remove(known)
+            if _spot_checks(loader, known.scan, seed) == known.spot_checks:
+                _scans.append(known)
+                return known.scan
+    return None
+
+
+def _spot_checks(loader: DataLoader[Any], found: Scan, seed: Seed) -> list[Shapes]:
+    """A few samples read again, for a change that no fingerprint shows: in a database, say."""
+    reader = reader_of(loader, found.in_workers)
+    count = min(max((found.length or MOST_SAMPLES) // _SAMPLES_PER_SPOT_CHECK, 1), _MOST_SPOT_CHECKS)
+    tiers = found.orders[0]
+    keys = [key for key, _ in (*(tier.sample for tier in tiers), *tiers[-1].peers)][:count]
+    singles = reader.stream(seed) if reader.is_stream else reader.fetch([[key] for key in keys], seed)
+    return [_measure(fetched, reader.collate) for _, fetched in itertools.islice(singles, count)]
+
+
+def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: bool) -> Scan:
+    def read(in_workers: bool) -> Scan:
+        reader = reader_of(loader, in_workers)
+        with reading():
+            found = _read_samples(reader, keys, seed) if has_one_batch_size(loader) else None
+            if found is None or (may_keep_batches and not _can_mix(found, reader, loader)):
+                found = _read_batches(reader, batch_sampler_of(loader), seed)
+        return replace(found, in_workers=in_workers)
+
+    if loader.num_workers and loader.worker_init_fn:
+        return read(in_workers=True)
     try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise WorkloadError(f"Reading the data set failed:\n{traceback.format_exc()}") from error
+        return read(in_workers=False)
+    except WorkloadError as error:
+        if not loader.num_workers or isinstance(error, InvalidWorkload):
+            raise
+        logger.debug(
+            "The data set may need get_worker_info(), and is read in the loader's workers: %s", error
+        )
+    return read(in_workers=True)
 
 
-def _read(dataset: Any, collate: Collate, settings: object) -> Scan:
-    is_stream = isinstance(dataset, IterableDataset)
-    length = None if is_stream else len(dataset)
-    has_one_size = _is_tensors(dataset) and collate is default_collate
+def _read_samples(reader: Reader, keys: Keys, seed: Seed) -> Scan:
+    length = None if reader.is_stream else len(keys.keys)
+    has_one_size = _is_tensors(reader.dataset) and reader.collate is default_collate
     most = _SAMPLES_OF_TENSORS if has_one_size else MOST_SAMPLES
-    ranking, started = Ranking(), time.monotonic()
-    spot_checks: dict[int, Shapes] = {}
-    for position, sample in _samples(dataset, _spread(length or 0)):
-        seconds = SECONDS_WHILE_UNIFORM if ranking.is_uniform else SECONDS_WHEN_UNEVEN
-        if ranking.seen >= most or (ranking.seen and time.monotonic() - started > seconds):
-            if not has_one_size:
-                _warn_of_short_scan(ranking, length)
+    ranking, started, warning = Ranking(), time.monotonic(), ""
+    spread = ([keys.keys[position]] for position in _spread(length or 0))
+    for single, fetched in reader.stream(seed) if reader.is_stream else reader.fetch(spread, seed):
+        if ranking.seen >= most or (ranking.seen and _is_late(started, ranking.is_uniform)):
+            warning = "" if has_one_size else _short_scan(ranking.seen, length, ranking.is_uniform)
             break
-        shapes = _measure(sample, collate)
-        ranking.add(position, sample, shapes)
-        if len(spot_checks) < _SPOT_CHECKS:
-            spot_checks[position] = shapes
+        sample = fetched[0] if are_samples(fetched, single) else None
+        ranking.add((single[0], sample), _measure(fetched, reader.collate))
     else:
         length = ranking.seen
-    if not ranking.seen:
-        raise InvalidWorkload("data is empty: it has no samples to make a batch from.")
+    _require_samples(ranking.seen)
     orders = ranking.orders(scale=(length or MOST_SAMPLES * ranking.seen) / ranking.seen)
-    if not is_stream:
-        spot_checks |= {tier.position: tier.shapes for tier in orders[0][:_SPOT_CHECKS]}
-    return Scan(orders, len(ranking.records()), ranking.lightest(), length, spot_checks, settings)
+    if keys.with_replacement and not ranking.is_uniform:
+        orders += ranking.orders_with_replacement()
+    found = Scan(orders=orders, length=length, lightest=ranking.lightest(), warning=warning)
+    return replace(found, by_key=_depends_on_its_batch(found, reader, seed))
 
 
-def _has_changed(found: Scan, dataset: Any, collate: Collate) -> bool:
-    if _settings(dataset, collate) != found.settings:
+def _depends_on_its_batch(found: Scan, reader: Reader, seed: Seed) -> bool:
+    """Whether `__getitems__` gives other samples together than alone, as a transform that pads does."""
+    if reader.is_stream or not getattr(reader.dataset, "__getitems__", None):
+        return False
+    keys = [key for key, _ in _unlike_samples(found, _SAMPLES_READ_TOGETHER)]
+    ((_, together),) = reader.fetch([keys], seed)
+    if not are_samples(together, keys):
         return True
-    with preserve_state(dataset, collate):
-        samples = itertools.islice(_samples(dataset, found.spot_checks), len(found.spot_checks))
-        return {position: _measure(sample, collate) for position, sample in samples} != found.spot_checks
+    # Seeded once, the samples draw alone what they drew together.
+    alone = reader.fetch([[key] for key in keys], _once(seed))
+    return any(shapes_of([one]) != shapes_of(other) for one, (_, other) in zip(together, alone, strict=True))
 
 
-def _settings(dataset: Any, collate: Collate) -> object:
-    """What tells cheaply that a data set has changed. A stream's heaviest samples cannot be read again."""
-    if isinstance(dataset, IterableDataset):
-        return [item for item in reachable(dataset, collate) if isinstance(item, int | float | str)]
-    return hash(tuple(map(id, dataset))) if type(dataset) is list else len(dataset)
+def _can_mix(found: Scan, reader: Reader, loader: DataLoader[Any]) -> bool:
+    """Whether a batch may hold any samples. A sampler may keep those of one shape together."""
+    if not found.lightest or reader.is_stream:
+        return True
+    pairs = _unlike_samples(found, max(loader.batch_size or batch_sampler_of(loader).batch_size, 2))
+    try:
+        if found.by_key:
+            reader.load([key for key, _ in pairs])
+        else:
+            reader.collate([copy_sample(sample) for _, sample in pairs])
+    except OSError:
+        raise
+    except Exception as error:
+        logger.debug("The heaviest and the lightest sample cannot share a batch: %r", error)
+        return False
+    return True
 
 
-def _samples(dataset: Any, positions: Iterable[int]) -> Iterator[tuple[int, Any]]:
-    """Seeded, so that random crops give the same sizes, and so the same signature, in every process."""
-    if not isinstance(dataset, IterableDataset):
-        for position in positions:
-            seed_generators(position % 2**32)
-            yield position, dataset[position]
-        return
-    for item in reachable(dataset):
-        if isinstance(item, Iterator) and _can_be_used_up(item):
-            raise InvalidWorkload(
-                f"data reads from an open {type(item).__name__}, which a probe would use up. Open the source "
-                "in __iter__, or pass a function batch_size -> batch."
-            )
-    seed_generators(0)
-    yield from enumerate(dataset)
+def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
+    longest = longest_batch(sampler, reader.dataset)
+    _require_samples(longest)
+    heaviest, started, warning = HeaviestBatches(), time.monotonic(), ""
+    seen: set[int] = set()
+    by_key = False
+
+    def read(batches: Iterator[Sequence[Any]]) -> None:
+        nonlocal by_key
+        for keys, fetched in reader.fetch(batches, lambda _: seed(heaviest.seen)):  # the sampler draws too
+            seen.add(_name_of_batch(keys))
+            by_key = by_key or not are_samples(fetched, keys)
+            kept = fetched if reader.collate is default_collate else copy_sample(fetched)
+            heaviest.add((keys, kept), len(keys), reader.collate(fetched))
+
+    def has_room(_: object) -> bool:
+        return not seen or (heaviest.seen < MOST_SAMPLES and not _is_late(started, heaviest.is_uniform))
+
+    passes = (filter(len, epoch) for epoch in epochs(sampler, reader.dataset))
+    first = next(passes)
+    read(itertools.takewhile(has_room, first))
+    length = heaviest.seen
+    if not has_room(None):
+        warning = _short_scan(heaviest.seen, None, heaviest.is_uniform)
+        read(iter(deque(first, maxlen=1)))  # sorted data ends with its heaviest
+    deadline = time.monotonic() + _SECONDS_OF_LATER_EPOCHS
+
+    def may_go_on(_: object) -> bool:
+        return heaviest.seen < length + _SAMPLES_OF_LATER_EPOCHS and time.monotonic() < deadline
+
+    later = itertools.takewhile(may_go_on, itertools.chain.from_iterable(() if warning else passes))
+    read(keys for keys in later if _name_of_batch(keys) not in seen)
+    orders = [_ranked(reader, keys, None if by_key else kept, seed) for keys, kept in heaviest.batches()]
+    length = max(length, len(reader.dataset) if isinstance(reader.dataset, Sized) else 0)
+    return Scan(orders=orders, length=length, longest_batch=longest, by_key=by_key, warning=warning)
 
 
-def _can_be_used_up(iterator: Any) -> bool:
-    if hasattr(iterator, "readable"):  # a log's stream is an iterator too
-        return not iterator.closed and iterator.readable() and not iterator.writable()
-    return getattr(iterator, "gi_frame", True) is not None
+def _ranked(reader: Reader, keys: Sequence[Any], samples: list[Any] | None, seed: Seed) -> list[Tier]:
+    """A batch's samples with the heaviest first, since those stay when it is cut."""
+    ranking = Ranking()
+    if samples is None:
+        for single, fetched in reader.fetch([[key] for key in keys], seed):
+            ranking.add((single[0], None), _measure(fetched, reader.collate))
+    else:
+        for key, sample in zip(keys, samples, strict=True):
+            ranking.add((key, sample), _measure([sample], reader.collate))
+    return ranking.whole()
 
 
-def _measure(sample: Any, collate: Collate) -> Shapes:
-    shapes = shapes_of(sample, "sample")
+def _measure(single: Any, collate: Collate) -> Shapes:
+    """The sizes of what was fetched for one key."""
+    shapes = shapes_of(single[0] if are_samples(single, [None]) else single, "sample")
     if collate is not default_collate:
-        # A collate function that tokenizes, trims or looks up decides the size. It may refuse a batch of one.
+        # A collate function that tokenizes, trims or looks up decides the size.
         try:
-            shapes |= shapes_of(collate([copy_sample(sample)]), "collated")
+            shapes |= shapes_of(collate(copy_sample(single)), "collated")
+        except OSError:
+            raise
         except Exception as error:
             logger.debug("The collate function refuses a batch of one: %r", error)
     return shapes
+
+
+def _unlike_samples(found: Scan, count: int) -> list[tuple[Any, Any]]:
+    first, *others = found.orders[0]
+    tiers = [first, *filter(None, [found.lightest]), *others]
+    return [tier.sample for tier in itertools.islice(itertools.cycle(tiers), count)]
+
+
+def _once(seed: Seed) -> Seed:
+    waiting = [seed]
+    return lambda value: waiting.pop()(value) if waiting else None
+
+
+def _name_of_batch(keys: Sequence[Any]) -> int:
+    return hash(frozenset(map(name_of, keys)))
 
 
 def _spread(length: int) -> Iterator[int]:
@@ -162,17 +290,19 @@ def _is_tensors(dataset: Any) -> bool:
     return _is_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
 
 
-def _reference(dataset: Any) -> Callable[[], object]:
-    try:
-        return weakref.ref(dataset)
-    except TypeError:  # a list
-        return lambda: dataset
+def _is_late(started: float, is_uniform: bool) -> bool:
+    return time.monotonic() - started > (SECONDS_WHILE_UNIFORM if is_uniform else SECONDS_WHEN_UNEVEN)
 
 
-def _warn_of_short_scan(ranking: Ranking, length: int | None) -> None:
+def _require_samples(count: int) -> None:
+    if not count:
+        raise InvalidWorkload("data is empty: it has no samples to make a batch from.")
+
+
+def _short_scan(seen: int, length: int | None, is_uniform: bool) -> str:
     among = "a stream" if length is None else f"{length:,}"
-    sizes = "all of one size" if ranking.is_uniform else "which differ in size"
-    warn(
-        f"The scan for the heaviest samples stopped after {ranking.seen:,} of {among}, {sizes}. A heavier "
+    sizes = "all of one size" if is_uniform else "which differ in size"
+    return (
+        f"The scan for the heaviest samples stopped after {seen:,} of {among}, {sizes}. A heavier "
         "one may lie among the rest. If so, pass data as a function batch_size -> the heaviest batch."
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from hpo_batch.workload.references import LEAVES, reachable
 from hpo_batch.workload.rng import preserve_rng_state
@@ -13,18 +13,35 @@ from hpo_batch.workload.rng import preserve_rng_state
 
 @contextmanager
 def preserve_state(*roots: object) -> Iterator[None]:
-    """Also put back the attributes of data sets and transforms, and what is in their lists and dicts."""
+    with preserve_rng_state(*roots), preserve_attributes(*roots):
+        yield
+
+
+@contextmanager
+def preserve_attributes(*roots: object) -> Iterator[None]:
+    """Put back the attributes of the roots, data sets and transforms, and their lists' and dicts' items."""
     owners = [getattr(root, "__self__", root) for root in roots]
-    with preserve_rng_state(*roots), ExitStack() as stack:
+    with ExitStack() as stack:
         for item in reachable(*roots):
             is_stateful = (
-                isinstance(item, Dataset) or callable(item) or any(item is owner for owner in owners)
+                isinstance(item, Dataset | Sampler)
+                or callable(item)
+                or any(item is owner for owner in owners)
             )
             if is_stateful and not isinstance(item, LEAVES) and type(getattr(item, "__dict__", None)) is dict:
                 for container in (vars(item), *vars(item).values()):
                     if type(container) in (list, dict):
                         stack.callback(_refill, container, container.copy())
         yield
+
+
+def can_be_used_up(item: Any) -> bool:
+    """Whether it is an open iterator, whose place cannot be put back."""
+    if not issubclass(type(item), Iterator):
+        return False
+    if hasattr(item, "readable"):  # a log's stream is an iterator too
+        return not item.closed and item.readable() and not item.writable()
+    return getattr(item, "gi_frame", True) is not None
 
 
 def _refill(container: list[Any] | dict[Any, Any], saved: Any) -> None:

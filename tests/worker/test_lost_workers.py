@@ -2,16 +2,20 @@
 
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 import hpo_batch as hb
 from hpo_batch.worker import launch
+from hpo_batch.worker.scratch import scratch_log
 from tests.models import failing_above, workload
 
 
@@ -111,3 +115,33 @@ def test_no_worker_outlives_its_caller(sent, tmp_path):
     assert printed == (b"interrupted\n" if sent == signal.SIGINT else b"")
     wait_until(lambda: all(map(has_ended, family)), 20)
     assert list(tmp_path.glob("hpo-batch-*")) == []
+
+
+def test_a_caller_with_thousands_of_open_files_can_probe():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1100):
+            stack.enter_context(open(os.devnull))
+        launch._servers.stop()
+        assert hb.Prober(budget="4MiB").probe(workload(), up_to=8).max_batch == 8
+
+
+def test_a_fork_server_that_fails_shows_its_traceback():
+    server = launch._servers.start()
+    with scratch_log() as log:
+        worker = launch.launch([], log)
+        server.control.send(b"a request with no sockets")
+        server.process.wait()
+        assert worker.finish() == -signal.SIGKILL
+    assert "ValueError: not enough values to unpack" in server.log_tail()
+
+
+def test_a_print_needs_no_room_in_the_temporary_folder(monkeypatch):
+    def full(*_, **__):
+        return os.open("/dev/full", os.O_RDWR), "/no such file"
+
+    monkeypatch.setattr(tempfile, "mkstemp", full)
+    work = failing_above(0, lambda: print("a step", flush=True))
+    assert hb.Prober(budget="4MiB").probe(work, up_to=8).max_batch == 8

@@ -221,3 +221,18 @@ def test_a_factory_may_copy_a_pretrained_model(isolation):
     pretrained = mlp()
     limit = probe(workload(lambda: copy.deepcopy(pretrained)), isolation=isolation)
     assert (limit.signature, limit.attempts) == (probe(workload(pretrained)).signature, (4,))
+
+
+@pytest.mark.parametrize("name", ["datasets", "scipy"])
+def test_a_module_that_has_a_librarys_name_gets_its_globals(name, tmp_path, monkeypatch):
+    launch.launch(["scipy"], (tmp_path / "log").open("w+b")).finish()  # the fork server has the library
+    (tmp_path / f"{name}.py").write_text(
+        "import torch\nWIDTH = 8\ndef build(): return torch.nn.Linear(16, WIDTH)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = importlib.machinery.PathFinder.find_spec(name)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, name, module)
+    spec.loader.exec_module(module)
+    module.WIDTH = 300
+    assert probe(workload(module.build)).breakdown.weights == weight_bytes(module.build())

@@ -116,7 +116,7 @@ def test_a_data_set_is_scanned_once_and_again_when_it_changes():
 def test_a_scan_that_stops_short_says_so(monkeypatch):
     monkeypatch.setattr(scan, "MOST_SAMPLES", 50)
     with pytest.warns(UserWarning, match="stopped after 50 of 300, which differ in size"):
-        assert batch_source(DataLoader(list(SEQUENCES), collate_fn=pad)).batch(2).shape == (2, 100, 16)
+        assert batch_source(DataLoader(SEQUENCES[::-1], collate_fn=pad)).batch(2).shape == (2, 100, 16)
 
 
 def test_a_stream_that_a_scan_would_use_up_is_refused_and_left_whole():
