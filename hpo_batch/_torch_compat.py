@@ -326,3 +326,13 @@ def has_own_iterator(loader: torch.utils.data.DataLoader[Any]) -> bool:
     """Whether a subclass may yield other batches than its collate function makes."""
     base, kind = torch.utils.data.DataLoader, type(loader)
     return kind.__iter__ is not base.__iter__ or kind._get_iterator is not base._get_iterator
+
+
+def fill_lbfgs_history(optimizer: torch.optim.LBFGS) -> None:
+    """Pad the history to its full length, as later steps will. Pairs of zeros change no direction."""
+    for state in optimizer.state.values():
+        if state.get("d") is not None:
+            for _ in range(optimizer.param_groups[0]["history_size"] - len(state["ro"])):
+                state["old_dirs"].insert(0, torch.zeros_like(state["d"]))
+                state["old_stps"].insert(0, torch.zeros_like(state["d"]))
+                state["ro"].insert(0, state["d"].new_zeros(()))

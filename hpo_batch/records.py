@@ -47,7 +47,7 @@ class Limit:
     Attributes:
         max_batch: The largest safe size found; 0 when nothing fits.
         bound: What stops a larger size: ``"memory"``, ``"ceiling"`` (``up_to`` fits) or ``"kernel"``.
-        eval_batch: The same as ``max_batch`` for ``evaluate``, or ``None`` without one.
+        eval_batch: The same as ``max_batch`` for validation beside that training, or ``None`` without one.
         peak_bytes: The peak at ``max_batch``; when nothing fits, what one sample would need.
         budget_bytes: The budget less the margin.
         breakdown: ``peak_bytes`` by use.
@@ -65,16 +65,25 @@ class Limit:
     signature: str
     attempts: tuple[int, ...]
     message: str = ""
+    _expandable_batch: int = field(default=0, repr=False, compare=False)
 
     def __str__(self) -> str:
         memory = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.budget_bytes)} ({self.breakdown})"
         if not self.max_batch:
-            return f"No batch fits: the smallest needs {memory}."
+            return f"No batch fits: the smallest needs {memory}. {self._expandable_segments_gain()}".strip()
         lead = "At least" if self.bound == "ceiling" else "At most"
         text = f"{lead} {self.max_batch} in a batch, using {memory}."
         if self.eval_batch is not None:
             text += f" Evaluation fits {self.eval_batch}."
-        return f"{text} Larger sizes fail with: {self.message}" if self.message else text
+        if self.message:
+            return f"{text} Larger sizes fail with: {self.message}"
+        return f"{text} {self._expandable_segments_gain()}".strip()
+
+    def _expandable_segments_gain(self) -> str:
+        if not self._expandable_batch:
+            return ""
+        setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        return f"With {setting}, about {self._expandable_batch} would fit."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +91,7 @@ class Environment:
     """All that changes a step's memory besides the step itself. With the signature, it is the store's key."""
 
     kind: DeviceKind
-    device: str  # the card's model, or "cpu"
+    device: str  # the GPU's model, or "cpu"
     capacity_bytes: int  # 0 for the CPU, whose measurements do not depend on it
     settings: Mapping[str, str]  # library versions, torch's flags, allocator settings, threads
 
@@ -98,7 +107,7 @@ class Observation:
 
     mode: Mode
     variant: str  # tells one `evaluate`, or one whole batch of a split, from another; "" for "train"
-    batch_size: int  # for a split, the size of a chunk
+    batch_size: int  # for a split, the size of a micro-batch
     digest: str  # of the trace at this size
     exact: bool  # if not, the row is only a hint
     outcome: Outcome

@@ -27,7 +27,7 @@ def classify(model, batch):
 
 
 def workload(model=None, data=labelled, **options):
-    if "step" not in options:
+    if not options.keys() & {"step", "train"}:
         options.setdefault("loss", classify)
     return hb.Workload(mlp() if model is None else model, data, **{"optimizer": ADAM, **options})
 

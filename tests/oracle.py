@@ -52,6 +52,12 @@ def _epochs(loader):
         yield from loader
 
 
+def keep_output(model):
+    """What `output = model(x)` does in a loop, for a loss function that hides that line."""
+    variables = {}
+    torch.nn.Module.register_forward_hook(model, lambda _, __, output: variables.update(output=output))
+
+
 def train(work, batch_size, steps=4, plan=None):
     """Train a fresh copy of the workload's model as a user would, and return it."""
     model = copy.deepcopy(work.model) if isinstance(work.model, torch.nn.Module) else work.model()
@@ -60,6 +66,8 @@ def train(work, batch_size, steps=4, plan=None):
         optimizer = work.optimizer(model.parameters())
     except (AttributeError, TypeError):
         optimizer = work.optimizer(model)
+    if work.loss and work.keeps_outputs and not plan:
+        keep_output(model)
     for batch in batches_of(work, batch_size, steps):
         autocast = torch.autocast("cpu", dtype=work.autocast) if work.autocast else nullcontext()
         if work.step:

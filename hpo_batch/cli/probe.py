@@ -35,14 +35,15 @@ def probe(
         parse_budget(budget, "--budget")  # before the seconds that torch takes to import
     with working(f"Loading {target}") as stage:
         from hpo_batch.cli.targets import Target
-        from hpo_batch.probe.prober import Prober, find_limit
+        from hpo_batch.probe.prober import Prober
 
         settings: dict[str, Any] = {"margin": margin, "isolation": isolation, "timeout": timeout}
         prober = Prober(store=opened, device=device, budget=budget, **settings)
         work, params = Target(target).at(split_params(param))
         stage(f"Probing {work.name or target}")
-        limit = find_limit(prober, work, up_to, Origin(params=params))
-    found = {"name": work.name, "device": str(prober.device), **asdict(limit)}
+        limit = prober._probe(work, up_to, Origin(params=params))
+    public = {name: value for name, value in asdict(limit).items() if not name.startswith("_")}
+    found = {"name": work.name, "device": str(prober.device), **public}
     tried = ", ".join(map(str, limit.attempts)) or "none was needed"
     more = {"budget": format_bytes(limit.budget_bytes), "signature": limit.signature, "attempts": tried}
     output.print_record(found, output_format, formatting.limit_in_words(found) | more)

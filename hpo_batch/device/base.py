@@ -1,7 +1,8 @@
 """What the probe needs of a device."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -22,9 +23,8 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Real steps to be measured."""
+    """What a device must know of the real steps that it measures."""
 
-    steps: Iterable[Callable[[], None]]
     before: Sequence[torch.Tensor]  # these exist already, and count against the budget
     on_host: Sequence[torch.Tensor]  # these do not count: each step copies its batch from them
     allowed_bytes: int
@@ -35,6 +35,7 @@ class Device(TraceTarget, ABC):
     """A device that is present. It pickles, so the caller and the worker use the same one."""
 
     worker_bytes: int  # what a worker holds here outside the budget, even one that only traces
+    has_cache: bool  # whether what one step frees shapes the memory of the next
 
     @abstractmethod
     def identity(self) -> str:
@@ -57,6 +58,10 @@ class Device(TraceTarget, ABC):
         """A budget that the user chose, lowered to what the device can ever give."""
         return budget_bytes
 
+    def bytes_under_own_cap(self) -> float:
+        """How much more this process may take under a limit that the user has set on it."""
+        return math.inf
+
     @abstractmethod
     def held_bytes(self) -> int:
         """The live tensors of this process."""
@@ -65,20 +70,31 @@ class Device(TraceTarget, ABC):
     def is_crowded(self, room_bytes: int) -> bool:
         """Whether others hold a real share of the device."""
 
-    @abstractmethod
-    def resident(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Those of the caller's tensors that are in a worker's way, and could wait on the host."""
+    def holds(self, storage: torch.UntypedStorage) -> bool:
+        """Whether a storage of the caller's is in a worker's way, and could wait on the host."""
+        return False
 
-    @abstractmethod
-    def release_cache(self) -> None: ...
+    def may_move_shared_tensors(self) -> bool:
+        """Whether nothing else in this process can be using a tensor or a workspace, or hold its address."""
+        return False
+
+    def release_cache(self) -> None:
+        """Give back the memory that no tensor uses."""
+
+    def release_workspaces(self) -> None:
+        """Free what libraries keep between calls, and release the cache."""
+
+    def stranded_bytes(self) -> int:
+        """What the cache cannot release, since live tensors lie in the same segments."""
+        return 0
 
     @abstractmethod
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> AbstractContextManager[object]:
         """Entered before the model is built. Raises `DeviceBusy` for an OOM that others caused."""
 
     @abstractmethod
-    def measure(self, run: Run, reading: Reading) -> None:
-        """Run the steps, inside :meth:`enforce`."""
+    def measure(self, run: Run, reading: Reading) -> AbstractContextManager[Callable[[], None]]:
+        """Entered around the steps, inside :meth:`enforce`. It gives a function to call after each step."""
 
 
 def common_settings() -> dict[str, str]:

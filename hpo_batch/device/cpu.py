@@ -1,31 +1,37 @@
 """The CPU as a real back end. Its budget bounds the step's tensors."""
 
 import gc
+import math
 import platform
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
 import psutil
 import torch
 
-from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations
+from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations, without_modes
 from hpo_batch.device.base import Device, Reading, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
 from hpo_batch.device.failures import Failure, OverBudget, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.storages import storage_bytes, storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory
-from hpo_batch.errors import DeviceBusy
+from hpo_batch.errors import DeviceBusy, WorkerLost
+from hpo_batch.patching import patched
 from hpo_batch.records import Environment
 from hpo_batch.units import GIB, MIB, format_bytes
 
 # An attempt that is a little over its budget runs on: a whole measurement corrects the curve.
 _STOP_AT = 1.25
 _BUDGET_BITS = 5
+# A worker may grow by this many budgets, and by the slack that libraries and their threads take.
+_MOST_GROWTH = 3
+_SLACK_BYTES = 2 * GIB
+_SLACK_BYTES_PER_THREAD = 32 * MIB
 
 
 class Cpu(Device):
@@ -33,6 +39,7 @@ class Cpu(Device):
     caching = False
     scratch_in_signature = True
     worker_bytes = 0
+    has_cache = False
 
     def identity(self) -> str:
         return "cpu"
@@ -60,12 +67,6 @@ class Cpu(Device):
     def is_crowded(self, room_bytes: int) -> bool:
         return room_bytes < self.capacity_bytes() // 8
 
-    def resident(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        return []
-
-    def release_cache(self) -> None:
-        """The CPU allocator keeps no cache."""
-
     def kernel_memory(
         self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
     ) -> None:
@@ -74,25 +75,32 @@ class Cpu(Device):
     @contextmanager
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:
         free_bytes = self.free_bytes()
-        if own_process:
-            slack_bytes = 2 * GIB + 32 * MIB * torch.get_num_threads()
-            _limit_growth(min(3 * allowed_bytes, free_bytes) + slack_bytes)
+        slack_bytes = _SLACK_BYTES + _SLACK_BYTES_PER_THREAD * torch.get_num_threads()
+        growth_bytes = min(_MOST_GROWTH * allowed_bytes, free_bytes) + slack_bytes
+        ulimit_bytes = _bytes_under_ulimit()
+        if own_process and growth_bytes < ulimit_bytes:
+            _limit_growth(growth_bytes)
         try:
             yield
         except Exception as error:
-            if classify(error) is Failure.HOST_MEMORY and free_bytes < allowed_bytes:
+            kind = classify(error)
+            if kind is Failure.HOST_MEMORY and free_bytes < allowed_bytes:
                 raise DeviceBusy(f"The host has only {format_bytes(free_bytes)} available.") from error
+            if kind in (Failure.HOST_MEMORY, Failure.AMBIGUOUS) and ulimit_bytes < growth_bytes:
+                left = format_bytes(ulimit_bytes)
+                raise WorkerLost(f"The process's ulimit leaves it only {left}. Raise that limit.") from error
             raise
 
-    def measure(self, run: Run, reading: Reading) -> None:
+    @contextmanager
+    def measure(self, run: Run, reading: Reading) -> Iterator[Callable[[], None]]:
         counter = _Counter(run)
         changes: list[int] = []
         try:
-            with cpu_allocations() as changes:
-                for index, step in enumerate(run.steps):
-                    # A dispatch mode slows a step and keeps the compiler out, so only the first has one.
-                    with counter if index == 0 and not run.compiled else nullcontext():
-                        step()
+            with cpu_allocations() as changes, ExitStack() as first_step:
+                # A dispatch mode slows a step and keeps the compiler out, so only the first has one.
+                if not run.compiled:
+                    first_step.enter_context(counter.outside_backward())
+                yield first_step.close
         finally:
             reading.peak_bytes = counter.live_bytes
         reading.peak_bytes = reading.tensor_bytes = counter.older_bytes + max(accumulate(changes, initial=0))
@@ -107,9 +115,31 @@ class _Counter(TorchDispatchMode):
         self.known: dict[int, object] = dict(storages_of(run.on_host))
         self.live_bytes = 0
         self.older_bytes = self._note(run.before)
+        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    @contextmanager
+    def outside_backward(self) -> Iterator[None]:
+        """Under any dispatch mode, torch takes heavier formulas for some gradients (top-k's, gather's)."""
+
+        def unwatched(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                with without_modes():
+                    gradients = differentiate(*args, **kwargs)
+                    self._note(tensors_in([gradients, *(leaf.grad for leaf in self._leaves.values())]))
+                return gradients
+
+            return run
+
+        with (
+            patched(torch.autograd, "backward", unwatched(torch.autograd.backward)),
+            patched(torch.autograd, "grad", unwatched(torch.autograd.grad)),
+            self,
+        ):
+            yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = list(tensors_in([args, *(kwargs or {}).values()]))
+        self._leaves.update({id(t): t for t in inputs if t.requires_grad and t.is_leaf})
         new_bytes = self._note(inputs)
         # What `torch.tensor` lifts was allocated under the profiler, unless NumPy owns it.
         if op is not torch.ops.aten.lift_fresh.default or not inputs[0].untyped_storage().resizable():
@@ -138,11 +168,19 @@ class _Counter(TorchDispatchMode):
         return forget
 
 
+def _bytes_under_ulimit() -> float:
+    """How much this process may still grow under `ulimit -d` and `ulimit -v`."""
+    if sys.platform != "linux":
+        return math.inf
+    process = psutil.Process()
+    used = {psutil.RLIMIT_DATA: process.memory_info().data, psutil.RLIMIT_AS: process.memory_info().vms}
+    limits = {kind: process.rlimit(kind)[0] for kind in used}
+    return min((limit - used[kind] for kind, limit in limits.items() if limit >= 0), default=math.inf)
+
+
 def _limit_growth(extra_bytes: int) -> None:
     """Guard the host against one huge allocation, which the counter would see only afterwards."""
     if sys.platform == "linux":
-        import resource
-
-        wanted = psutil.Process().memory_info().data + extra_bytes
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(wanted, soft), hard))
+        process = psutil.Process()
+        hard = process.rlimit(psutil.RLIMIT_DATA)[1]
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + extra_bytes, hard))

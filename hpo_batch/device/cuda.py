@@ -1,8 +1,10 @@
-"""A CUDA card. Its budget bounds what the caching allocator reserves."""
+"""A CUDA GPU. Its budget bounds what the caching allocator reserves."""
 
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -16,15 +18,15 @@ from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
-from hpo_batch.device.storages import storage_bytes
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment
 from hpo_batch.units import GIB, MIB, format_bytes, parse_budget
 
+# Budgets are whole multiples of this, so that a few MiB more or less free do not turn a hit into a miss.
 _BUDGET_STEP = 64 * MIB
-# NVML's total includes the driver's reserve. One this much larger is of a MIG slice's whole card.
+# NVML's total includes the driver's reserve. One this much larger is of a MIG slice's whole GPU.
 _SAME_MEMORY = 1.25
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 # A segment can be this much larger than the request that the message shows, which is rounded too.
@@ -33,13 +35,14 @@ _SEGMENT_SLACK = 32 * MIB
 
 class Cuda(Device):
     worker_bytes = CONTEXT_BYTES  # the margin covers a larger context
+    has_cache = True
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.name = f"cuda:{index}"
         self.caching = has_fixed_segments()
         self._allocator_settings = allocator_settings()
-        self._others_bytes = 0
+        self._others_bytes = self._others_tensor_bytes = 0
 
     def identity(self) -> str:
         return self._uuid.replace("/", "-")
@@ -51,7 +54,7 @@ class Cuda(Device):
             "allocator": self._allocator_settings,
             "cublas_workspace": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""),
         }
-        # Neither changes what a card needs, and both differ between nodes that should share rows.
+        # Neither changes what a GPU needs, and both differ between nodes that should share rows.
         del settings["threads"], settings["default_device"]
         name, capacity_bytes = self._properties().name, self.capacity_bytes()
         return Environment(kind="cuda", device=name, capacity_bytes=capacity_bytes, settings=settings)
@@ -63,9 +66,9 @@ class Cuda(Device):
         capacity_bytes = self.capacity_bytes()
         if self._is_integrated():
             return min(host_memory()[1], capacity_bytes)
-        card = read_gpu(self._uuid)
-        if card and card.free_bytes is not None and (card.total_bytes or 0) < capacity_bytes * _SAME_MEMORY:
-            return min(card.free_bytes, capacity_bytes)
+        gpu = read_gpu(self._uuid)
+        if gpu and gpu.free_bytes is not None and (gpu.total_bytes or 0) < capacity_bytes * _SAME_MEMORY:
+            return min(gpu.free_bytes, capacity_bytes)
         try:
             return int(torch.cuda.mem_get_info(self.index)[0])  # the last resort, since it makes a context
         except RuntimeError as error:
@@ -75,19 +78,24 @@ class Cuda(Device):
 
     def default_budget(self, room_bytes: int) -> int:
         # To fill memory that the host shares would exhaust the host.
-        return self._within_reach(room_bytes // 2 if self._is_integrated() else room_bytes)
+        return _rounded(room_bytes // 2 if self._is_integrated() else room_bytes)
 
     def usable_budget(self, budget_bytes: int, room_bytes: int) -> int:
         if budget_bytes > self.capacity_bytes():
             raise UsageError(
                 f"The budget of {format_bytes(budget_bytes)} is more than the {self._properties().name} has "
-                f"({format_bytes(self.capacity_bytes())}). Lower it, or use hb.estimate() for a larger card."
+                f"({format_bytes(self.capacity_bytes())}). Lower it, or use hb.estimate() for a larger GPU."
             )
-        # The driver and the contexts take some of an idle card. What a neighbour takes is waited for.
+        # The driver and the contexts take some of an idle GPU. What a neighbour takes is waited for.
         most_bytes = (
             self.capacity_bytes() - 2 * self.worker_bytes if self.is_crowded(room_bytes) else room_bytes
         )
-        return min(budget_bytes, self._within_reach(most_bytes))
+        return min(budget_bytes, _rounded(most_bytes))
+
+    def bytes_under_own_cap(self) -> float:
+        if (fraction := self._fraction()) == 1:
+            return math.inf
+        return int(fraction * self.capacity_bytes()) - torch.cuda.memory_reserved(self.index)
 
     def held_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.index)
@@ -100,12 +108,28 @@ class Cuda(Device):
         ours = min(room_bytes, self.free_bytes()) + torch.cuda.memory_reserved(self.index)
         return capacity_bytes - ours - 2 * self.worker_bytes > max(GIB, capacity_bytes // 10)
 
-    def resident(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        return [tensor for tensor in tensors if str(tensor.device) == self.name]
+    def holds(self, storage: torch.UntypedStorage) -> bool:
+        return str(storage.device) == self.name and storage.resizable()
+
+    def may_move_shared_tensors(self) -> bool:
+        threads = [thread for thread in threading.enumerate() if not thread.daemon]
+        if threads != [threading.current_thread()]:
+            return False
+        # A CUDA graph, which has a private pool, holds addresses.
+        segments = torch.cuda.memory_snapshot() if torch.cuda.memory_reserved(self.index) else []
+        return not any(any(segment["segment_pool_id"]) for segment in segments)
 
     def release_cache(self) -> None:
         if torch.cuda.memory_reserved(self.index):
             torch.cuda.empty_cache()
+
+    def release_workspaces(self) -> None:
+        if torch.cuda.memory_reserved(self.index) and self.may_move_shared_tensors():
+            clear_cublas_workspaces()
+        self.release_cache()
+
+    def stranded_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.index) - torch.cuda.memory_allocated(self.index)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -122,12 +146,12 @@ class Cuda(Device):
         with self._in_use(), ExitStack() as stack:
             self.release_cache()
             self._others_bytes = torch.cuda.memory_reserved(self.index)
+            self._others_tensor_bytes = self._tensor_bytes("current")
             if own_process:
                 adopt_allocator_settings(self._allocator_settings)
             else:
                 stack.callback(torch.cuda.set_per_process_memory_fraction, self._fraction(), self.index)
-                if not self._others_bytes:  # else a CUDA graph of the user's may point into a workspace
-                    stack.callback(clear_cublas_workspaces)
+                stack.callback(self.release_workspaces)
             cap_bytes = self._others_bytes + allowed_bytes
             # Torch rounds the product down.
             fraction = min((cap_bytes + 0.5) / self.capacity_bytes(), 1.0)
@@ -138,31 +162,38 @@ class Cuda(Device):
                 self._raise_if_not_ours(error, cap_bytes)
                 raise
 
-    def measure(self, run: Run, reading: Reading) -> None:
-        ours = storage_bytes(self.resident(run.before))
-        others_tensor_bytes = self._tensor_bytes("current") - ours if self._others_bytes else 0
-        for index, step in enumerate(run.steps):
-            if index < 2:
-                # The first step tries out cuDNN's plans in whatever room there is, so its tensors mislead.
+    @contextmanager
+    def measure(self, run: Run, reading: Reading) -> Iterator[Callable[[], None]]:
+        tensor_peaks: list[int] = []
+
+        def read() -> None:
+            # In the caller's process, tensors can also fill gaps in segments that were there before.
+            tensor_peaks.append(self._tensor_bytes("peak") - self._others_tensor_bytes)
+            reserved_bytes = torch.cuda.max_memory_reserved(self.index) - self._others_bytes
+            reading.peak_bytes = max(reading.peak_bytes, reserved_bytes, tensor_peaks[-1])
+
+        def end_step() -> None:
+            torch.cuda.synchronize(self.index)  # errors are asynchronous
+            read()
+            if len(tensor_peaks) == 1:
                 torch.cuda.reset_peak_memory_stats(self.index)
-            try:
-                step()
-                torch.cuda.synchronize(self.index)  # errors are asynchronous
-            finally:
-                # In the caller's process, tensors can also fill gaps in segments that were there before.
-                tensor_bytes = self._tensor_bytes("peak") - others_tensor_bytes
-                reserved_bytes = torch.cuda.max_memory_reserved(self.index) - self._others_bytes
-                reading.peak_bytes = max(reading.peak_bytes, reserved_bytes, tensor_bytes)
+
+        torch.cuda.reset_peak_memory_stats(self.index)
+        try:
+            yield end_step
+        finally:
+            read()
         if not reading.peak_bytes:
             raise UsageError(f"The step allocated nothing on {self.name}. Does it move its model elsewhere?")
-        reading.tensor_bytes = max(tensor_bytes, 1)
+        # The first step tries out cuDNN's plans in whatever room there is, so its tensors mislead.
+        reading.tensor_bytes = max(reading.tensor_bytes, tensor_peaks[-1], 1)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         """Make the context, which fake tensors need too. Failing to says nothing about the model."""
         if self.index >= torch.cuda.device_count() or self._read_uuid() != self._uuid:
             raise UsageError(
-                f"{self.name} is another card in a new process. CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER "
+                f"{self.name} is another GPU in a new process. CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER "
                 "was changed after CUDA had started: set it before torch is imported."
             )
         with ExitStack() as stack:
@@ -172,18 +203,17 @@ class Cuda(Device):
             except RuntimeError as error:
                 if classify(error) not in (Failure.OUT_OF_MEMORY, Failure.BUSY):
                     raise
-                card = read_gpu(self._uuid)
-                cure = ' It admits one process at a time: pass isolation="inline".' * bool(
-                    card and card.exclusive
-                )
-                raise DeviceBusy(f"{self.name} is busy: no worker can start on it.{cure}") from error
+                message = f"{self.name} is busy: no worker can start on it."
+                if (gpu := read_gpu(self._uuid)) and gpu.exclusive:
+                    message += ' It admits one process at a time: pass isolation="inline".'
+                raise DeviceBusy(message) from error
             yield
 
     def _raise_if_not_ours(self, error: Exception, cap_bytes: int) -> None:
         """Only a refusal by our own cap, or with all of our budget at hand, is a fact about the model."""
         kind = classify(error)
         if kind is Failure.HOST_MEMORY:
-            raise DeviceBusy("The host, not the card, ran out of memory.") from error
+            raise DeviceBusy("The host, not the GPU, ran out of memory.") from error
         if kind is Failure.BUSY:
             raise DeviceBusy(f"{self.name} is in use.") from error
         if kind not in (Failure.OUT_OF_MEMORY, Failure.AMBIGUOUS):
@@ -198,11 +228,6 @@ class Cuda(Device):
         if is_short:
             held = format_bytes(reserved_bytes)
             raise DeviceBusy(f"{self.name} is busy: it was full when the probe held only {held}.") from error
-
-    def _within_reach(self, room_bytes: int) -> int:
-        """A cap that the user has set on this process binds the training, and no worker would meet it."""
-        most_bytes = max(min(room_bytes, int(self._fraction() * self.capacity_bytes())), 0)
-        return most_bytes // _BUDGET_STEP * _BUDGET_STEP
 
     def _tensor_bytes(self, when: str) -> int:
         """As requested, which is what a trace shows. Only the native allocator counts that."""
@@ -219,7 +244,7 @@ class Cuda(Device):
         return self._read_uuid()
 
     def _read_uuid(self) -> str:
-        # For a MIG slice, some drivers give the whole card's.
+        # For a MIG slice, some drivers give the whole GPU's.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[self.index :][:1]
         is_slice = visible and visible[0].startswith("MIG-")
         return visible[0] if is_slice else str(self._properties().uuid)
@@ -232,3 +257,7 @@ class Cuda(Device):
 
     def _properties(self) -> Any:
         return torch.cuda.get_device_properties(self.index)
+
+
+def _rounded(room_bytes: int) -> int:
+    return max(room_bytes, 0) // _BUDGET_STEP * _BUDGET_STEP

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 
 import torch
 
+from hpo_batch.units import MIB
+
+_LONGEST_HEADLINE = 500
+# A handle, a plan or a kernel's code takes up to about this much, outside torch's allocator.
+_ROOM_FOR_A_LIBRARY = 512 * MIB
+_PINNING = "in pin memory thread"
+
 
 class Failure(enum.Enum):
     OUT_OF_MEMORY = enum.auto()  # the allocator, or a library on the device, was refused memory
     HOST_MEMORY = enum.auto()
     AMBIGUOUS = enum.auto()  # memory or a bug: it is a limit only if a smaller batch passes
-    BUSY = enum.auto()  # another process has the card to itself
+    BUSY = enum.auto()  # another process has the GPU to itself
     STICKY = enum.auto()  # the CUDA context is lost, and only a new process gets another
     FORKED = enum.auto()  # CUDA was started before the fork
     OTHER = enum.auto()
@@ -37,6 +44,8 @@ _FRAGMENTS = {
         "Allocation on device",
         "CUDA error: out of memory",
         "CUDA driver error: out of memory",
+        "Triton Error [CUDA]: out of memory",
+        "CUDA_ERROR_OUT_OF_MEMORY",
         "_ALLOC_FAILED",
         "DEVICE_ALLOCATION_FAILED",
         "Not enough memory for workspace",
@@ -47,7 +56,12 @@ _FRAGMENTS = {
         "Unable to find a valid cuDNN algorithm",
         "CUBLAS_STATUS_NOT_INITIALIZED",
         "_EXECUTION_FAILED",
+        "CUDNN_STATUS_NOT_INITIALIZED",
         "CUDNN_STATUS_INTERNAL_ERROR",
+        "CUBLAS_STATUS_INTERNAL_ERROR",
+        "CUFFT_INTERNAL_ERROR",
+        "CUSOLVER_STATUS_INTERNAL_ERROR",
+        ".is_good() to be true",  # cuDNN's attention
         "could not create a primitive",
         "could not execute a primitive",
     ),
@@ -78,10 +92,26 @@ def classify(error: BaseException) -> Failure:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return classify(error) in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
+    """Whether the host or a GPU ran out of memory. A library's vague error counts if a GPU is full."""
+    kind = classify(error)
+    if kind is Failure.AMBIGUOUS:
+        return _is_a_gpu_full()
+    return kind in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:_LONGEST_HEADLINE]
+
+
+def _is_a_gpu_full() -> bool:
+    """Of those that this process uses: asking another would make a context on it."""
+    in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    return any(torch.cuda.mem_get_info(index)[0] < _ROOM_FOR_A_LIBRARY for index in in_use)
 
 
 def _kind(error: BaseException) -> Failure:
+    if _PINNING in str(error) and "out of memory" in str(error):  # CUDA's words, for the host's memory
+        return Failure.HOST_MEMORY
     if isinstance(error, torch.OutOfMemoryError | OverBudget):
         return Failure.OUT_OF_MEMORY
     if isinstance(error, MemoryError):

@@ -1,6 +1,7 @@
-"""Share a device between the threads and processes of one host: take turns, and promise each byte once."""
+"""Share a device between the threads and processes of one host: take turns, and reserve each byte once."""
 
 import json
+import logging
 import os
 import socket
 import tempfile
@@ -18,13 +19,15 @@ import psutil
 from hpo_batch.device.base import Device
 from hpo_batch.errors import DeviceBusy
 
+logger = logging.getLogger(__name__)
+
 # By then a training that was going to take its bytes has, and the device's own count shows them.
-_PROMISE_SECONDS = 300
+_RESERVATION_SECONDS = 300
 _SHORTEST_WAIT_FOR_A_TURN_S = 600
 _this_thread = threading.local()
 
 
-class _Promise:
+class _Reservation:
     """A file that lasts until it is replaced or released, or its thread ends."""
 
     def __init__(self, path: Path, record: dict[str, object]) -> None:
@@ -38,15 +41,12 @@ class _Promise:
 
 
 class DeviceLock:
-    """One thread's place on a device. If the lock folder cannot be written, it is the only one."""
+    """One thread's turn and reservation on a device. If the lock folder cannot be written, it is alone."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._name = device, device.identity()
         self._folder = _lock_folder()
         self._has_turn = False
-        with suppress(OSError):
-            self._folder.mkdir(parents=True)
-            self._folder.chmod(0o777)  # a card is shared between users
 
     @contextmanager
     def turn(self, wait_s: float) -> Iterator[None]:
@@ -58,13 +58,13 @@ class DeviceLock:
             yield
 
     def room_bytes(self) -> int:
-        """What is free, and promised to nobody else."""
-        return self._survey()[0]
+        """What is free, and reserved by nobody else."""
+        return self._read_reservations()[0]
 
-    def promise(self, size_bytes: int, own_bytes: int = 0) -> bool:
+    def reserve(self, size_bytes: int, own_bytes: int = 0) -> bool:
         """Claim bytes for the training that follows, if there is room. It holds `own_bytes` already."""
-        with self._locked("promise", _PROMISE_SECONDS):
-            room_bytes, pool_bytes = self._survey()
+        with self._locked("promise", _RESERVATION_SECONDS):  # the file name that all releases share
+            room_bytes, pool_bytes = self._read_reservations()
             if size_bytes > room_bytes + own_bytes:
                 return False
             record = {
@@ -73,40 +73,47 @@ class DeviceLock:
                 "pid": os.getpid(),
                 "host": socket.gethostname(),
             }
-            with suppress(OSError):
-                path = self._folder / f"{self._name}.{uuid.uuid4().hex}.json"
-                setattr(_this_thread, self._name, _Promise(path, record))
+            path = self._folder / f"{self._name}.{uuid.uuid4().hex}.json"
+            try:
+                setattr(_this_thread, self._name, _Reservation(path, record))
+            except OSError as error:
+                logger.debug("Going on without a reservation: %r", error)
         return True
 
     def release(self) -> None:
         setattr(_this_thread, self._name, None)
 
-    def _survey(self) -> tuple[int, int]:
-        """The room, and the pool: what was free before anything that is still promised had been taken."""
+    def _read_reservations(self) -> tuple[int, int]:
+        """The room, and the pool: what was free before anything that is still reserved had been taken."""
         free_bytes = pool_bytes = self._device.free_bytes()
-        promised_bytes = 0
+        reserved_bytes = 0
         own = getattr(_this_thread, self._name, None)
         for path in self._folder.glob(f"{self._name}.*.json"):
-            with suppress(OSError, ValueError, LookupError, TypeError):
+            try:
                 record = json.loads(path.read_text())
                 is_dead = record["host"] == socket.gethostname() and not psutil.pid_exists(record["pid"])
-                if is_dead or time.time() - path.stat().st_mtime > _PROMISE_SECONDS:
+                if is_dead or time.time() - path.stat().st_mtime > _RESERVATION_SECONDS:
                     path.unlink()
                 elif own is None or path != own.path:
-                    promised_bytes += int(record["bytes"])
+                    reserved_bytes += int(record["bytes"])
                     pool_bytes = max(pool_bytes, int(record["pool"]))
-        return max(min(free_bytes, pool_bytes - promised_bytes), 0), pool_bytes
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                logger.debug("Skipping the reservation %s: %r", path, error)
+        return max(min(free_bytes, pool_bytes - reserved_bytes), 0), pool_bytes
 
     @contextmanager
     def _locked(self, purpose: str, wait_s: float) -> Iterator[None]:
         with ExitStack() as stack:
             try:
+                with suppress(FileExistsError):
+                    self._folder.mkdir(parents=True)
+                    self._folder.chmod(0o777)  # a GPU is shared between users
                 lock = filelock.FileLock(self._folder / f"{self._name}.{purpose}", mode=0o666)
                 stack.enter_context(lock.acquire(timeout=wait_s, poll_interval=0.02))
             except filelock.Timeout:
                 raise DeviceBusy(f"Other probes have held {self._device.name} for {wait_s:g} s.") from None
-            except (OSError, NotImplementedError):
-                pass
+            except (OSError, NotImplementedError) as error:
+                logger.debug("Going on without a lock in %s: %r", self._folder, error)
             yield
 
 
@@ -124,5 +131,5 @@ def _lock_folder() -> Path:
 
 def _remove(path: Path, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # not from a forked data loader
-        with suppress(OSError):
+        with suppress(OSError):  # another process may have found it stale
             path.unlink()

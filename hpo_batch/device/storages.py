@@ -43,14 +43,13 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 @contextmanager
-def parked_on_host(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Empty the tensors' storages to the host and refill them afterwards. Ties and views survive."""
+def parked_on_host(storages: Iterable[torch.UntypedStorage]) -> Iterator[None]:
+    """Empty storages to the host and refill them afterwards. Ties and views survive."""
     parked = []
     try:
-        for storage in storages_of(tensors).values():
-            if storage.resizable():
-                parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
-                storage.resize_(0)
+        for storage in storages:
+            parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
+            storage.resize_(0)
         yield
     finally:
         for storage, copy in parked:

@@ -76,6 +76,17 @@ class Curve:
         anchors = {size: peak + _interpolate(errors, size) for size, peak in self.anchors} | measured
         return replace(self, anchors=tuple(sorted(anchors.items())))
 
+    def holding(self, size_bytes: int) -> "Curve":
+        """This curve, with so many more bytes alive from its start to its end."""
+        if not size_bytes:
+            return self
+        return replace(
+            self,
+            polynomials=(*self.polynomials, (float(size_bytes), 0.0, 0.0)),
+            events=(len(self.polynomials), *(event if event >= 0 else event - 1 for event in self.events)),
+            anchors=tuple((size, peak + size_bytes) for size, peak in self.anchors),
+        )
+
     def live_bytes(self, batch_size: int) -> int:
         """The peak of live tensors."""
         return max(peak_live(self.requests(batch_size)) + self._bend(batch_size), self.resident.weights)

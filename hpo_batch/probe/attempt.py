@@ -1,36 +1,74 @@
 """Run real steps at one size, and measure them. This runs in the worker."""
 
+import gc
 import io
+import math
 import time
 import traceback
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import IO, Any
+
+import torch
 
 from hpo_batch.device.base import Device, Reading, Run
-from hpo_batch.device.failures import Failure, OverBudget, classify, is_out_of_memory
+from hpo_batch.device.failures import Failure, OverBudget, classify, headline, is_out_of_memory
 from hpo_batch.errors import Error
+from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.records import Breakdown
-from hpo_batch.trace.tracer import headline, no_collections
+from hpo_batch.trace.tracer import no_collections
+from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
-from hpo_batch.workload.accumulation import require_splittable, split_difference
+from hpo_batch.workload.accumulation import require_splittable, sample_count, split_batch, split_difference
 from hpo_batch.workload.batches import BatchSource, ShortBatch
+from hpo_batch.workload.containers import copy_to, tensors_of
+from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import Task, TrainingLoop, build_model
+from hpo_batch.workload.growth import steps_to_the_epochs_end
+from hpo_batch.workload.loop import TrainingLoop, build_model
 from hpo_batch.workload.rng import seed_generators
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.tasks import HostBatches, Task, start_training, validation_steps
+from hpo_batch.workload.user_loop import Step
+
+# Another axis may have the batch's length by chance, so a batch of this size is tried too.
+_SECOND_SIZE_TO_SPLIT = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to run.
+
+    Attributes:
+        multiple: The step takes only multiples of this, so a short last batch is one too.
+        eval_size: The size of a validation that takes turns with the training, or 0.
+        empties_cache: Whether the real loop empties the cache at each switch between the two.
+        watches_growth: Whether to look for tensors that pile up over a validation epoch.
+        halves: Run the batch's halves instead, to tell a fault in its values from a limit on its size.
+    """
+
+    task: Task
+    size: int
+    multiple: int = 1
+    eval_size: int = 0
+    empties_cache: bool = False
+    watches_growth: bool = False
+    halves: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    task: Task
-    size: int
-    quantiles: Quantiles
+class Conditions:
+    """How to run it, from the budget and the trace."""
+
     allowed_bytes: int
     tensor_data: str | bytes
+    own_process: bool
+    quantiles: Quantiles
     compiled: bool
     touched: frozenset[int]  # the payload's storages that the traced steps used
     follows_data: bool  # the trace could not show which parameters a batch may reach
-    own_process: bool
+    is_untraced: bool  # nor whether some steps are heavier than others
 
 
 @dataclass
@@ -39,69 +77,201 @@ class Attempt:
     resident: Breakdown = field(default_factory=Breakdown)
     seconds: float = 0.0
     failure: Failure | None = None
-    message: str = ""  # the error, or why a split is not the same training
+    is_from_the_system: bool = False  # the failure is an OSError, which no batch size explains
+    message: str = ""  # the error, why a split is not the same training, or what piles up in validation
     traceback: str = ""
+    validation: "Attempt | None" = None  # the turns with validation, which follow if training has passed
+
+    @property
+    def is_error(self) -> bool:
+        """Whether it failed, and not plainly for want of memory."""
+        return self.failure not in (None, Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
 
 
-def attempt(payload: Payload, *, device: Device, order: Order) -> Attempt:
+def attempt(payload: Payload, *, device: Device, job: Job, conditions: Conditions) -> Attempt:
     result, started = Attempt(), time.perf_counter()
+    data = conditions.tensor_data
     try:
-        with device.enforce(order.allowed_bytes, own_process=order.own_process):
-            _run(payload, device, order, result)
+        with (
+            device.enforce(conditions.allowed_bytes, own_process=conditions.own_process),
+            open(data, "rb") if isinstance(data, str) else io.BytesIO(data) as tensor_data,
+            no_collections(),
+        ):
+            _Steps(payload, device, job, conditions, tensor_data).run(result)
     except (Error, ShortBatch):
         raise
     except (Exception, OverBudget, SystemExit) as error:
-        result.failure, result.message, result.traceback = (
-            classify(error),
-            headline(error),
-            traceback.format_exc(),
-        )
-        if result.failure is Failure.FORKED:
+        failed = result.validation or result
+        failed.failure, failed.message = classify(error), headline(error)
+        failed.traceback = traceback.format_exc()
+        failed.is_from_the_system = failed.failure is Failure.OTHER and isinstance(error, OSError)
+        if failed.failure is Failure.FORKED:
             raise
     result.seconds = time.perf_counter() - started
     return result
 
 
-def _run(payload: Payload, device: Device, order: Order, result: Attempt) -> None:
-    seed_generators(0)
-    with (
-        open(order.tensor_data, "rb")
-        if isinstance(order.tensor_data, str)
-        else io.BytesIO(order.tensor_data) as tensor_data
-    ):
-        work, source, touched = payload.open_real(tensor_data, device.name, order.touched)
-    if order.task.mode == "split":
-        for size in (order.task.other_size, 5):  # another axis may have the batch's length by chance
-            require_splittable(work, source.batch(size), size)
-    training = TrainingLoop(work, build_model(work).to(device.name), device.name, order.follows_data)
-    steps = training.steps(order.task, order.size, source.batches, order.quantiles)
-    with no_collections(), closing(steps):
+@dataclass
+class _Steps:
+    payload: Payload
+    device: Device
+    job: Job
+    conditions: Conditions
+    tensor_data: IO[bytes]
+
+    def run(self, result: Attempt) -> None:
+        job = self.job
+        self._build()
+        self._make_batches()
+        if job.task.mode == "eval":
+            with self._measuring(result.reading) as end_step:
+                self._start_training(end_step)
+                self._validate_last(result, end_step)
+            return
+        with self._measuring(result.reading) as end_step:
+            self._start_training(end_step, TRAINING_FIRST[0].batches if self.device.has_cache else ())
+        result.resident = self.loop.resident
+        if job.eval_size:
+            result.validation = Attempt(reading=replace(result.reading, tensor_bytes=0))
+            self._take_turns(TRAINING_FIRST[1:], result.validation)
+            del self.loop, self.sources, self.touched
+            gc.collect()
+            self.device.release_workspaces()
+            self._build()
+            self._take_turns(VALIDATION_FIRST, result.validation)
+        if job.task.mode == "split" and result.reading.peak_bytes <= self.conditions.allowed_bytes:
+            result.message = self._compare_split()
+
+    def _build(self) -> None:
+        """A new model and optimizer, as at the start of a training."""
+        job, name = self.job, self.device.name
+        seed_generators(0)
+        work, self.sources, self.touched = self.payload.open_real(
+            self.tensor_data, name, self.conditions.touched
+        )
+        if job.task.mode == "split":
+            for size in (job.task.other_size, _SECOND_SIZE_TO_SPLIT):
+                require_splittable(work, self.sources.training.batch(size), size)
+        self.loop = TrainingLoop(work, build_model(work).to(name), name, self.conditions.follows_data)
+        self.is_started = False
+
+    def _make_batches(self) -> None:
+        job, work = self.job, self.loop.work
+        self.training = self._batches(self.sources.training, job.task.loader_size(job.size))
+        eval_size = job.size if job.task.mode == "eval" else job.eval_size
+        self.validation = self._batches(self.sources.validation, eval_size)
+        if work.eval_data is None:  # the training data's length is not validation's
+            self.validation = replace(self.validation, sample_count=None)
+        if job.halves:
+            self.training = self._halves(self.training)
+        self.device.release_cache()  # a data function may have made its batches on the GPU
+
+    def _batches(self, source: BatchSource, size: int) -> HostBatches:
+        by_size = {size: source.batches(size)} if size else {}
+        if size and self.device.has_cache:
+            by_size.setdefault(short := short_size(size, self.job.multiple), [source.batch(short)])
+        on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
+        return HostBatches(size, on_host, source.length)
+
+    def _halves(self, batches: HostBatches) -> HostBatches:
+        most = math.ceil(batches.batch_size / 2)
+        for batch in batches.full:
+            require_splittable(self.loop.work, batch, batches.batch_size)
+        halves = [half for batch in batches.full for half in split_batch(self.loop.work, batch, most)]
+        usable = [half for half in halves if self.loop.work.split or sample_count(half) > 1]
+        return HostBatches(most, {most: usable}, batches.sample_count)
+
+    def _measuring(self, reading: Reading) -> AbstractContextManager[Callable[[], None]]:
         run = Run(
-            steps=steps,
-            before=[*training.tensors(), *touched],
-            on_host=training.on_host,
-            allowed_bytes=order.allowed_bytes,
-            compiled=order.compiled,
+            before=[*self.loop.tensors(), *self.touched],
+            on_host=[*self.training.tensors(), *self.validation.tensors()],
+            allowed_bytes=self.conditions.allowed_bytes,
+            compiled=self.conditions.compiled,
         )
-        device.measure(run, result.reading)
-    result.resident = training.resident
-    if order.task.mode == "split" and result.reading.peak_bytes <= order.allowed_bytes:
-        result.message = _compare_split(work, source, training, order)
+        return self.device.measure(run, reading)
 
+    def _start_training(self, end_step: Callable[[], None], kinds: Sequence[bool] = ()) -> None:
+        watch = VariationWatch(self.loop)
 
-def _compare_split(work: Workload, source: BatchSource, training: TrainingLoop, order: Order) -> str:
-    training.forget_optimizers()  # their state makes room for the whole batch
-    chunk = 2 if order.size >= 2 and order.task.other_size >= 4 else 1
-    batch = source.varied_batch(2 * chunk)
-    training.model.train()
-    for norm in training.frozen_norms:
-        norm.eval()
-    try:
-        return split_difference(work, training.model, batch, chunk, training.device)
-    except Exception as error:
-        if isinstance(error, Error):
+        def end_watched_step() -> None:
+            end_step()
+            watch.end_step()
+
+        def later_steps() -> Iterator[Step]:
+            if is_watched:
+                # What the trace would have shown: which of the steps that differ is the heaviest.
+                draws_in_torch = not torch.equal(torch_state, torch.get_rng_state())
+                batches = self.training.full
+                quantiles = survey_quantiles(
+                    len(batches), watch.keeps_count(), watch.draws_on_host(), draws_in_torch
+                )
+                yield from self.loop.first_steps(batches, quantiles) if quantiles else ()
+            yield from self._steps_of(kinds, self.training)
+
+        is_watched = self.conditions.is_untraced and self.job.task.mode != "eval"
+        torch_state = torch.get_rng_state()
+        watch.start()
+        job, ending = self.job, end_watched_step if is_watched else end_step
+        start_training(
+            self.loop, job.task, job.size, self.training, self.conditions.quantiles, ending, later_steps()
+        )
+        self.is_started = True
+
+    def _take_turns(self, phases: Sequence[Phase], result: Attempt) -> None:
+        """The result gets the peak of all phases, and the tensors of validation's."""
+        micro_batch_size = self.job.size if self.job.task.mode == "split" else 0
+        for index, phase in enumerate(phases):
+            if self.job.empties_cache:
+                self.device.release_cache()
+            tensor_bytes = result.reading.tensor_bytes
+            with self._measuring(result.reading) as end_step:
+                if phase.is_training and not self.is_started:
+                    self._start_training(end_step, phase.batches)
+                elif phase.is_training:
+                    steps = self._steps_of(phase.batches, self.training)
+                    self.loop.train(self.training.loader(steps, end_step), micro_batch_size)
+                elif phases is VALIDATION_FIRST and index == len(phases) - 1:
+                    self._validate_last(result, end_step)
+                else:
+                    steps = self._steps_of(phase.batches, self.validation, is_optional=not self.is_started)
+                    self.loop.validate(self.validation.loader(steps, end_step))
+            if phase.is_training:
+                result.reading.tensor_bytes = tensor_bytes
+
+    def _validate_last(self, result: Attempt, end_step: Callable[[], None]) -> None:
+        """Only the last validation may go to its epoch's end: we cannot clear what it leaves."""
+        steps = validation_steps(self.validation)
+        if self.job.watches_growth:
+            steps = steps_to_the_epochs_end(
+                steps, self.validation, self.device, partial(setattr, result, "message")
+            )
+        self.loop.validate(self.validation.loader(steps, end_step))
+
+    def _steps_of(self, kinds: Sequence[bool], batches: HostBatches, is_optional: bool = False) -> list[Step]:
+        short = batches.by_size[min(batches.by_size)][0]
+        return [
+            Step(short, is_optional=True) if kind is SHORT else Step(batches.full[0], is_optional=is_optional)
+            for kind in kinds
+        ]
+
+    def _compare_split(self) -> str:
+        loop = self.loop
+        loop.forget_optimizers()  # their state makes room for the whole batch
+        chunk = 2 if self.job.size >= 2 and self.job.task.other_size >= 4 else 1
+        chunk = max(chunk, loop.work.multiple_of)
+        batch = self.sources.training.varied_batch(2 * chunk)
+        loop.model.train()
+        for norm in loop.frozen_norms:
+            norm.eval()
+        try:
+            return split_difference(loop.work, loop.model, batch, chunk, loop.device)
+        except Error:
             raise
-        cause = (
-            "there is no room" if is_out_of_memory(error) else f"a batch of {2 * chunk} met {headline(error)}"
-        )
-        return f"its gradients could not be compared with the whole batch's, since {cause}"
+        except Exception as error:
+            cause = f"a batch of {2 * chunk} met {headline(error)}"
+            cause = "there is no room" if is_out_of_memory(error) else cause
+            return f"its gradients could not be compared with the whole batch's, since {cause}"
+
+
+def _on_host(batch: Any) -> Any:
+    return batch if all(tensor.is_cpu for tensor in tensors_of(batch)) else copy_to(batch, "cpu")

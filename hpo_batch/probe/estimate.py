@@ -16,20 +16,20 @@ from hpo_batch.memory.allocator import Allocator, peak_live, replay
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.gpus import AMPERE, Gpu, find_gpu, usable_bytes
 from hpo_batch.memory.piecewise import fit_piecewise
-from hpo_batch.probe.executor import BASE_SIZE, Executor, require_workload
+from hpo_batch.probe.attempt import Job
+from hpo_batch.probe.executor import Executor, open_executor, require_workload
 from hpo_batch.records import Bound, Breakdown
 from hpo_batch.trace.tracer import Trace
 from hpo_batch.units import GIB, format_bytes, parse_budget, positive_int
 from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.loop import Task
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.tasks import Task
+from hpo_batch.workload.workload import Workload, has_validation
 
 _NOT_MEASURED = (
     "Nothing ran on a GPU, and the workspaces that cuDNN picks there are guessed. "
     "Only hb.Prober or hb.check, on the GPU itself, shows that a size is safe."
 )
 _GPU_FOR_A_BUDGET = "A100"  # whose kernels stand in when no GPU is named
-_SMALLEST_THIRD_SIZE = 4  # two sizes fit a line, and a third shows what is quadratic
 # Scratch memory is no polynomial, so these parts of the answer are traced too.
 _FRACTIONS_TRACED = (4, 16, 64)
 _MOST_CHECKS = 5
@@ -136,14 +136,14 @@ def estimate(
     budget_bytes = _budget_bytes(model, budget)
     chosen = None if up_to is None else positive_int(up_to, "up_to")
     target = EmulatedGpu(model or find_gpu(_GPU_FOR_A_BUDGET))
-    with Executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S) as executor:
+    with open_executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S) as executor:
         predictor = _Predictor(executor, target, budget_bytes, chosen or executor.default_up_to)
         found = predictor.predict(Task())
         max_batch = found.max_batch
-        bound: Bound = "ceiling" if max_batch == predictor.up_to else "memory"
+        bound: Bound = "ceiling" if max_batch == predictor.round_down(predictor.up_to) else "memory"
         eval_batch = None
-        if work.evaluate:
-            eval_batch = max_batch and predictor.predict(Task("eval", min(BASE_SIZE, max_batch))).max_batch
+        if has_validation(work):
+            eval_batch = max_batch and predictor.predict(Task("eval", executor.base_size)).max_batch
     shown = max(max_batch, 1)
     return Estimate(
         max_batch=max_batch,
@@ -170,10 +170,14 @@ class _Predictor:
         self.up_to = up_to
         self.caveats: list[str] = []
         self._executor, self._caching, self._budget_bytes = executor, target.caching, budget_bytes
+        self._base_size, self._multiple = executor.base_size, executor.work.multiple_of
+
+    def round_down(self, size: int) -> int:
+        return size - size % self._multiple
 
     def predict(self, task: Task) -> _Prediction:
-        base = self._executor.trace(task, BASE_SIZE)
-        traces = {BASE_SIZE: base}
+        base = self._executor.base(task)
+        traces = {self._base_size: base}
         if base.guessed:
             self.caveats.append(
                 "The step reads values (.item(), a mask, a branch) or draws Python's or NumPy's random "
@@ -191,13 +195,14 @@ class _Predictor:
 
     def _traced(self, task: Task, traces: dict[int, Trace]) -> _Prediction:
         """Trace at the answer, until the curve has foreseen that trace."""
-        traces[BASE_SIZE + 1] = self._executor.trace(task, BASE_SIZE + 1)
+        second = self._base_size + self._multiple
+        traces[second] = self._executor.trace(task, second)
         found = self._fitted(traces)
         for turn in range(_MOST_CHECKS):
-            size = max(found.max_batch, _SMALLEST_THIRD_SIZE)
+            size = max(found.max_batch, second + self._multiple)  # a third size shows what is quadratic
             foreseen_bytes = found.roomy.live_bytes(size)
-            smaller = [size // parts for parts in _FRACTIONS_TRACED if size // parts > BASE_SIZE and not turn]
-            for count in (size, *smaller):
+            smaller = [] if turn else [self.round_down(size // parts) for parts in _FRACTIONS_TRACED]
+            for count in (size, *(count for count in smaller if count > self._base_size)):
                 traces[count] = self._executor.trace(task, count)
             found = self._fitted(traces)
             if error := traces[size].error:
@@ -212,23 +217,29 @@ class _Predictor:
         return found
 
     def _fitted(self, traces: dict[int, Trace]) -> _Prediction:
-        base, whole = traces[BASE_SIZE], {size: trace for size, trace in traces.items() if not trace.error}
+        base, whole = (
+            traces[self._base_size],
+            {size: trace for size, trace in traces.items() if not trace.error},
+        )
         fit = partial(fit_piecewise, caching=self._caching, resident=base.resident)
         roomy = fit({size: trace.events for size, trace in whole.items()})
         curve = fit({size: _needed(trace) for size, trace in whole.items()}) if base.optional else roomy
-        return _Prediction(curve.largest(self._budget_bytes, self.up_to), curve, roomy, base.optional)
+        return _Prediction(self._largest(curve), curve, roomy, base.optional)
+
+    def _largest(self, curve: Curve) -> int:
+        return self.round_down(curve.largest(self._budget_bytes, self.up_to))
 
     def _measured(self, task: Task, trace_error: str) -> _Prediction:
         """Real steps on the CPU tell a bug from a step that fake tensors cannot follow."""
         host = StandInCpu()
         allowed_bytes = host.default_budget(host.free_bytes())
         peaks: dict[int, int] = {}
-        size = BASE_SIZE
+        size = self._base_size
         # At small sizes the update makes the peak. The slope shows only once the activations do.
         while len(peaks) < 2 or (
-            sorted(peaks.values())[-2] < _RISE_OF_REAL_PEAKS * peaks[BASE_SIZE] and size <= self.up_to
+            sorted(peaks.values())[-2] < _RISE_OF_REAL_PEAKS * peaks[self._base_size] and size <= self.up_to
         ):
-            found = self._executor.attempt(host, task, size, allowed_bytes, park=False)
+            found = self._executor.attempt(host, Job(task, size), allowed_bytes)
             if found.failure and len(peaks) >= 2:
                 break
             if found.failure in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY):
@@ -239,15 +250,15 @@ class _Predictor:
             if found.failure:
                 raise WorkloadError(f"The workload raised at batch {size}:\n{found.traceback}")
             peaks[size], resident = found.reading.peak_bytes, found.resident
-            size = max(min(size * _GROWTH_OF_REAL_SIZES, self.up_to), size + 1)
+            size = max(self.round_down(min(size * _GROWTH_OF_REAL_SIZES, self.up_to)), size + self._multiple)
         self.caveats.append(
             f"Fake tensors cannot follow the step ({trace_error}). This is a line through real steps on the "
             f"CPU, up to batch {max(peaks)}. It leaves out CUDA's kernels and allocator, and is rough."
         )
         anchors = tuple(peaks.items())
-        flat = ((float(peaks[BASE_SIZE]), 0.0, 0.0),)
+        flat = ((float(peaks[self._base_size]), 0.0, 0.0),)
         curve = Curve(caching=False, resident=resident, polynomials=flat, events=(0,), anchors=anchors)
-        return _Prediction(curve.largest(self._budget_bytes, self.up_to), curve, curve)
+        return _Prediction(self._largest(curve), curve, curve)
 
 
 def _needed(trace: Trace) -> list[int]:

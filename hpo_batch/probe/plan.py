@@ -15,25 +15,28 @@ from hpo_batch.workload.workload import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A batch size that is safe, whole or in chunks.
+    """A batch size that is safe, whole or in micro-batches.
 
     Attributes:
         batch_size: The samples in one update. Give this to the data loader.
         micro_batch_size: The most samples in one forward pass.
         accumulation_steps: The forward passes in one update.
+        eval_batch_size: The batch size for the validation loader; ``None`` without validation. Without
+            ``eval_data`` it is at most ``batch_size``.
         limit: What the probe found for whole batches.
     """
 
     batch_size: int
     micro_batch_size: int
     accumulation_steps: int
+    eval_batch_size: int | None = None
     limit: Limit
     _work: Workload = field(repr=False, compare=False)
 
     def backward(self, model: nn.Module, batch: Any, *, scaler: Any = None) -> torch.Tensor:
-        """Run forward and backward, a chunk at a time, and return the whole batch's loss, detached.
+        """Run forward and backward, a micro-batch at a time, and return the whole batch's loss, detached.
 
-        Each chunk is moved to the model's device and run under the workload's autocast. Gradients add to
+        Each is moved to the model's device and run under the workload's autocast. Gradients add to
         those that are there, as with ``loss.backward()``.
 
         Args:
@@ -41,7 +44,9 @@ class Plan:
         """
         work = self._work
         if work.loss is None:
-            raise UsageError("plan.backward needs a workload with loss=. Call your own step= yourself.")
+            raise UsageError(
+                "plan.backward needs a workload with loss=. Call your own step= or train= yourself."
+            )
         chunks = split_batch(work, batch, self.micro_batch_size) if self.accumulation_steps > 1 else [batch]
         if (
             len(chunks) > 1

@@ -1,239 +1,340 @@
-"""Decide how a batch that is asked for can train: whole, smaller, in chunks, or not at all."""
+"""Decide how a batch that is asked for can train: whole, smaller, in micro-batches, or not at all."""
 
-import gc
 import math
-import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from hpo_batch.device.locks import DeviceLock
-from hpo_batch.errors import UsageError, warn
-from hpo_batch.probe.advice import chunks_in_words, cure, shortfall
-from hpo_batch.probe.executor import TraceMemo
+from hpo_batch.errors import InvalidWorkload, UsageError, warn
+from hpo_batch.probe import messages
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.probe import Inquiry
-from hpo_batch.probe.prober import Prober, settings_of
+from hpo_batch.probe.probe import Probe
 from hpo_batch.probe.search import SearchResult
-from hpo_batch.probe.session import find_eval_batch, find_within_data, inquire
+from hpo_batch.probe.task_search import TaskSearch
+from hpo_batch.probe.validation import Validation
 from hpo_batch.records import Environment, Limit, Origin
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.workload.accumulation import chunk_size
 from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.loop import Task
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.tasks import Task
+from hpo_batch.workload.workload import Workload, has_validation
 
-_NOBODY = Origin()
+# If no validation size fits beside training, training gives way by these shares, one after another.
+_SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
+# Expandable segments are worth a word if they would give this much more. They map memory in pages.
+_GAIN_WORTH_TELLING = 1.05
+_PAGE_SLACK_BYTES = 44 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What is asked of a prober.
+
+    Attributes:
+        sizes: The acceptable batch sizes, ascending. The last is the one wanted. None asks for the limit.
+        up_to: The ceiling of that limit. The default follows from the data.
+        split: Whether the wanted size may be trained in micro-batches.
+        may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
+        trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
+    """
+
+    sizes: Sequence[int] | None = None
+    up_to: int | None = None
+    split: bool = False
+    may_lower_validation: bool = True
+    trainer_eval_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
+    """A prober's answer.
+
+    Attributes:
+        plan: None when the batch is too big, or when only the limit was asked for.
+        micro_batch_size: The samples in one forward pass; 0 exactly when too big.
+        need_bytes: At the smallest size that would be accepted; over the budget exactly when too big.
+        peak_bytes: What the training will take.
+        is_fact: False if the bound came from a worker that crashed, hung or was killed.
+        late_oom: What to store if the plan runs out of memory after all.
+    """
+
     outcome: Literal["fits", "shrunk", "split", "too_big"]
-    plan: Plan | None  # None exactly when too big
+    plan: Plan | None = None
+    micro_batch_size: int = 0
     limit: Limit
-    need_bytes: int  # at the smallest size that would be accepted; over the budget exactly when too big
+    need_bytes: int
     wanted_bytes: int
-    message: str
-    is_fact: bool  # False if the bound came from a worker that crashed, hung or was killed
-    seconds: float
+    peak_bytes: int = 0
+    message: str = ""
+    is_fact: bool
     environment: Environment
-    late_oom: ProbeReport | None = field(
-        default=None, repr=False
-    )  # what to store if the plan runs out of memory
+    late_oom: ProbeReport | None = field(default=None, repr=False)
 
     @property
     def constraint(self) -> float:
         return math.log(max(self.need_bytes, 1) / self.limit.budget_bytes)
 
 
-def decide(
-    prober: Prober | None,
-    work: Workload,
-    sizes: Sequence[int],
-    *,
-    split: bool = False,
-    eval_size: int = 0,
-    origin: Origin = _NOBODY,
-    memo: TraceMemo | None = None,
-) -> Decision:
-    """Args:
-    sizes: The acceptable batch sizes, ascending. The last is the one wanted.
-    split: Whether the wanted size may be trained in chunks.
-    eval_size: A validation batch to probe too, if it is larger than the wanted size.
-    """
-    settings, started = replace(settings_of(prober), memo=memo), time.perf_counter()
-    if split and getattr(work, "step", None):
-        raise UsageError('too_big="split" needs a workload with loss=, since a custom step= cannot be split.')
-    ask = partial(_decide, work=work, sizes=sizes, split=split, eval_size=eval_size)
-    decision = inquire(settings, work, origin, ask)
-    return replace(decision, seconds=time.perf_counter() - started)
+class _Choice(NamedTuple):
+    """The forward size to train at, the search that found it, and the validation size beside it."""
+
+    search: TaskSearch
+    result: SearchResult
+    eval_size: int | None = None
 
 
-def forecast(prober: Prober | None, work: Workload, up_to: int) -> int:
-    """The largest size up to `up_to` that is predicted to fit. No real step is run."""
-
-    def ask(inquiry: Inquiry) -> int:
-        # What a busy card refuses must not steer the sampler.
-        return up_to if inquiry.allowance.is_squeezed else inquiry.forecast(up_to)
-
+def decide(probe: Probe, work: Workload, request: Request) -> Decision:
+    """Find the limit for whole batches, choose the size to train at, and say why."""
     try:
-        return inquire(settings_of(prober), work, _NOBODY, ask)
-    except ShortBatch:
-        return up_to  # the check that follows says what is wrong
+        return _Planner(probe, work, request).decide()
+    except ShortBatch as short:
+        raise InvalidWorkload(
+            f"data returns only {short.available} samples when it is asked for more, so a larger batch "
+            "cannot be run. Let it repeat its samples, or pass a Dataset."
+        ) from None
 
 
-def record_late_oom(prober: Prober | None, decision: Decision, origin: Origin) -> bool:
-    """Keep the store from giving this answer again, unless others on the device may be the cause."""
-    settings = settings_of(prober)
-    device = settings.device()
-    release(prober)
-    room_bytes = device.free_bytes()
-    is_crowded_out = device.is_crowded(room_bytes) and room_bytes < decision.limit.budget_bytes
-    if decision.late_oom is None or is_crowded_out:
-        return False
-    settings.ledger.save(replace(decision.late_oom, origin=origin))
-    return True
-
-
-def release(prober: Prober | None) -> None:
-    """This thread's trial is over."""
-    device = settings_of(prober).device()
-    DeviceLock(device).release()
-    device.release_cache()
-
-
-def held_bytes(prober: Prober | None, expected_bytes: int | None = None) -> int:
-    """Garbage is collected first, which is slow, unless no more than the expected bytes are held even so."""
-    device = settings_of(prober).device()
-    if expected_bytes is not None and (size_bytes := device.held_bytes()) <= expected_bytes:
-        return size_bytes
-    gc.collect()
-    return device.held_bytes()
-
-
-def _decide(inquiry: Inquiry, work: Workload, sizes: Sequence[int], split: bool, eval_size: int) -> Decision:
-    wanted = sizes[-1]
-    whole = find_within_data(inquiry, Task(), wanted, is_required=True)
-    if whole.max_batch == wanted:
-        chosen: SearchResult | None = whole
-    elif split:
-        chosen = _largest_chunk(inquiry, wanted, whole)
-    else:
-        chosen = _largest_acceptable(inquiry, sizes, whole)
-        if chosen and chosen.max_batch > whole.max_batch:
-            whole = replace(chosen, bound="memory")
-    draft = Decision(
-        outcome="fits",
-        plan=None,
-        limit=inquiry.limit(whole, find_eval_batch(inquiry, work, whole, max(wanted, eval_size))),
-        need_bytes=0,
-        wanted_bytes=whole.peak_bytes if whole.max_batch == wanted else _over(inquiry, whole, wanted),
-        message="",
-        is_fact=not inquiry.has_lost_a_worker(),
-        seconds=0.0,
-        environment=inquiry.environment,
-    )
-    if chosen is None:
-        refusal = _refusal(draft, inquiry, work, whole, 1 if split else sizes[0], wanted if split else None)
-        inquiry.refuse(refusal.limit, refusal.need_bytes)
-        return refusal
-    inquiry.accept(draft.limit, chosen.peak_bytes)
-    return _acceptance(draft, inquiry, work, whole, chosen, sizes, split)
-
-
-def _largest_acceptable(inquiry: Inquiry, sizes: Sequence[int], whole: SearchResult) -> SearchResult | None:
-    count = bisect_right(sizes, whole.max_batch)
-    if count and sizes[count - 1] == whole.max_batch:
-        return whole
-    # A search stops a little short of the limit, so the next acceptable size may fit too.
-    count += count < len(sizes) - 1 and whole.curve.fits(sizes[count], inquiry.allowed_bytes)
-    for index in reversed(range(count)):
-        if (finding := inquiry.find(Task(), sizes[index])).max_batch == sizes[index]:
-            return finding
-    return None
-
-
-def _largest_chunk(inquiry: Inquiry, wanted: int, whole: SearchResult) -> SearchResult | None:
-    """A split holds the gradients and the whole batch throughout, so it is confirmed as a split."""
-    task, most = Task("split", wanted), whole.max_batch
-    fewest = 2 if inquiry.base.has_batch_norm else 1
-    while most and (size := chunk_size(wanted, most, fewest)):
-        finding = inquiry.find(task, size)
-        if finding.max_batch == size:
-            return finding
-        most = finding.max_batch
-    return None
-
-
-def _over(inquiry: Inquiry, whole: SearchResult, size: int) -> int:
-    return max(whole.curve.bytes_at(size), inquiry.allowed_bytes + 1)
-
-
-def _refusal(
-    draft: Decision,
-    inquiry: Inquiry,
-    work: Workload,
-    whole: SearchResult,
-    smallest: int,
-    split_size: int | None,
-) -> Decision:
-    need_bytes = _over(inquiry, whole, smallest)
-    if split_size and whole.max_batch:
-        message = (
-            f"{shortfall(whole, split_size, draft.wanted_bytes, inquiry.allowed_bytes)} It cannot be split: "
-            "the whole batch and the gradients leave no room for a chunk"
-            f"{' of the two that BatchNorm needs' * inquiry.base.has_batch_norm}. Use a smaller batch."
+def check_request(work: Workload, request: Request) -> None:
+    if request.split and work.loss is None:
+        given = "a custom step=" if work.step else "your own train= loop"
+        raise UsageError(f'too_big="split" needs a workload with loss=, since {given} cannot be split.')
+    sizes = request.sizes or range(request.up_to or work.multiple_of, 0, -1)
+    if all(size % work.multiple_of for size in sizes):
+        raise UsageError(
+            f"The workload has multiple_of={work.multiple_of}, and batch size {max(sizes)} is not a multiple "
+            'of that. Ask for one that is, or let too_big="shrink" lower it to one.'
         )
-    else:
-        advice = cure(whole, smallest, can_split=work.loss is not None, need_bytes=need_bytes)
-        message = f"{shortfall(whole, smallest, need_bytes, inquiry.allowed_bytes)} {advice}"
-    return replace(draft, outcome="too_big", need_bytes=need_bytes, message=message)
 
 
-def _acceptance(
-    draft: Decision,
-    inquiry: Inquiry,
-    work: Workload,
-    whole: SearchResult,
-    chosen: SearchResult,
-    sizes: Sequence[int],
-    split: bool,
-) -> Decision:
-    assert chosen.witness is not None
-    wanted, size = sizes[-1], chosen.max_batch
-    batch_size = wanted if split else size
-    plan = Plan(
-        batch_size=batch_size,
-        micro_batch_size=size,
-        accumulation_steps=math.ceil(batch_size / size),
-        limit=draft.limit,
-        _work=work,
-    )
-    smallest = 1 if split else sizes[0]
-    need_bytes = (
-        chosen.peak_bytes if smallest == size else min(chosen.curve.bytes_at(smallest), chosen.peak_bytes)
-    )
-    late = replace(
-        chosen.witness,
-        batch_size=size,
-        outcome="late_oom",
-        allowed_bytes=inquiry.allowed_bytes,
-        peak_bytes=chosen.peak_bytes,
-        tensor_bytes=0,
-        seconds=0.0,
-        message="",
-    )
-    report = replace(inquiry.report(_NOBODY, None, 0.0), learned=Measurements(observations=(late,)))
-    decision = replace(draft, plan=plan, need_bytes=need_bytes, late_oom=report)
-    if size == wanted:
-        return decision
-    message = shortfall(whole, wanted, draft.wanted_bytes, inquiry.allowed_bytes)
-    if not split:
-        return replace(decision, outcome="shrunk", message=f"{message} It trains at {size}.")
-    if chosen.witness.message:
-        warn(f"Splitting a batch of {wanted} is not the same training: {chosen.witness.message}.")
-    return replace(
-        decision, outcome="split", message=f"{message} It trains as {chunks_in_words(wanted, size)}."
-    )
+class _Planner:
+    def __init__(self, probe: Probe, work: Workload, request: Request) -> None:
+        self._probe, self._work, self._request = probe, work, request
+        self._allowed_bytes = probe.budget.allowed_bytes
+        multiple = work.multiple_of
+        up_to = request.up_to or max(probe.executor.default_up_to, multiple)
+        self._sizes = request.sizes or range(multiple, up_to + 1, multiple)
+        self._wanted = self._sizes[-1]
+        self._validation = self._describe_validation() if has_validation(work) else None
+        self._companion = self._validation if probe.device.has_cache else None
+        self._whole = TaskSearch(probe, Task(), self._companion)
+        self._split = TaskSearch(probe, Task("split", self._wanted), self._companion)
+
+    def decide(self) -> Decision:
+        whole, chosen = self._choose(self._wanted)
+        if chosen and chosen.eval_size == 0 and self._validation and self._validation.fits_alone():
+            whole, chosen = self._make_room_for_validation(whole, chosen)
+        fits_whole = whole.result.max_batch == self._wanted
+        decision = Decision(
+            outcome="too_big",
+            limit=self._limit(whole),
+            need_bytes=self._bytes_over(whole.result, 1 if self._request.split else self._sizes[0]),
+            wanted_bytes=whole.result.peak_bytes
+            if fits_whole
+            else self._bytes_over(whole.result, self._wanted),
+            is_fact=not self._probe.has_lost_a_worker,
+            environment=self._probe.environment,
+        )
+        if chosen is None:
+            return replace(decision, message=self._explain_refusal(decision, whole.result))
+        if refusal := self._refuse_for_validation(decision, chosen):
+            return refusal
+        self._warn_of_validation(chosen)
+        return self._accept(decision, whole.result, chosen)
+
+    def _choose(self, most: int) -> tuple[_Choice, _Choice | None]:
+        """The limit for whole batches, and how to train, with at most so many samples in a forward pass."""
+        is_required = self._request.sizes is not None
+        limit = self._whole.find(most) if is_required else self._whole.find_within_data(most)
+        if most < self._wanted and limit.bound == "ceiling":
+            limit = replace(limit, bound="memory")
+        whole = _Choice(self._whole, limit)
+        if limit.max_batch == self._wanted or not is_required:
+            chosen = whole if limit.max_batch else None
+        elif self._request.split:
+            chosen = self._largest_micro_batch(limit)
+        else:
+            chosen = self._largest_acceptable(limit, most)
+            if chosen and chosen.result.max_batch > limit.max_batch:
+                whole = chosen._replace(result=replace(chosen.result, bound="memory"))
+        return self._with_validation(whole), chosen and self._with_validation(chosen)
+
+    def _largest_acceptable(self, limit: SearchResult, most: int) -> _Choice | None:
+        sizes, multiple = self._sizes, self._whole.log.multiple
+        count = bisect_right(sizes, limit.max_batch)
+        if count and sizes[count - 1] == limit.max_batch:
+            return _Choice(self._whole, limit)
+        # A search stops a little short of the limit, and an error at a size not offered proves nothing.
+        failure = limit.first_failure
+        is_stray_error = limit.bound == "kernel" and failure and failure.batch_size not in sizes
+        above = [size for size in sizes[count : None if is_stray_error else count + 1] if size <= most]
+        promising = [size for size in above if limit.curve.fits(size, self._allowed_bytes)][-1:]
+        for size in (*promising, *reversed(sizes[:count])):
+            if size % multiple == 0 and (result := self._whole.find(size, only=True)).max_batch:
+                return _Choice(self._whole, result)
+        return None
+
+    def _largest_micro_batch(self, limit: SearchResult) -> _Choice | None:
+        """A split holds the gradients and the whole batch throughout, so it is confirmed as a split."""
+        most, multiple = limit.max_batch, self._work.multiple_of
+        fewest = 2 if self._probe.base.has_batch_norm and multiple == 1 else 1
+        while most >= multiple and (count := chunk_size(self._wanted // multiple, most // multiple, fewest)):
+            result = self._split.find(count * multiple)
+            if result.max_batch == count * multiple:
+                return _Choice(self._split, result)
+            most = result.max_batch
+        return None
+
+    def _with_validation(self, choice: _Choice) -> _Choice:
+        if self._validation is None:
+            return choice
+        size = choice.result.max_batch
+        return choice._replace(eval_size=size and self._validation.find(choice.search, size))
+
+    def _make_room_for_validation(self, whole: _Choice, chosen: _Choice) -> tuple[_Choice, _Choice | None]:
+        for share in _SHARES_FOR_VALIDATION:
+            if most := int(chosen.result.max_batch * share):
+                lower_whole, lower = self._choose(most)
+                if lower_whole.eval_size and (lower is None or lower.eval_size):
+                    return lower_whole, lower
+        return whole, chosen
+
+    def _describe_validation(self) -> Validation:
+        request = self._request
+        given = request.trainer_eval_size or getattr(self._work.eval_data, "batch_size", None)
+        return Validation(
+            self._probe,
+            given if isinstance(given, int) else self._wanted,
+            is_given=isinstance(given, int),
+            may_lower=request.may_lower_validation,
+            empties_cache=request.trainer_eval_size > 0,
+        )
+
+    def _limit(self, whole: _Choice) -> Limit:
+        result, failure = whole.result, whole.result.first_failure
+        curve = replace(result.curve, resident=self._whole.log.resident or result.curve.resident)
+        expandable_batch = 0
+        if curve.caching and result.bound == "memory":
+            in_pages = replace(curve, caching=False)
+            expandable_batch = in_pages.largest(self._allowed_bytes - _PAGE_SLACK_BYTES, self._wanted)
+        return Limit(
+            max_batch=result.max_batch,
+            bound=result.bound,
+            eval_batch=whole.eval_size,
+            peak_bytes=result.peak_bytes,
+            budget_bytes=self._allowed_bytes,
+            breakdown=curve.breakdown(max(result.max_batch, 1), result.peak_bytes),
+            signature=self._probe.base.digest,
+            attempts=tuple(self._probe.attempts),
+            message=failure.message if failure and result.bound == "kernel" else "",
+            _expandable_batch=expandable_batch
+            if expandable_batch > result.max_batch * _GAIN_WORTH_TELLING
+            else 0,
+        )
+
+    def _bytes_over(self, result: SearchResult, size: int) -> int:
+        return max(result.curve.bytes_at(size), self._allowed_bytes + 1)
+
+    def _explain_refusal(self, decision: Decision, limit: SearchResult) -> str:
+        if self._request.split and limit.max_batch:
+            shortfall = messages.shortfall(limit, self._wanted, decision.wanted_bytes, self._allowed_bytes)
+            fix = messages.cannot_be_split(self._probe.base.has_batch_norm)
+        else:
+            smallest = 1 if self._request.split else self._sizes[0]
+            shortfall = messages.shortfall(limit, smallest, decision.need_bytes, self._allowed_bytes)
+            fix = messages.fix(
+                limit, smallest, can_split=self._work.loss is not None, need_bytes=decision.need_bytes
+            )
+        return messages.sentences(shortfall, fix, decision.limit._expandable_segments_gain())
+
+    def _refuse_for_validation(self, decision: Decision, chosen: _Choice) -> Decision | None:
+        """Only validation with data of its own refuses a trial. A trainer's adapter decides for itself."""
+        validation, request = self._validation, self._request
+        if (
+            validation is None
+            or self._work.eval_data is None
+            or not request.sizes
+            or request.trainer_eval_size
+        ):
+            return None
+        needed = validation.up_to if validation.is_given and not request.may_lower_validation else 1
+        if (chosen.eval_size or 0) >= needed:
+            return None
+        need_bytes = max(validation.curve().bytes_at(needed), self._allowed_bytes + 1)
+        message = messages.validation_shortfall(
+            needed, need_bytes, self._allowed_bytes, chosen.eval_size or 0, validation.growth_in_words()
+        )
+        return replace(decision, need_bytes=need_bytes, wanted_bytes=need_bytes, message=message)
+
+    def _warn_of_validation(self, chosen: _Choice) -> None:
+        if (validation := self._validation) is None:
+            return
+        size, growth = chosen.result.max_batch, validation.growth_in_words()
+        if not chosen.eval_size:
+            if growth or not self._request.trainer_eval_size:
+                warn(messages.no_validation_fits(self._allowed_bytes, growth))
+        elif growth and validation.sample_count is None:
+            warn(messages.growth_is_not_counted(growth))
+        if chosen.eval_size and validation.may_fragment(chosen.search, size, chosen.eval_size):
+            warn(messages.may_fragment(size, chosen.eval_size, self._allowed_bytes))
+
+    def _accept(self, decision: Decision, limit: SearchResult, chosen: _Choice) -> Decision:
+        result, wanted = chosen.result, self._wanted
+        assert result.best_pass is not None
+        size, smallest = result.max_batch, 1 if self._request.split else self._sizes[0]
+        late_oom = replace(
+            result.best_pass,
+            batch_size=size,
+            outcome="late_oom",
+            allowed_bytes=self._allowed_bytes,
+            peak_bytes=result.peak_bytes,
+            tensor_bytes=0,
+            seconds=0.0,
+            message="",
+        )
+        need_bytes = result.peak_bytes if smallest == size else result.curve.bytes_at(smallest)
+        decision = replace(
+            decision,
+            outcome="fits",
+            plan=self._plan(decision.limit, chosen) if self._request.sizes else None,
+            micro_batch_size=size,
+            need_bytes=min(need_bytes, result.peak_bytes),
+            peak_bytes=self._peak_bytes(chosen),
+            late_oom=self._probe.report(Origin(), Measurements(observations=(late_oom,)), None, 0.0),
+        )
+        if size == wanted or decision.plan is None:
+            return decision
+        if wanted % self._work.multiple_of and limit.bound == "ceiling":
+            shortfall = f"batch {wanted} is not a multiple of {self._work.multiple_of}."
+        else:
+            shortfall = messages.shortfall(limit, wanted, decision.wanted_bytes, self._allowed_bytes)
+        gain = decision.limit._expandable_segments_gain()
+        if not self._request.split:
+            message = messages.sentences(shortfall, f"It trains at {size}.", gain)
+            return replace(decision, outcome="shrunk", message=message)
+        if result.best_pass.message:
+            warn(f"Splitting a batch of {wanted} is not the same training: {result.best_pass.message}.")
+        message = messages.sentences(shortfall, f"It trains as {messages.micro_batches(wanted, size)}.", gain)
+        return replace(decision, outcome="split", message=message)
+
+    def _plan(self, limit: Limit, chosen: _Choice) -> Plan:
+        size, eval_size = chosen.result.max_batch, chosen.eval_size
+        batch_size = self._wanted if self._request.split else size
+        if eval_size and self._work.eval_data is None and not self._request.trainer_eval_size:
+            eval_size = min(eval_size, batch_size)
+        return Plan(
+            batch_size=batch_size,
+            micro_batch_size=size,
+            accumulation_steps=math.ceil(batch_size / size),
+            eval_batch_size=eval_size,
+            limit=limit,
+            _work=self._work,
+        )
+
+    def _peak_bytes(self, chosen: _Choice) -> int:
+        eval_bytes = (
+            self._validation.curve().bytes_at(chosen.eval_size)
+            if self._validation and chosen.eval_size
+            else 0
+        )
+        return max(chosen.result.peak_bytes, min(eval_bytes, self._allowed_bytes))

@@ -1,7 +1,7 @@
-"""Choose which sizes to run. A pure function of a curve, past observations and an `attempt` callable."""
+"""Choose which size to run next. A pure function of a curve and the observations so far."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from hpo_batch.memory import evidence
@@ -12,202 +12,180 @@ from hpo_batch.records import Bound, Observation
 _AIM = 0.985
 # A size is run, whatever the curve says, if it is the one asked for and is predicted this near.
 _NEAR = 1.03
-_WORTH_ANOTHER_ATTEMPT = 1.05
+# A gain of less than 5% is not worth an attempt.
+_LEAST_GAIN = 1.05
+# A pass that uses this much of the budget, or reaches this much of a size that failed, is near enough.
 _FULL = 0.92
+# After each failure that the curve did not foresee, the share of its size to try: first near, then far.
+_SHARES_AFTER_FAILURES = (0.93, 0.37, 0.07, 0.008)
+# Where the curve keeps aiming too high, bisection ends sooner.
+_ATTEMPTS_BEFORE_BISECTION = 7
 _MOST_ATTEMPTS_FOR_MEMORY = 12
 _MOST_LOST = 4
 
 
-@dataclass(frozen=True)
-class Lost:
+@dataclass(frozen=True, kw_only=True)
+class Lost(Observation):
     """An attempt that crashed, hung or was killed. It bounds this search, and is no fact about the model."""
-
-    batch_size: int
-    message: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchResult:
+    """Where a search ended.
+
+    Attributes:
+        peak_bytes: The peak at `max_batch`; when nothing fits, what the smallest size needs.
+        curve: Corrected by every measurement.
+        best_pass: The real steps that vouch for `max_batch`.
+        first_failure: The failure that stops a larger size.
+    """
+
     max_batch: int
     bound: Bound
-    peak_bytes: int  # when nothing fits, what the smallest size needs
-    curve: Curve  # corrected by every measurement
-    witness: Observation | None  # the real steps that vouch for max_batch
-    wall: Observation | Lost | None  # the failure that stops a larger size
+    peak_bytes: int
+    curve: Curve
+    best_pass: Observation | None
+    first_failure: Observation | None
 
 
-def search(
-    curve: Curve,
-    known: Iterable[Observation],
-    attempt: Callable[[int], Observation | Lost],
-    *,
-    allowed_bytes: int,
-    up_to: int,
-    hunches: Sequence[int] = (),
-    unvouched: Container[int] = (),
-    refit: Callable[[int], Curve | None] = lambda size: None,
-) -> SearchResult:
-    """Find the largest size that is safe by measurement.
+class Search:
+    """What the observations so far say under one budget.
 
-    It always ends, since each attempt lies strictly between the best pass and the first failure.
+    Asking for `next_size` and running it always ends, since it lies above `best` and at most at `ceiling`.
 
     Args:
-        hunches: Sizes to try first, while the answer is open.
+        multiple: Only multiples of this are tried or answered.
         unvouched: Sizes that are safe only if they are run themselves.
-        refit: Asked before a size is run. It may return a better curve, finitely often.
+
+    Attributes:
+        best: The largest size that is known to be safe.
+        ceiling: The largest size that no failure rules out.
     """
-    seen: list[Observation | Lost] = list(known)
-    waiting, attempts = list(hunches), 0
-    while True:
-        bracket = _Bracket(curve, seen, allowed_bytes, up_to, unvouched)
-        size = bracket.next_size(attempts)
-        if size is None:
-            return bracket.finding()
-        waiting = [hunch for hunch in waiting if bracket.best < hunch <= bracket.ceiling]
-        if waiting:
-            size = waiting.pop(0)
-        elif better := refit(size):
-            curve = better
-            continue
-        seen.append(attempt(size))
-        attempts += 1
-
-
-def predict(curve: Curve, known: Iterable[Observation], *, allowed_bytes: int, up_to: int) -> int:
-    """The size that a search would most likely end at."""
-    bracket = _Bracket(curve, list(known), allowed_bytes, up_to)
-    if bracket.next_size(0) is None:
-        return bracket.best
-    return max(bracket.best, bracket.curve.largest(allowed_bytes, bracket.ceiling))
-
-
-class _Bracket:
-    """What the observations so far say under one budget."""
 
     def __init__(
         self,
         curve: Curve,
-        seen: Sequence[Observation | Lost],
+        seen: Sequence[Observation],
+        *,
         allowed_bytes: int,
         up_to: int,
+        multiple: int = 1,
         unvouched: Container[int] = (),
     ) -> None:
-        observations = [item for item in seen if isinstance(item, Observation)]
-        self.curve = curve.corrected(observations)
-        self.allowed_bytes, self.up_to = allowed_bytes, up_to
-        self.lost = len(seen) - len(observations)
-        self.failures = [item for item in seen if self._first_unsafe(item) <= up_to]
-        self.wall = min(self.failures, key=self._first_unsafe, default=None)
-        self.ceiling = int(self._first_unsafe(self.wall)) - 1 if self.wall else up_to
-        passes = [item for item in observations if item.tensor_bytes and item.peak_bytes <= allowed_bytes]
-        self.witness = None if self.ceiling in unvouched else self._larger_pass(passes, seen)
-        self.best = self.ceiling
-        if self.witness is None:
-            below = [item for item in passes if item.batch_size <= self.ceiling]
-            self.witness = max(below, key=lambda item: (item.batch_size, item.peak_bytes), default=None)
-            self.best = self.witness.batch_size if self.witness else 0
+        self.curve = curve.corrected(seen)
+        self._allowed_bytes, self._multiple = allowed_bytes, multiple
+        self._up_to = self._round_down(up_to)
+        self._lost = sum(isinstance(item, Lost) for item in seen)
+        self._failures = [item for item in seen if self._first_unsafe(item) <= up_to]
+        self._failure = min(self._failures, key=self._first_unsafe, default=None)
+        first_unsafe = int(self._first_unsafe(self._failure)) if self._failure else up_to + 1
+        self.ceiling = self.best = self._round_down(first_unsafe - 1)
+        self._pass = (
+            evidence.pass_for(self.ceiling, seen, allowed_bytes, self.curve) if self.ceiling else None
+        )
+        if self._pass is None or self.ceiling in unvouched:
+            passes = [
+                item
+                for item in seen
+                if evidence.has_passed(item, allowed_bytes)
+                and item.batch_size <= self.ceiling
+                and item.batch_size % multiple == 0
+            ]
+            self._pass = max(passes, key=lambda item: (item.batch_size, item.peak_bytes), default=None)
+            self.best = self._pass.batch_size if self._pass else 0
 
-    def next_size(self, attempts: int) -> int | None:
-        if self.best == self.ceiling or (self.best and self.lost >= _MOST_LOST):
+    def next_size(self, attempts: int = 0) -> int | None:
+        """The size to run after so many attempts, or None if the answer stands."""
+        allowed_bytes = self._allowed_bytes
+        if self.best == self.ceiling or (self.best and self._lost >= _MOST_LOST):
             return None
-        if not self.best and sum(self.curve.resident.values()) > self.allowed_bytes:
+        if not self.best and sum(self.curve.resident.values()) > allowed_bytes:
             return None
-        if self.wall is None and self.curve.fits(self.up_to, int(self.allowed_bytes * _NEAR)):
-            return self.up_to
+        if self.ceiling == self._up_to and self.curve.fits(self._up_to, int(allowed_bytes * _NEAR)):
+            return self._up_to
         # Where the optimizer sets the peak, a pass can lie above the aim and still be far from the limit.
-        halfway_bytes = (self.witness.peak_bytes + self.allowed_bytes) // 2 if self.witness else 0
-        hoped = self.curve.largest(max(int(self.allowed_bytes * _AIM), halfway_bytes), self.ceiling)
-        return self._improve(hoped, attempts) if self.best else self._retreat(hoped)
+        halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0
+        hoped = self.curve.largest(max(int(allowed_bytes * _AIM), halfway_bytes), self.ceiling)
+        size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
+        if size is None:
+            return None
+        return min(max(self._round_down(size), self.best + self._multiple), self.ceiling)
 
-    def finding(self) -> SearchResult:
-        if not self.witness:
-            need_bytes = max(self.curve.bytes_at(1), self.allowed_bytes + 1)
-        elif self.witness.batch_size == self.best:
-            need_bytes = self.witness.peak_bytes
+    def predict(self) -> int:
+        """The size at which the search will most likely end."""
+        if self.next_size() is None:
+            return self.best
+        return max(self.best, self._round_down(self.curve.largest(self._allowed_bytes, self.ceiling)))
+
+    def result(self) -> SearchResult:
+        if not self._pass:
+            need_bytes = max(self.curve.bytes_at(1), self._allowed_bytes + 1)
+        elif self._pass.batch_size == self.best:
+            need_bytes = self._pass.peak_bytes
         else:
-            need_bytes = min(self.curve.bytes_at(self.best, self.allowed_bytes), self.witness.peak_bytes)
-        is_stopped = self.best == self.ceiling or self._is_wall_unexplained()
-        wall = self.wall if is_stopped else None
-        bound: Bound = "ceiling" if self.best == self.up_to else "kernel" if _is_kernel(wall) else "memory"
+            need_bytes = min(self.curve.bytes_at(self.best, self._allowed_bytes), self._pass.peak_bytes)
+        failure = self._failure if self.best == self.ceiling or self._is_failure_unforeseen() else None
+        bound: Bound = "memory"
+        if failure and failure.outcome == "kernel":
+            bound = "kernel"
+        elif self.best == self._up_to > 0:
+            bound = "ceiling"
         return SearchResult(
             max_batch=self.best,
             bound=bound,
             peak_bytes=need_bytes,
             curve=self.curve,
-            witness=self.witness,
-            wall=wall,
+            best_pass=self._pass,
+            first_failure=failure,
         )
 
     def _improve(self, hoped: int, attempts: int) -> int | None:
-        assert self.witness is not None
-        is_unexplained = self._is_wall_unexplained()
-        if is_unexplained and _is_kernel(self.wall) and hoped >= self.ceiling:
-            return self._middle()
-        if attempts >= _MOST_ATTEMPTS_FOR_MEMORY or (is_unexplained and self.best >= self.ceiling * _FULL):
+        assert self._pass is not None
+        is_unforeseen = self._is_failure_unforeseen()
+        if is_unforeseen and self._is_stopped_by_a_kernel() and hoped >= self.ceiling:
+            return self._middle()  # such a limit is exact, and worth finding exactly
+        if attempts >= _MOST_ATTEMPTS_FOR_MEMORY:
             return None
-        if is_unexplained:
-            return self._middle()
-        is_full = self.witness.peak_bytes >= self.allowed_bytes * _FULL
-        if is_full and hoped <= self.best * _WORTH_ANOTHER_ATTEMPT:
+        if is_unforeseen:
+            return None if self.best >= self.ceiling * _FULL else self._middle()
+        least = self.best * _LEAST_GAIN
+        is_full = self._pass.peak_bytes >= self._allowed_bytes * _FULL
+        if hoped <= least and (is_full or (self._failure and self.ceiling < least)):
             return None
+        if self._failure and attempts >= _ATTEMPTS_BEFORE_BISECTION:
+            return self._middle()
         # With room to spare, only a measurement may rule the next size out.
-        size = max(hoped, self.best + 1)
-        return self._middle() if self.wall and attempts >= 7 else size
+        return max(hoped, math.ceil(least))
 
     def _retreat(self, hoped: int) -> int:
         """Nothing has passed yet. One sample takes other paths and breaks BatchNorm, so it comes last."""
-        floor = min(2, self.ceiling)
-        if self.wall is None or self.wall.batch_size > self.ceiling + 1:  # none, or a late OOM
+        failure, floor = self._failure, 2
+        if failure is None or failure.outcome == "late_oom":
             return max(hoped, floor)
-        if _is_kernel(self.wall):
+        if self._is_stopped_by_a_kernel():
             return floor  # if this fails too, the error is a bug and no limit
-        assert isinstance(self.wall, Observation)
-        if not self.wall.tensor_bytes or len(self.failures) > 3:
-            overshoot = max(self.wall.peak_bytes / self.allowed_bytes, 1)
-            share = 0.93 / overshoot**2 * 0.4 ** (len(self.failures) - 1) ** 1.5
-            hoped = min(hoped, int(self.wall.batch_size * share))
+        # A failure that ran to its end has corrected the curve, unless several have not been enough.
+        if not failure.tensor_bytes or len(self._failures) >= len(_SHARES_AFTER_FAILURES):
+            share = _SHARES_AFTER_FAILURES[: len(self._failures)][-1]
+            overshoot = max(failure.peak_bytes / self._allowed_bytes, 1)
+            # It was stopped on its way up, so the overshoot that we saw is only a part. Count it twice.
+            hoped = min(hoped, int(failure.batch_size * share / overshoot**2))
         return max(hoped, floor)
 
     def _middle(self) -> int:
-        return max(min(math.isqrt(self.best * (self.ceiling + 1)), self.ceiling), self.best + 1)
+        return math.isqrt(self.best * (self.ceiling + 1))
 
-    def _is_wall_unexplained(self) -> bool:
+    def _is_failure_unforeseen(self) -> bool:
         """Whether the curve passes the size that failed, and so cannot tell where failures begin."""
-        if self.wall is None or (isinstance(self.wall, Observation) and self.wall.outcome == "late_oom"):
+        if self._failure is None or self._failure.outcome == "late_oom":
             return False
-        return self.curve.fits(self.ceiling + 1, self.allowed_bytes)
+        return self.curve.fits(self._failure.batch_size, self._allowed_bytes)
 
-    def _first_unsafe(self, item: Observation | Lost) -> float:
-        if isinstance(item, Lost) or item.outcome == "kernel":
-            return item.batch_size
-        if item.outcome == "late_oom":
-            return evidence.first_unsafe_after_late_oom(
-                item.batch_size, item.allowed_bytes, self.allowed_bytes
-            )
-        if item.tensor_bytes and item.peak_bytes <= self.allowed_bytes:
-            return math.inf
-        # A caching allocator that had more room took more than it needs, so its peak proves no failure.
-        is_over = not self.curve.caching and item.peak_bytes > self.allowed_bytes
-        is_oom = item.outcome == "oom" and item.allowed_bytes >= self.allowed_bytes
-        return item.batch_size if is_over or is_oom else math.inf
+    def _is_stopped_by_a_kernel(self) -> bool:
+        return self._failure is not None and self._failure.outcome == "kernel"
 
-    def _larger_pass(
-        self, passes: list[Observation], seen: Sequence[Observation | Lost]
-    ) -> Observation | None:
-        """A pass that vouches for the ceiling: no failure lies below it, and the model passes both sizes."""
-        real = (item for item in seen if isinstance(item, Lost) or item.outcome != "late_oom")
-        first_failure = min(map(self._first_unsafe, real), default=math.inf)
-        larger = [item for item in passes if self.ceiling <= item.batch_size < first_failure]
-        nearest = min(larger, key=lambda item: (item.batch_size, -item.peak_bytes), default=None)
-        if nearest is None or nearest.batch_size == self.ceiling:
-            return nearest
-        sizes = (self.ceiling, nearest.batch_size)
-        return (
-            nearest
-            if self.ceiling > 1 and all(self.curve.fits(n, self.allowed_bytes) for n in sizes)
-            else None
-        )
+    def _first_unsafe(self, seen: Observation) -> float:
+        return evidence.first_unsafe(seen, self._allowed_bytes, caching=self.curve.caching)
 
-
-def _is_kernel(wall: Observation | Lost | None) -> bool:
-    return isinstance(wall, Lost) or (wall is not None and wall.outcome == "kernel")
+    def _round_down(self, size: int) -> int:
+        return size // self._multiple * self._multiple

@@ -9,12 +9,12 @@ from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, UsageError
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.planner import Decision, decide
+from hpo_batch.probe.planner import Decision, Request
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import OUTCOME
 from hpo_batch.study.internals import RunningTrial
-from hpo_batch.study.sizes import sizes_to_shrink_to, sizes_up_to
+from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_to
 from hpo_batch.study.trial_probe import TrialProbes, public_attrs
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
@@ -36,7 +36,7 @@ def check(
         work: The training step.
         batch_size: The size wanted. Nothing larger is probed.
         too_big: If it does not fit, ``"prune"`` the trial, ``"shrink"`` the batch to the largest that fits,
-            or ``"split"`` it into chunks whose gradients add up to the whole batch's.
+            or ``"split"`` it into micro-batches whose gradients add up to the whole batch's.
         prober: The store, device and budget. The default is ``Prober()``.
 
     Raises:
@@ -96,6 +96,8 @@ def suggest_batch(
         why = f" {name}={wanted} was fixed for this trial, so it is not lowered; fix {request} to allow that."
         return _admit(trial, work, [wanted], too_big, prober, why if too_big == "shrink" else "")
     sizes = sizes_up_to(_suggest(trial, request, allowed), allowed, request)
+    if work.multiple_of > 1:
+        sizes = multiples_among(sizes, allowed, work.multiple_of)
     plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober)
     if trial is not None and not isinstance(trial, FixedTrial | FrozenTrial):
         _record(trial, name, plan.batch_size, log)
@@ -111,16 +113,20 @@ def _admit(
     refusal_note: str = "",
     eval_size: int = 0,
 ) -> Plan:
+    request = Request(
+        sizes=sizes,
+        split=too_big == "split",
+        may_lower_validation=too_big != "prune",
+        trainer_eval_size=eval_size,
+    )
     if isinstance(trial, Trial):
         probes = TrialProbes(RunningTrial.of_live(trial), prober, "check")
         with probes.noting_busy(), probes.timed():
-            answer, plan = probes.ask(
-                work, sizes, trial.params, split=too_big == "split", eval_size=eval_size
-            )
+            answer, plan = probes.ask(work, request, trial.params)
         probes.conclude(answer, "" if plan else refusal_note)
         decision = answer.decision
     else:
-        decision = decide(prober, work, sizes, split=too_big == "split", eval_size=eval_size)
+        decision = prober._decide(work, request)
         plan = decision.plan
         if trial is not None:
             _mark_studyless(trial, decision)

@@ -1,4 +1,4 @@
-"""Keeps a study going when training runs out of memory after all, or the card is busy."""
+"""Keeps a study going when training runs out of memory after all, or the GPU is busy."""
 
 import functools
 import gc
@@ -12,9 +12,8 @@ from optuna import Trial, TrialPruned
 from optuna.samplers import BruteForceSampler
 from optuna.trial import BaseTrial
 
-from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.device.failures import Failure, classify, is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
-from hpo_batch.probe.planner import record_late_oom, release
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study import history, internals
 from hpo_batch.study.attrs import OUTCOME, RETRY_OF, TrialReport
@@ -68,16 +67,16 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch) -> An
         except Exception as error:
             if isinstance(error, TrialPruned | Error) or not is_out_of_memory(error):
                 raise
-            cause = str(error).partition("\n")[0]
+            cause, is_host = str(error).partition("\n")[0], classify(error) is Failure.HOST_MEMORY
             _drop_frames(error)
         # Out here the error is gone, and the prune does not hold on to it as its context.
         gc.collect()
-        raise TrialPruned(_take_back(trial, admitted, leaks, cause))
+        raise TrialPruned(_take_back(trial, admitted, leaks, cause, is_host))
     finally:
         admissions.reset(outer)
         for answer in admitted:
             leaks.follow(answer.prober)
-            release(answer.prober)
+            answer.prober._release()
 
 
 def _drop_frames(error: BaseException | None) -> None:
@@ -89,25 +88,28 @@ def _drop_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _take_back(trial: BaseTrial, admitted: list[Answer], leaks: LeakWatch, cause: str) -> str:
+def _take_back(trial: BaseTrial, admitted: list[Answer], leaks: LeakWatch, cause: str, is_host: bool) -> str:
     """Correct the store and mark the trial. Returns the prune's message."""
-    is_fact, lead, remedy = True, "Training ran out of memory", ""
+    is_fact, lead, fix = True, "Training ran out of memory", ""
     if not admitted:
-        release(Prober())
-        remedy = "Call hb.check before training to find this out at once."
+        Prober()._release()
+        fix = "Call hb.check before training to find this out at once."
+    elif is_host and admitted[-1].decision.environment.kind != "cpu":
+        is_fact, lead = False, "The host, not the GPU, ran out of memory"
+        fix = "The GPU's limit stays as it is. Use fewer loader workers, or ask for more host memory."
     else:
         last = admitted[-1]
         lead += f" at batch {last.size}, which the probe had passed"
         if leaks.could_explain_oom(last.decision.limit.budget_bytes):
-            is_fact, remedy = False, f"The store is left as it is. {leaks.describe()}"
-        elif is_fact := record_late_oom(last.prober, last.decision, last.origin):
-            remedy = (
+            is_fact, fix = False, f"The store is left as it is. {leaks.describe()}"
+        elif is_fact := last.prober._record_late_oom(last.decision, last.origin):
+            fix = (
                 "From now on this model gets a smaller size. If validation is what ran out, "
                 "give it to the Workload as evaluate=."
             )
         else:
-            remedy = "Others are crowding the device, so the store is left as it is."
-    message = f"{lead} ({cause}). {remedy}"
+            fix = "Others are crowding the device, so the store is left as it is."
+    message = f"{lead} ({cause}). {fix}"
     if isinstance(trial, Trial):
         _mark(RunningTrial.of_live(trial), "late_oom", message, is_fact=is_fact)
     else:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpo_batch.errors import warn
-from hpo_batch.probe.planner import held_bytes
 from hpo_batch.probe.prober import Prober
 from hpo_batch.units import KIB, format_bytes
 
@@ -56,7 +55,7 @@ class LeakWatch:
             if self._running or (self._held_bytes is not None and self._unmeasured is None):
                 return
             self._prober = self._prober or Prober()
-            before, self._held_bytes = self._held_bytes, held_bytes(self._prober, self._held_bytes)
+            before, self._held_bytes = self._held_bytes, self._prober._held_bytes(self._held_bytes)
             trial, self._unmeasured = self._unmeasured, None
             if before is None or trial is None:
                 return

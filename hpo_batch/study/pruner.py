@@ -15,7 +15,6 @@ from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import PassesForHyperband, RunningTrial
 from hpo_batch.study.sampler import confirms_by
 from hpo_batch.study.trial_probe import TrialProbes
-from hpo_batch.study.verdict import refusal_of
 from hpo_batch.study.workload_fn import NoBatchSize, NotYetSuggested, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
@@ -74,7 +73,7 @@ class MemoryPruner(BasePruner):
         is_training = bool(trial.frozen.intermediate_values)
         try:
             with nullcontext() if is_training else probes.noting_busy():
-                refusal = refusal_of(self._workload_fn, probes, trial.frozen.params)
+                refusal = probes.refusal(self._workload_fn, trial.frozen.params)
         except NotYetSuggested:
             return False
         except NoBatchSize as missing:

@@ -13,8 +13,7 @@ from optuna.samplers import RandomSampler
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.study import history
 from hpo_batch.study.internals import contains
-from hpo_batch.study.trial_probe import Answer, TrialProbes
-from hpo_batch.study.verdict import out_of_memory_while_building
+from hpo_batch.study.trial_probe import Answer, TrialProbes, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
@@ -111,7 +110,7 @@ class Resampler:
             if model in self._refused:
                 return None
             is_promising = not forecast_first or self.probes.is_promising(work, sizes[0])
-            answer = self.probes.ask(work, sizes, trial.params)[0] if is_promising else None
+            answer = self.probes.ask_for_sampler(work, sizes, trial.params) if is_promising else None
             if answer is None or not answer.size:
                 self._refused.add(model)
             return answer

@@ -10,7 +10,6 @@ from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.errors import UsageError
-from hpo_batch.probe.planner import release
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import TrialReport
@@ -18,7 +17,6 @@ from hpo_batch.study.history import InformedSampler
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.resample import Resampler
 from hpo_batch.study.trial_probe import TrialProbes
-from hpo_batch.study.verdict import refusal_of
 from hpo_batch.study.workload_fn import NotYetSuggested, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
@@ -98,7 +96,7 @@ class MemorySampler(InformedSampler):
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
         self._confirmed.pop((study.study_name, trial.number), None)
-        release(self._workload_fn.prober)
+        self._workload_fn.prober._release()
         super().after_trial(study, trial, state, values)
 
     def _prune_if_too_big(self, trial: RunningTrial, *pending: tuple[str, Any, BaseDistribution]) -> None:
@@ -109,7 +107,7 @@ class MemorySampler(InformedSampler):
         params = trial.settled_params | {name: value for name, value, _ in pending}
         try:
             with probes.noting_busy():
-                refusal = refusal_of(self._workload_fn, probes, params)
+                refusal = probes.refusal(self._workload_fn, params)
         except NotYetSuggested:
             return
         except TrialPruned as unwanted:

@@ -28,6 +28,22 @@ def sizes_up_to(wanted: object, distribution: BaseDistribution, name: str) -> Se
     return sizes if last in sizes else [*sizes, last]
 
 
+def multiples_among(
+    sizes: Sequence[int], distribution: IntDistribution | CategoricalDistribution, multiple: int
+) -> Sequence[int]:
+    """The sizes that are multiples or, if there are none, the smallest multiple that the distribution has.
+
+    >>> multiples_among(range(4, 20), IntDistribution(4, 64), 8)
+    [8, 16]
+    >>> multiples_among([4], IntDistribution(4, 64), 8)
+    [8]
+    """
+    if found := [size for size in sizes if size % multiple == 0]:
+        return found
+    largest = distribution.high if isinstance(distribution, IntDistribution) else max(distribution.choices)  # type: ignore[type-var]
+    return [size for size in sizes_up_to(largest, distribution, "") if size % multiple == 0][:1] or sizes
+
+
 def sizes_to_shrink_to(wanted: int, work: Workload) -> Sequence[int]:
     """All up to ``wanted``, but for those that end an epoch on a lone sample, on which BatchNorm raises."""
     data, sizes = work.data, range(1, wanted + 1)

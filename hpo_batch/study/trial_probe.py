@@ -13,15 +13,17 @@ from weakref import WeakSet
 from optuna import Study
 from optuna.trial import TrialState
 
-from hpo_batch.errors import DeviceBusy, warn
+from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.errors import DeviceBusy, Error, warn
 from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.planner import Decision, decide, forecast
+from hpo_batch.probe.planner import Decision, Request
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.study import history
 from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
+from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
 # Refusals in a row that earn a warning: from a study's start, and later on.
@@ -36,9 +38,13 @@ class Answer:
     """A decision without its plan, which holds the model: kept, it would take memory from training."""
 
     decision: Decision
-    size: int  # in one forward pass; 0 for a refusal
     prober: Prober
     origin: Origin
+
+    @property
+    def size(self) -> int:
+        """The samples in one forward pass; 0 for a refusal."""
+        return self.decision.micro_batch_size
 
 
 # While a guard runs, the answers that let its trial train. It may have to take the last one back.
@@ -61,27 +67,36 @@ class TrialProbes:
         self._seconds = 0.0
         self._attempts = 0
 
-    def ask(
-        self,
-        work: Workload,
-        sizes: Sequence[int],
-        params: Mapping[str, Any],
-        *,
-        split: bool = False,
-        eval_size: int = 0,
-    ) -> tuple[Answer, Plan | None]:
+    def ask(self, work: Workload, request: Request, params: Mapping[str, Any]) -> tuple[Answer, Plan | None]:
         origin = Origin(
             study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
         )
-        decision = decide(
-            self._prober, work, sizes, split=split, eval_size=eval_size, origin=origin, memo=self.memo
-        )
+        decision = self._prober._decide(work, request, origin, self.memo)
         self._attempts += len(decision.limit.attempts)
-        size = decision.plan.micro_batch_size if decision.plan else 0
-        return Answer(replace(decision, plan=None), size, self._prober, origin), decision.plan
+        return Answer(replace(decision, plan=None), self._prober, origin), decision.plan
+
+    def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
+        """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
+        return self.ask(work, Request(sizes=sizes, may_lower_validation=False), params)[0]
+
+    def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
+        """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""
+        draft = DraftTrial(self.trial, params)
+        try:
+            with self.timed():
+                answer = workload_fn.use(
+                    draft, lambda work: self.ask_for_sampler(work, workload_fn.sizes(draft), draft.params)
+                )
+        except Exception as error:
+            if not (message := out_of_memory_while_building(error)):
+                raise
+            self.save(outcome="too_big", message=message, is_fact=False)
+            return message
+        self.conclude(answer)
+        return None if answer.size else answer.decision.message
 
     def is_promising(self, work: Workload, size: int) -> bool:
-        return forecast(self._prober, work, size) >= size
+        return self._prober._forecast(work, size) >= size
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -141,6 +156,13 @@ class TrialProbes:
         # GP raises unless all completed trials have the constraint, or none has.
         completed = self.trial.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
         return all(constraint_of(trial) is not None for trial in completed)
+
+
+def out_of_memory_while_building(error: Exception) -> str:
+    """The refusal, or nothing if the error is of another kind."""
+    if isinstance(error, Error) or not is_out_of_memory(error):
+        return ""
+    return f"workload(trial) ran out of memory while it built the model: {error}"
 
 
 def nothing_trains_warning(refusals: Sequence[TrialReport]) -> str:

@@ -2,52 +2,74 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from hpo_batch._torch_compat import compiler_switched_off
-from hpo_batch.device.failures import Failure, classify
+from hpo_batch._torch_compat import batch_norms, compiler_switched_off
+from hpo_batch.device.failures import Failure, classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
-from hpo_batch.worker.payload import Payload
+from hpo_batch.worker.payload import FakeWeights, Payload
 from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
-from hpo_batch.workload.counters import counts_near
+from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import Task, TrainingLoop
-from hpo_batch.workload.rng import host_generators, seed_generators, states_of
+from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop
+from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.tasks import HostBatches, Sources, Task, start_training, validation_steps
+from hpo_batch.workload.user_loop import Step
 from hpo_batch.workload.workload import Workload
 
+# A step that has not updated by then never will on fake tensors. The user's own loop may accumulate longer.
 _MOST_TRACED_STEPS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
+    """What steps at one size allocate, and what else they showed.
+
+    Attributes:
+        error: What stopped it early.
+        is_sticky: Whether that error has spoilt the worker's CUDA context.
+        guessed: Whether it needed a value, drew on Python's or NumPy's randomness, or drew its shapes.
+        compiled: Whether it shows the eager step, where a compiled one will run.
+        touched: The payload's storages that the steps used: a teacher, an EMA copy.
+        optional: The allocations that a kernel can do without.
+        model_end: The number of events until the model is built.
+        step_ends: For each finished step, the number of events until then.
+        batch_count: The steps take this many batches in turn.
+        draws_on_host: Whether it draws from Python's or NumPy's generators.
+        draws_in_torch: Whether it draws a single number in torch, and reads values.
+    """
+
     digest: str
     events: list[int]
     resident: Breakdown
     description: Description
-    error: str = ""  # what stopped it early
-    guessed: bool = False  # it needed a value, drew on Python's or NumPy's randomness, or drew its shapes
-    compiled: bool = False  # it shows the eager step, and a compiled one will run
+    error: str = ""
+    is_sticky: bool = False
+    guessed: bool = False
+    compiled: bool = False
     has_batch_norm: bool = False
-    touched: frozenset[int] = (
-        frozenset()
-    )  # the payload's storages that the steps used: a teacher, an EMA copy
-    optional: frozenset[int] = frozenset()  # the allocations that a kernel can do without
+    touched: frozenset[int] = frozenset()
+    optional: frozenset[int] = frozenset()
     quantiles: Quantiles = ()
-    step_ends: tuple[int, ...] = ()  # for each finished step, the number of events until then
-    batch_count: int = 1  # the steps take this many batches in turn
+    model_end: int = 0
+    step_ends: tuple[int, ...] = ()
+    batch_count: int = 1
     keeps_count: bool = False
-    draws_on_host: bool = False  # from Python's or NumPy's generators
-    draws_in_torch: bool = False  # a single number, and it reads values
+    draws_on_host: bool = False
+    draws_in_torch: bool = False
 
     @property
     def is_cut_short(self) -> bool:
@@ -61,75 +83,122 @@ class Trace:
 def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quantiles: Quantiles) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
     seed_generators(0)
-    recorder, faker = Recorder(target, fake_mode()), Faker(fake_mode(), target.name)
-    compiled: list[None] = []
-    training, error, randomness, batch, draws_sizes = None, "", None, None, False
-    generators: list[Any] = []
-    counts: list[object] = []
-    batch_count = 1
-    with target.tracing(), no_collections(), quiet_fakes(), faker.copyable():
-        work, source, storages = payload.open_fake(fake_mode(), target.name)
+    tracer = _Tracer(target, task, size, quantiles)
+    recorder, error = tracer.recorder, ""
+    with target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
+        work, sources, fakes = payload.open_fake(fake_mode(), target.name)
         try:
-            model = faker.model(work)
-            _note_structure(recorder, work, source, model, task)
-            draws_sizes = source.draws_sizes
-            batches = {count: faker.batches(source, count) for count in {size, task.other_size or size}}
-            batch, batch_count = batches[size][0], len(batches[task.other_size or size])
-            with fake_mode():
-                training = TrainingLoop(work, model, target.name)
-            faker.count_steps_as_constants(training.optimizers)
-            steps = training.steps(task, size, batches.__getitem__, quantiles)
-            recorder.leave_out(training.on_host)
-            recorder.count(tensor for tensor in training.tensors() if not is_lazy(tensor))
-            generators = host_generators(work.loss, work.step, work.evaluate, *model.modules())
-            randomness = states_of(generators)
-            with ExitStack() as stack:
-                stack.callback(steps.close)
-                stack.enter_context(compiler_switched_off(lambda: compiled.append(None)))
-                for context in (faker.lazy_modules(), fake_mode(), recorder):
-                    stack.enter_context(context)
-                for _, step in zip(range(_MOST_TRACED_STEPS + len(quantiles)), steps, strict=False):
-                    step()
-                    recorder.end_step()
-                    if not quantiles and len(recorder.step_ends) in (2, 3):  # caches fill in the first
-                        counts.append(_counts(work, training))
-                if next(steps, None):
-                    raise TraceTooLong("an optimizer does not step")
+            tracer.build(work, sources, fakes)
+            tracer.run()
         except ShortBatch:
             raise
         except (Exception, TraceTooLong) as failure:
-            is_setup_refused = isinstance(failure, InvalidWorkload) and randomness is None
+            is_setup_refused = isinstance(failure, InvalidWorkload) and tracer.watch is None
             if is_setup_refused or classify(failure) is Failure.FORKED:
                 raise
             error = headline(failure)
         finally:
-            touched = frozenset(index for index, storage in storages.items() if recorder.knows(storage))
+            touched = frozenset(index for index, storage in fakes.storages.items() if recorder.knows(storage))
             recorder.stop()
-    draws_on_host = randomness not in (None, states_of(generators))
-    guessed = bool(recorder.guesses or draws_sizes or draws_on_host or any(quantiles))
-    recorder.note(bool(error), guessed, bool(compiled))
-    return Trace(
-        digest=recorder.digest(),
-        events=recorder.events,
-        resident=training.resident if training else Breakdown(),
-        description=_describe(work, training, batch),
-        error=error,
-        guessed=guessed,
-        compiled=bool(compiled),
-        has_batch_norm=bool(training and training.has_batch_norm()),
-        touched=touched,
-        optional=frozenset(recorder.optional),
-        quantiles=quantiles,
-        step_ends=tuple(recorder.step_ends),
-        batch_count=batch_count,
-        keeps_count=counts[:1] != counts[-1:],
-        draws_on_host=draws_on_host,
-        draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
-    )
+        sticky_error = _sticky_error(target)
+    return tracer.result(work, sticky_error or error, bool(sticky_error), touched)
 
 
-def headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+class _Tracer:
+    def __init__(self, target: TraceTarget, task: Task, size: int, quantiles: Quantiles) -> None:
+        self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
+        self.recorder, self.faker = Recorder(target, fake_mode()), Faker(fake_mode(), target.name)
+        self.loop: TrainingLoop | None = None
+        self.watch: VariationWatch | None = None
+        self.training = self.validation = HostBatches(0, {0: [None]}, None)
+        self.compiled = self.is_unsure = False
+        self.model_end = 0
+
+    def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
+        recorder, task = self.recorder, self.task
+        model = self.faker.model(work)
+        source = sources.validation if task.mode == "eval" else sources.training
+        _note_structure(recorder, work, source, model, task)
+        self.is_unsure = source.draws_sizes
+        self.training = self._batches(sources.training, task.loader_size(self.size))
+        if task.mode == "eval":
+            self.validation = self._batches(sources.validation, self.size)
+        with fake_mode():
+            self.loop = TrainingLoop(work, model, self.target.name)
+        self.faker.count_steps_as_constants(self.loop.optimizers)
+        recorder.leave_out([*self.training.tensors(), *self.validation.tensors()])
+        recorder.count(tensor for tensor in self.loop.tensors() if not is_lazy(tensor))
+        recorder.count(fakes.on_gpu.values())  # a worker loads these, whether or not the step uses them
+        self.model_end = len(recorder.events)
+        self.watch = VariationWatch(self.loop)
+        self.watch.start()
+
+    def run(self) -> None:
+        assert self.loop is not None
+        loop, task, validation = self.loop, self.task, self.validation
+        with (
+            compiler_switched_off(partial(setattr, self, "compiled", True)),
+            self.faker.lazy_modules(),
+            fake_mode(),
+            self.recorder,
+        ):
+            if task.mode == "eval" and torch.device(self.target.name).type == "cuda":
+                # This shows what validation leaves for good when it comes before any training.
+                first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
+                loop.validate(validation.loader(first, self._end_step))
+            loader = start_training(loop, task, self.size, self.training, self.quantiles, self._end_step)
+            if task.mode == "eval":
+                loop.validate(loader := validation.loader(validation_steps(validation), self._end_step))
+        self.is_unsure |= not loader.is_followed_to_the_end
+
+    def result(self, work: Workload, error: str, is_sticky: bool, touched: frozenset[int]) -> Trace:
+        recorder, loop, watch = self.recorder, self.loop, self.watch
+        draws_on_host = bool(watch and watch.draws_on_host())
+        guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.quantiles))
+        recorder.note(bool(error), guessed, self.compiled)
+        batches = self.validation if self.task.mode == "eval" else self.training
+        return Trace(
+            digest=recorder.digest(),
+            events=recorder.events,
+            resident=loop.resident if loop else Breakdown(),
+            description=_describe(work, loop, batches.full[0]),
+            error=error,
+            is_sticky=is_sticky,
+            guessed=guessed,
+            compiled=self.compiled,
+            has_batch_norm=bool(loop and batch_norms(loop.model)),
+            touched=touched,
+            optional=frozenset(recorder.optional),
+            quantiles=self.quantiles,
+            model_end=self.model_end,
+            step_ends=tuple(recorder.step_ends),
+            batch_count=len(self.training.full),
+            keeps_count=bool(watch and watch.keeps_count()),
+            draws_on_host=draws_on_host,
+            draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
+        )
+
+    def _batches(self, source: BatchSource, size: int) -> HostBatches:
+        return HostBatches(size, {size: self.faker.batches(source, size)}, source.length)
+
+    def _end_step(self) -> None:
+        assert self.loop is not None and self.watch is not None
+        self.recorder.end_step()
+        if not self.quantiles and self.task.mode != "eval":
+            self.watch.end_step()
+        most_steps = MOST_STEPS * 2 if self.loop.work.train else _MOST_TRACED_STEPS + len(self.quantiles)
+        if len(self.recorder.step_ends) > most_steps:
+            raise TraceTooLong("an optimizer does not step")
+
+
+def _sticky_error(target: TraceTarget) -> str:
+    """A kernel that was launched on a fake tensor fails later, and so does every call after it."""
+    try:
+        if torch.device(target.name).type == "cuda":
+            torch.cuda.synchronize(target.name)
+    except RuntimeError as error:
+        return headline(error)
+    return ""
 
 
 @contextmanager
@@ -144,11 +213,6 @@ def no_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _counts(work: Workload, training: TrainingLoop) -> list[object]:
-    states = [next(iter(optimizer.state.values()), None) for optimizer in training.optimizers]
-    return counts_near(work.loss, work.step, *training.model.modules(), *training.optimizers, *states)
-
-
 def _note_structure(
     recorder: Recorder, work: Workload, source: BatchSource, model: nn.Module, task: Task
 ) -> None:
@@ -161,16 +225,14 @@ def _note_structure(
         )
 
 
-def _describe(work: Workload, training: TrainingLoop | None, batch: Any) -> Description:
-    parameters = training.model.parameters() if training else ()
+def _describe(work: Workload, loop: TrainingLoop | None, batch: Any) -> Description:
+    parameters = loop.model.parameters() if loop else ()
     shapes = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape[1:])}" for t in tensors_of(batch)[:8]]
     return Description(
         name=work.name,
-        model_class=type(training.model).__name__ if training else "",
+        model_class=type(loop.model).__name__ if loop else "",
         parameter_count=sum(parameter.numel() for parameter in parameters if not is_lazy(parameter)),
-        optimizer=", ".join(type(optimizer).__name__ for optimizer in training.optimizers)
-        if training
-        else "",
+        optimizer=", ".join(type(optimizer).__name__ for optimizer in loop.optimizers) if loop else "",
         autocast=str(work.autocast).removeprefix("torch.") if work.autocast else None,
         sample_shapes=", ".join(shapes),
     )

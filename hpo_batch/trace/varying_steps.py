@@ -9,13 +9,13 @@ from itertools import pairwise
 
 from hpo_batch.errors import warn
 from hpo_batch.trace.tracer import Trace
-from hpo_batch.units import KIB
-from hpo_batch.workload.fixed_draws import Quantile, Quantiles
+from hpo_batch.units import KIB, format_bytes
+from hpo_batch.workload.fixed_draws import Quantiles
 
 _LONGEST_PERIOD = 16
 # The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
-_FEW_LUCKS = (1 - 2**-20, 2**-20, 4 / 8)
-_MANY_LUCKS = (*_FEW_LUCKS, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
+_FEW_QUANTILES = (1 - 2**-20, 2**-20, 4 / 8)
+_MANY_QUANTILES = (*_FEW_QUANTILES, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
 _SCALAR_BYTES = 8
 _GROWTH_WORTH_A_WARNING = KIB
 
@@ -28,12 +28,14 @@ class _Step:
 
 
 def heaviest_trace(trace: Callable[[Quantiles], Trace]) -> Trace:
-    """The plain trace or, if later or luckier steps need more, the one whose quantiles includes those."""
+    """The plain trace or, if later steps or rare draws need more, the one whose steps include those."""
     plain = trace(())
-    if plain.error or not (plain.keeps_count or plain.draws_on_host or plain.draws_in_torch):
+    quantiles = survey_quantiles(
+        plain.batch_count, plain.keeps_count, plain.draws_on_host, plain.draws_in_torch
+    )
+    if plain.error or not quantiles:
         return plain
-    lucks = _MANY_LUCKS if plain.draws_on_host else _FEW_LUCKS if plain.draws_in_torch else ()
-    survey = trace(_script(plain, lucks))
+    survey = trace(quantiles)
     count = _steps_to_run(survey)
     if not count:
         return plain
@@ -53,16 +55,25 @@ def _steps_to_run(survey: Trace) -> int:
     count = 0
     if weights[survey.batch_count :] != weights[: -survey.batch_count]:
         count = max(2 + measure.index(max(measure)) for measure in zip(*weights, strict=True))
-    if survey.draws_in_torch:  # it still reads values, so the trace cannot tell where a luck leads
-        count = max(count, 1 + len(_FEW_LUCKS) * survey.batch_count)
+    if survey.draws_in_torch:  # it still reads values, so the trace cannot tell where a draw leads
+        count = max(count, 1 + len(_FEW_QUANTILES) * survey.batch_count)
     return count
 
 
-def _script(plain: Trace, lucks: Sequence[Quantile]) -> Quantiles:
-    """Each luck meets each batch. The steps after those also try the generators that we cannot load."""
-    loaded = [*lucks[:1], *(luck for luck in lucks for _ in range(plain.batch_count))]
-    count = _LONGEST_PERIOD + 1 if plain.keeps_count or plain.draws_on_host else 0
-    return (*loaded, *[None] * (count - len(loaded)))
+def survey_quantiles(
+    batch_count: int, keeps_count: bool, draws_on_host: bool, draws_in_torch: bool
+) -> Quantiles:
+    """Each quantile meets each batch. The steps after those also try the generators that we cannot fix."""
+    quantiles = _MANY_QUANTILES if draws_on_host else _FEW_QUANTILES if draws_in_torch else ()
+    fixed = [*quantiles[:1], *(quantile for quantile in quantiles for _ in range(batch_count))]
+    count = _LONGEST_PERIOD + 1 if keeps_count or draws_on_host else 0
+    return (*fixed, *[None] * (count - len(fixed)))
+
+
+def held_after_steps(trace: Trace) -> list[int]:
+    """The bytes that are alive at the end of each step."""
+    steps = _steps(trace.events, (*trace.step_ends, len(trace.events)))
+    return [step.kept_bytes for step in steps][1:]
 
 
 def _weights(steps: list[_Step], batch_count: int) -> list[tuple[int, int]]:
@@ -71,10 +82,11 @@ def _weights(steps: list[_Step], batch_count: int) -> list[tuple[int, int]]:
     piles_up = len(growth) == 3 and min(growth) > 0
     if piles_up and min(growth) >= _GROWTH_WORTH_A_WARNING * batch_count:
         warn(
-            "Each step leaves more tensors alive than the last, and the limit does not allow for them. "
+            f"Each step leaves more tensors alive than the last ({format_bytes(min(growth) / batch_count)} "
+            "more at the smallest batch), and the limit does not allow for them. "
             "Keep numbers in place of tensors, move what you collect to the host, or raise the margin."
         )
-    return [(step.allocated_bytes, step.peak_bytes - step.kept_bytes * piles_up) for step in steps]
+    return [(step.allocated_bytes, step.peak_bytes - (step.kept_bytes if piles_up else 0)) for step in steps]
 
 
 def _steps(events: Sequence[int], ends: Sequence[int]) -> Iterator[_Step]:

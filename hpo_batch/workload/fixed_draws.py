@@ -1,5 +1,6 @@
-"""Load the dice for one step, so that a path that chance takes only now and then is taken for sure."""
+"""Fix one step's random draws at a quantile, so that a path that is seldom taken is taken for sure."""
 
+import logging
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,26 +13,29 @@ import torch
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.patching import patched
 
+logger = logging.getLogger(__name__)
+
 # The quantile at which a step's choices fall, from 0 to below 1. None leaves them to chance.
 Quantile = float | None
-# A luck for each of the first steps. At least that many are run.
+# A quantile for each of the first steps. At least that many are run.
 Quantiles = tuple[Quantile, ...]
 _Rules = dict[str, Callable[..., Any]]
 
 # A loop that draws until it gets another number must end.
-_MOST_LOADED_DRAWS = 1000
+_MOST_FIXED_DRAWS = 1000
 _MOST_LAYERS = 256
 
 
-def run_with_fixed_draws(step: Callable[[], None], luck: Quantile) -> None:
-    """A step that cannot bear such luck, with every layer dropped say, is run again with fair dice."""
-    if luck is not None:
+def run_with_fixed_draws(step: Callable[[], None], quantile: Quantile) -> None:
+    """A step that raises at that quantile, with every layer dropped say, is run again with random draws."""
+    if quantile is not None:
         try:
-            with _loaded_dice(luck):
+            with fixed_draws(quantile):
                 return step()
         except Exception as error:
             if classify(error) is not Failure.OTHER:
                 raise
+            logger.debug("With its draws at quantile %s the step raised %r", quantile, error)
     return step()
 
 
@@ -42,16 +46,17 @@ def may_choose_a_path(drawn: torch.Tensor, *, in_place: bool) -> bool:
 
 
 @contextmanager
-def _loaded_dice(luck: float) -> Iterator[None]:
-    turns = list(range(_MOST_LOADED_DRAWS))
-    bystanders = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+def fixed_draws(quantile: float) -> Iterator[None]:
+    """Single draws from the global generators of Python, NumPy and torch fall at the quantile."""
+    turns = list(range(_MOST_FIXED_DRAWS))
+    other_threads = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
 
-    def loaded(owner: Any, name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
-        fair = getattr(owner, name)
+    def fixed(owner: Any, name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
+        original = getattr(owner, name)
 
         def draw(*args: Any, **kwargs: Any) -> Any:
-            drawn = fair(*args, **kwargs)
-            if turns and threading.get_ident() not in bystanders:
+            drawn = original(*args, **kwargs)
+            if turns and threading.get_ident() not in other_threads:
                 with suppress(TypeError):  # a rule takes only the forms that draw one number
                     value = rule(*args, **kwargs)
                     turns.pop()
@@ -62,10 +67,10 @@ def _loaded_dice(luck: float) -> Iterator[None]:
         return draw
 
     with ExitStack() as stack:
-        stack.callback(turns.clear)  # an import during the step may keep a loaded function
-        for owner, rules in _rules(luck).items():
+        stack.callback(turns.clear)  # an import during the step may keep one of these functions
+        for owner, rules in _rules(quantile).items():
             for name, rule in rules.items():
-                stack.enter_context(patched(owner, name, loaded(owner, name, rule)))
+                stack.enter_context(patched(owner, name, fixed(owner, name, rule)))
         yield
 
 
@@ -77,14 +82,14 @@ def _filled(drawn: torch.Tensor, value: float, *, in_place: bool) -> torch.Tenso
     return torch.tensor(value, dtype=drawn.dtype).reshape(drawn.shape)  # a fake keeps a constant's value
 
 
-def _rules(luck: float) -> dict[Any, _Rules]:
-    tensor_luck = min(luck, 0.99)  # a half-precision number must stay below 1
+def _rules(quantile: float) -> dict[Any, _Rules]:
+    tensor_quantile = min(quantile, 0.99)  # a half-precision number must stay below 1
 
     def pick(options: Sequence[Any]) -> Any:
-        return options[int(luck * len(options))]
+        return options[int(quantile * len(options))]
 
     def uniform(low: float = 0.0, high: float = 1.0) -> float:
-        return low + (high - low) * luck
+        return low + (high - low) * quantile
 
     def below(low: int, high: int | None = None) -> Any:
         return pick(range(low) if high is None else range(low, high))
@@ -97,19 +102,19 @@ def _rules(luck: float) -> dict[Any, _Rules]:
         return below(*bounds[-2:])
 
     python: _Rules = {
-        "random": lambda: luck,
+        "random": lambda: quantile,
         "uniform": lambda a, b: uniform(a, b),
         "choice": lambda seq: pick(seq),
         "randint": lambda a, b: below(a, b + 1),
         "randrange": lambda *bounds: pick(range(*bounds)),
     }
     numpy: _Rules = {
-        "rand": lambda: luck,
-        "random": lambda: luck,
+        "rand": lambda: quantile,
+        "random": lambda: quantile,
         "uniform": uniform,
         "choice": among,
         "randint": below,
     }
-    functions: _Rules = {"rand": lambda *_, **__: tensor_luck, "randint": torch_below}
-    methods: _Rules = {"uniform_": lambda _, low=0.0, high=1.0: low + (high - low) * tensor_luck}
+    functions: _Rules = {"rand": lambda *_, **__: tensor_quantile, "randint": torch_below}
+    methods: _Rules = {"uniform_": lambda _, low=0.0, high=1.0: low + (high - low) * tensor_quantile}
     return {random: python, np.random: numpy, torch: functions, torch.Tensor: methods}

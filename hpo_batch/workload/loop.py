@@ -1,9 +1,10 @@
 """A workload put together on a device, and the steps that traces and real attempts both run."""
 
 import inspect
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -13,28 +14,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hpo_batch._torch_compat import batch_norms
+from hpo_batch._torch_compat import batch_norms, fill_lbfgs_history
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.records import Breakdown, Mode
+from hpo_batch.records import Breakdown
 from hpo_batch.workload.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles, run_with_fixed_draws
+from hpo_batch.workload.user_loop import ShortLoader, Step, models_in
 from hpo_batch.workload.workload import Workload, parameters_of, refuse_distributed
 
+logger = logging.getLogger(__name__)
+
 # A gradient scaler skips updates until its scale has fallen, and a step may update only now and then.
-_MOST_STEPS = 64
-_UPDATES = 3
-
-Steps = Generator[Callable[[], None], None, None]
-
-
-@dataclass(frozen=True)
-class Task:
-    """What is being sized. `other_size` is a split's whole batch, or the update that precedes evaluation."""
-
-    mode: Mode = "train"
-    other_size: int = 0
+MOST_STEPS = 64
+# The first update builds the optimizer's state, the second runs beside it, and the third shows that it lasts.
+UPDATES = 3
 
 
 def build_model(work: Workload) -> nn.Module:
@@ -55,95 +50,108 @@ def optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class TrainingLoop:
-    """Runs steps as a plain training loop does, with the last step's batch, loss and gradients still alive.
+    """Runs the user's own loops or, for a `loss`, `step` or `evaluate`, the heaviest ordinary loop around it.
+
+    In that loop the last step's batch, outputs, loss and gradients stay alive until the next replaces them.
 
     Args:
         every_parameter: Give a gradient to parameters that got none. Where data decides the route, a later
             batch may reach an expert that ours did not, and its optimizer state must be counted.
+
+    Attributes:
+        resident: The bytes of the weights, and of the gradients and optimizer state after an update.
     """
 
     def __init__(self, work: Workload, model: nn.Module, device: str, every_parameter: bool = False) -> None:
+        self.work, self.model, self.device = work, model, torch.device(device)
         # A part that is in eval mode under a training model may be frozen, or the loop may call train().
         self._frozen = [part for part in model.modules() if model.training and not part.training]
         norms = batch_norms(model)
         self.frozen_norms = [
-            n
+            child
             for part in model.modules()
             if part.training
-            for n in part.children()
-            if n in norms and not n.training
+            for child in part.children()
+            if child in norms and not child.training
         ]
-        self.work, self.model, self.device = work, model.train(), torch.device(device)
+        if work.train:
+            self._frozen = []  # the user's loop sets the modes
+        else:
+            model.train()
         self._given = _build_optimizer(work, model)
         self.optimizers = list(self._given) if isinstance(self._given, list | tuple) else [self._given]
         if work.loss and (needy := next(filter(_needs_closure, self.optimizers), None)):
             raise InvalidWorkload(f"{type(needy).__name__}.step needs a closure. Give the update as step=.")
         self.resident = Breakdown(weights=storage_bytes(model_tensors(model)))
-        self.on_host: list[torch.Tensor] = []
         self._every_parameter = every_parameter
         self._owners = {id(p): index for index, o in enumerate(self.optimizers) for p in parameters_of(o)}
         self._updates = [0] * len(self.optimizers)
         self._had_gradients = False
+        self._outputs = _KeptOutputs()
         self._batch: Any = None
-        self._result: Any = None
+        self._loss: Any = None
 
     def tensors(self) -> list[torch.Tensor]:
         owned = [t for o in self.optimizers for t in (*parameters_of(o), *optimizer_tensors(o))]
         return [*model_tensors(self.model), *owned]
 
-    def has_batch_norm(self) -> bool:
-        return bool(batch_norms(self.model))
-
     def forget_optimizers(self) -> None:
-        self._batch = self._result = None
+        self._batch = self._loss = None
         for optimizer in self.optimizers:
             optimizer.state.clear()
 
-    def steps(
-        self, task: Task, size: int, batches: Callable[[int], Sequence[Any]], quantiles: Quantiles
-    ) -> Steps:
-        """Steps to be run in turn: the quantiles, each batch, and three updates by every optimizer.
-
-        The batches are made at once and listed in `on_host`, so that a measurement can leave them out.
-        """
-        sized = batches(size) if task.mode != "split" else []
-        others = batches(task.other_size) if task.mode != "train" else []
-        self.on_host = tensors_of([*sized, *others])
-        count = max(_UPDATES, len(sized or others) + 1)
-        if task.mode == "eval":
-            return self._evaluations(others, sized, count)
-        if task.mode == "split":
-            return self._updating(partial(self._split_step, size), others, count, quantiles)
-        return self._updating(self._step, sized, count, quantiles)
-
-    def _evaluations(self, small: Sequence[Any], batches: Sequence[Any], count: int) -> Steps:
-        def first() -> None:
-            # Validation runs beside the optimizer's state and the last gradients.
-            for step in self._updating(self._step, small, 1):
-                step()
-            self._result = None
-            self._evaluate(batches[0])
-
-        yield first
-        yield from (partial(self._evaluate, batches[turn % len(batches)]) for turn in range(1, count))
-
-    def _updating(
-        self, step: Callable[[Any], None], batches: Sequence[Any], count: int, quantiles: Quantiles = ()
-    ) -> Steps:
-        with self._watching_updates():
-            for turn, luck in zip_longest(range(max(_MOST_STEPS, len(quantiles))), quantiles):
-                for part in self._frozen:
-                    part.training = turn % 2 == 0
-                yield partial(run_with_fixed_draws, partial(step, batches[turn % len(batches)]), luck)
-                if turn + 1 >= max(count, len(quantiles)) and min(self._updates) >= min(count, _UPDATES):
-                    return
+    def first_steps(
+        self, batches: Sequence[Any], quantiles: Quantiles = (), updates: int = UPDATES
+    ) -> Iterator[Step]:
+        """Steps until every batch and every quantile has had its turn, and every optimizer has updated."""
+        # The first step runs without optimizer state, so its batch comes once more.
+        count = max(updates, len(batches) + 1, len(quantiles)) if updates > 1 else 1
+        for turn, quantile in zip_longest(range(max(MOST_STEPS, count)), quantiles):
+            for part in self._frozen:
+                part.training = turn % 2 == 0
+            yield Step(batches[turn % len(batches)], quantile)
+            if turn + 1 >= count and min(self._updates) >= updates:
+                return
         if not min(self._updates):
             idle = type(self.optimizers[self._updates.index(0)]).__name__
             raise InvalidWorkload(
-                f"In {_MOST_STEPS} steps the optimizer ({idle}) never stepped with a gradient, so there is "
+                f"In {MOST_STEPS} steps the optimizer ({idle}) never stepped with a gradient, so there is "
                 "nothing to measure. A step must call backward() and optimizer.step(), on a finite loss "
                 "that depends on the optimizer's parameters."
             )
+
+    def train(self, loader: ShortLoader, micro_batch_size: int = 0) -> None:
+        """Train on the loader's steps: whole, or in micro-batches."""
+        self._switch_optimizers("train")
+        # The global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps on its behalf.
+        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
+            if train := self.work.train:
+                with autocast_for(self.work, self.device):
+                    loader.drive("train", self.model, lambda: train(self.model, loader, self._given))
+            elif micro_batch_size:
+                _run_each(partial(self._split_step, micro_batch_size), loader)
+            else:
+                keeps_outputs = self.work.loss and self.work.keeps_outputs
+                with self._outputs.of(models_in(self.model) if keeps_outputs else []):
+                    _run_each(self._step, loader)
+
+    def validate(self, loader: ShortLoader) -> None:
+        """Validate on the loader's steps, beside all that training has left alive."""
+        alive: dict[str, Any] = {}
+
+        def evaluate(batch: Any) -> None:
+            assert self.work.evaluate is not None
+            alive["batch"] = copy_to(batch, self.device)
+            with torch.no_grad(), autocast_for(self.work, self.device):
+                alive["result"] = self.work.evaluate(self.model, alive["batch"])
+
+        with _eval_mode(self.model):
+            self._switch_optimizers("eval")
+            if validate := self.work.validate:
+                with autocast_for(self.work, self.device):
+                    loader.drive("validate", self.model, lambda: validate(self.model, loader))
+            else:
+                _run_each(evaluate, loader)
 
     def _step(self, batch: Any) -> None:
         self._batch = copy_to(batch, self.device)
@@ -151,24 +159,19 @@ class TrainingLoop:
             with autocast_for(self.work, self.device):
                 self.work.step(self.model, self._batch, self._given)
             return
-        self._result = checked_loss(self.work, self.model, self._batch, self.device)
+        with self._outputs.replaced():
+            self._loss = checked_loss(self.work, self.model, self._batch, self.device)
         self._zero_gradients()
-        self._result.backward()
+        self._loss.backward()
         self._update()
 
     def _split_step(self, size: int, batch: Any) -> None:
         self._batch = copy_to(batch, self.device)
         self._zero_gradients()
-        # The first chunk is the heaviest. Run again beside its own gradients, it is the worst of any chunk.
+        # The first micro-batch is the heaviest. Run again beside its own gradients, it is the worst of any.
         chunk = leading_chunk(self.work, self._batch, size)
-        self._result = backward_in_chunks(self.work, self.model, [chunk, chunk], [0.5, 0.5], self.device)
+        self._loss = backward_in_chunks(self.work, self.model, [chunk, chunk], [0.5, 0.5], self.device)
         self._update()
-
-    def _evaluate(self, batch: Any) -> None:
-        assert self.work.evaluate is not None
-        self._batch = copy_to(batch, self.device)
-        with torch.no_grad(), autocast_for(self.work, self.device):
-            self._result = self.work.evaluate(self.model.eval(), self._batch)
 
     def _zero_gradients(self) -> None:
         for optimizer in self.optimizers:
@@ -178,11 +181,11 @@ class TrainingLoop:
         for optimizer in self.optimizers:
             optimizer.step()
 
-    @contextmanager
-    def _watching_updates(self) -> Iterator[None]:
-        # The global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps on its behalf.
-        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
-            yield
+    def _switch_optimizers(self, mode: str) -> None:
+        """A schedule-free optimizer has `train()` and `eval()`, and refuses to step in eval mode."""
+        for optimizer in self.optimizers:
+            if callable(switch := getattr(optimizer, mode, None)):
+                switch()
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
         ours = [p for p in parameters_of(optimizer) if id(p) in self._owners]
@@ -197,6 +200,8 @@ class TrainingLoop:
         ours = [p for p in parameters_of(optimizer) if id(p) in self._owners]
         if not (self._had_gradients or any(p.grad is not None for p in ours)):
             return
+        if isinstance(optimizer, torch.optim.LBFGS):
+            fill_lbfgs_history(optimizer)
         for index in {self._owners[id(p)] for p in ours}:
             self._updates[index] += 1
         gradients = storage_bytes(p.grad for p in self.model.parameters() if p.grad is not None)
@@ -207,6 +212,54 @@ class TrainingLoop:
             gradients=max(gradients, self.resident.gradients),
             optimizer=max(state, self.resident.optimizer),
         )
+
+
+class _KeptOutputs:
+    """Holds what the model returns until it next returns, as `output = model(x)` in a loop does."""
+
+    def __init__(self) -> None:
+        self._old: list[Any] = []
+        self._new: list[Any] | None = None
+
+    @contextmanager
+    def of(self, models: list[nn.Module]) -> Iterator[None]:
+        """Only while it trains: in validation a hook would take a transformer layer off its fast path."""
+
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            if self._new is not None:
+                self._old = []
+                self._new.append(output)
+
+        with ExitStack() as stack:
+            for model in models:
+                stack.enter_context(nn.Module.register_forward_hook(model, keep))  # also on a scripted one
+            yield
+
+    @contextmanager
+    def replaced(self) -> Iterator[None]:
+        self._new = []
+        try:
+            yield
+        finally:
+            self._old, self._new = self._new, None
+
+
+def _run_each(run: Callable[[Any], None], loader: ShortLoader) -> None:
+    for step in loader.steps():
+        with step.tolerating_errors():
+            run_with_fixed_draws(partial(run, step.batch), step.quantile)
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()
+        for part, is_training in modes.items():
+            part.training = is_training
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:
@@ -234,5 +287,6 @@ def _call_factory(factory: Any, model: nn.Module) -> Any:
         raise InvalidWorkload("The model has no parameters, so there is nothing to train.")
     try:
         return factory(list(model.parameters()))
-    except (AttributeError, TypeError):
+    except (AttributeError, TypeError) as error:
+        logger.debug("The optimizer function does not take the parameters (%r), so it gets the model", error)
         return factory(model)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.units import positive_int
 from hpo_batch.workload.batches import is_data_object
 
 _DISTRIBUTED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
@@ -26,8 +27,16 @@ class Workload:
         optimizer: A function from parameters to an optimizer or, beside a model instance, an optimizer.
             For several: a list, or a function from the model to a list.
         step: In place of ``loss``: ``(model, batch, optimizer) -> None``, a whole custom update.
+        train: In place of ``loss``: ``(model, loader, optimizer) -> anything``, your own epoch function. It
+            gets the model on the device and a short loader of worst-case batches, which it moves itself.
+            Inside it the trial, ``torch.save`` and experiment loggers do nothing. Other writes do happen.
         evaluate: ``(model, batch) -> anything``. It runs in eval mode without gradients.
-        autocast: The dtype to which ``loss``, ``step`` and ``evaluate`` are autocast.
+        validate: In place of ``evaluate``: ``(model, loader) -> anything``, your own validation function.
+        eval_data: Validation's own data. A ``DataLoader``'s batch size is the one that is checked.
+        keeps_outputs: With ``loss``: whether your loop holds the model's outputs through backward and the
+            next forward, as ``output = model(x)`` does.
+        multiple_of: Only multiples of this are tried, answered or used as micro-batches.
+        autocast: The dtype to which all of these functions are autocast.
         weight: ``batch ->`` its share of the loss's mean (tokens, say). The default is its sample count.
         split: ``(batch, size) ->`` chunks of at most that many samples, for batches that cannot be sliced
             on their first axis. It needs ``weight``.
@@ -47,7 +56,12 @@ class Workload:
     loss: Callable[[Any, Any], torch.Tensor] | None = None
     optimizer: Optimizer | Sequence[Any] | Callable[[Any], Any] | None = None
     step: Callable[[Any, Any, Any], object] | None = None
+    train: Callable[[Any, Any, Any], object] | None = None
     evaluate: Callable[[Any, Any], object] | None = None
+    validate: Callable[[Any, Any], object] | None = None
+    eval_data: Any = None
+    keeps_outputs: bool = True
+    multiple_of: int = 1
     autocast: torch.dtype | None = None
     weight: Callable[[Any], Any] | None = None
     split: Callable[[Any, int], Iterable[Any]] | None = None
@@ -60,12 +74,17 @@ class Workload:
             _require_function("model", self.model, "", "an nn.Module or ")
         if not is_data_object(self.data):
             _require_function("data", self.data, "batch_size", "a DataLoader, a Dataset or ")
+        if not (self.eval_data is None or is_data_object(self.eval_data)):
+            _require_function("eval_data", self.eval_data, "batch_size", "a DataLoader, a Dataset or ")
         self._check_functions()
         self._check_optimizer()
         if self.autocast not in (None, torch.float16, torch.bfloat16):
             raise InvalidWorkload(
                 f"autocast must be torch.bfloat16, torch.float16 or None, not {self.autocast!r}."
             )
+        if not isinstance(self.keeps_outputs, bool):
+            raise InvalidWorkload(f"keeps_outputs must be True or False, not {self.keeps_outputs!r}.")
+        object.__setattr__(self, "multiple_of", positive_int(self.multiple_of, "multiple_of"))
         if not isinstance(self.name, str | None):
             raise InvalidWorkload(f"name must be a string, not {self.name!r}.")
 
@@ -74,10 +93,15 @@ class Workload:
         return f"Workload({model}, name={self.name!r})"
 
     def _check_functions(self) -> None:
-        if (self.loss is None) == (self.step is None):
+        if [self.loss, self.step, self.train].count(None) != 2:
             raise InvalidWorkload(
-                "Give exactly one of loss=(model, batch) -> scalar and step=(model, batch, optimizer)."
+                "Give exactly one of loss=(model, batch) -> scalar, step=(model, batch, optimizer) and "
+                "train=(model, loader, optimizer)."
             )
+        if self.evaluate is not None and self.validate is not None:
+            raise InvalidWorkload("Give evaluate=(model, batch) or validate=(model, loader), not both.")
+        if self.eval_data is not None and not has_validation(self):
+            raise InvalidWorkload("eval_data needs evaluate=(model, batch) or validate=(model, loader).")
         if type(self.loss).__module__ == "torch.nn.modules.loss":
             raise InvalidWorkload(
                 f"loss must be a function (model, batch), and {type(self.loss).__name__} takes (input, "
@@ -86,7 +110,9 @@ class Workload:
         for name, arguments in (
             ("loss", "model, batch"),
             ("step", "model, batch, optimizer"),
+            ("train", "model, loader, optimizer"),
             ("evaluate", "model, batch"),
+            ("validate", "model, loader"),
             ("weight", "batch"),
             ("split", "batch, size"),
         ):
@@ -114,6 +140,15 @@ class Workload:
                 raise InvalidWorkload(
                     "optimizer holds none of the model's parameters. Is it another model's?"
                 )
+
+
+def has_validation(work: Workload) -> bool:
+    return work.evaluate is not None or work.validate is not None
+
+
+def functions_of(work: Workload) -> tuple[object, ...]:
+    """The user's code that runs in steps."""
+    return work.loss, work.step, work.train, work.evaluate, work.validate
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

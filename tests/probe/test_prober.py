@@ -241,13 +241,14 @@ def test_a_hit_copies_no_weights(monkeypatch):
 
     work, prober = workload(mlp(16, 1024, 1024, 4)), hb.Prober(budget="64MiB")
     prober.probe(work, up_to=8)
-    sizes, pack = [], PayloadWriter.__init__
+    sizes, pack = [], PayloadWriter.pack
 
-    def measured(self, *arguments, **options):
-        pack(self, *arguments, **options)
-        sizes.append(len(pickle.dumps(self.payload)))
+    def measured(self):
+        payload = pack(self)
+        sizes.append(len(pickle.dumps(payload)))
+        return payload
 
-    monkeypatch.setattr(PayloadWriter, "__init__", measured)
+    monkeypatch.setattr(PayloadWriter, "pack", measured)
     monkeypatch.delattr(PayloadWriter, "write_tensor_data")
     assert prober.probe(work, up_to=8).attempts == ()
     assert 0 < sizes[0] < 50_000

@@ -1,5 +1,7 @@
 """A signature is a store's key. If one of these changes, every lab's stored rows for the CPU stop hitting."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -40,4 +42,5 @@ WORKLOADS = {
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_signature_is_the_released_one(name):
     build, released = WORKLOADS[name]
-    assert hb.Prober(budget="16MiB").probe(build(), up_to=4).signature[:16] == released
+    work = replace(build(), keeps_outputs=False)  # the released loop let the outputs go
+    assert hb.Prober(budget="16MiB").probe(work, up_to=4).signature[:16] == released

@@ -1,14 +1,13 @@
 """The probe and every query judge random rows alike."""
 
 import random
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 import hpo_batch as hb
 from hpo_batch.memory.evidence import bears_on
-from hpo_batch.probe.search import search
+from hpo_batch.probe.search import Search
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.units import GIB, MIB
@@ -21,22 +20,12 @@ BUDGETS = (6 * GIB, 9 * GIB, 14 * GIB)
 GPUS = (A100, replace(A100, capacity_bytes=A100.capacity_bytes + 11 * MIB))
 
 
-class WouldRun(Exception):
-    pass
-
-
-def must_not_run(size):
-    raise WouldRun
-
-
 def probe_calls_safe(store, curve, size, allowed_bytes):
     """Whether a probe that is asked for this size grants it from the stored rows, with no real step."""
     rows = [
         seen for seen in ProbeCache(store).lookup(SIGNATURE, A100).observations if bears_on(seen, "train")
     ]
-    with suppress(WouldRun):
-        return search(curve, rows, must_not_run, allowed_bytes=allowed_bytes, up_to=size).max_batch == size
-    return False
+    return Search(curve, rows, allowed_bytes=allowed_bytes, up_to=size).best == size
 
 
 def random_observation(draw, outcomes):

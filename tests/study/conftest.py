@@ -3,8 +3,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend
 
 import hpo_batch as hb
-from hpo_batch.probe.prober import settings_of
-from hpo_batch.study import leaks, trial_probe
+from hpo_batch.study import leaks
 from tests.study.space import BUDGET
 
 _answers = {}
@@ -26,18 +25,18 @@ def replayed(monkeypatch, tmp_path_factory):
     store = tmp_path_factory.getbasetemp() / "replayed.db"
 
     def remembering(ask):
-        def answer(prober, work, sizes, **options):
-            budget = settings_of(prober).budget.amount
-            key = (ask, budget, work.name, repr(sizes), options.get("split"))
+        def answer(prober, work, question, *more):
+            budget = prober._budget.amount
+            key = (ask, budget, work.name, repr(question))
             if key not in _answers:
                 inline = hb.Prober(store=store, budget=budget, isolation="inline")
-                _answers[key] = ask(inline, work, sizes, **options)
+                _answers[key] = ask(inline, work, question, *more)
             return _answers[key]
 
         return answer
 
-    monkeypatch.setattr(trial_probe, "decide", remembering(trial_probe.decide))
-    monkeypatch.setattr(trial_probe, "forecast", remembering(trial_probe.forecast))
+    monkeypatch.setattr(hb.Prober, "_decide", remembering(hb.Prober._decide))
+    monkeypatch.setattr(hb.Prober, "_forecast", remembering(hb.Prober._forecast))
 
 
 @pytest.fixture
@@ -49,13 +48,13 @@ def no_leak_watch(monkeypatch):
 @pytest.fixture
 def questions(monkeypatch):
     """The sizes of every call to the prober."""
-    asked, decide = [], trial_probe.decide
+    asked, decide = [], hb.Prober._decide
 
-    def counting(prober, work, sizes, **options):
-        asked.append(sizes)
-        return decide(prober, work, sizes, **options)
+    def counting(prober, work, request, *more):
+        asked.append(request.sizes)
+        return decide(prober, work, request, *more)
 
-    monkeypatch.setattr(trial_probe, "decide", counting)
+    monkeypatch.setattr(hb.Prober, "_decide", counting)
     return asked
 
 
@@ -64,14 +63,14 @@ def busy_card(monkeypatch):
     """Call it with the number of probes that find the card taken."""
 
     def take_card(times):
-        turns, decide = iter(range(times)), trial_probe.decide
+        turns, decide = iter(range(times)), hb.Prober._decide
 
         def busy_at_first(*args, **options):
             if next(turns, None) is not None:
                 raise hb.DeviceBusy("Others hold the card.")
             return decide(*args, **options)
 
-        monkeypatch.setattr(trial_probe, "decide", busy_at_first)
+        monkeypatch.setattr(hb.Prober, "_decide", busy_at_first)
 
     return take_card
 

@@ -1,0 +1,183 @@
+"""Epochs in miniature, for CUDA's caching allocator: the order of their steps, and a replay of it.
+
+Three equal steps do not show that a size is safe. An epoch's short last batch and validation cut lasting
+tensors out of other steps' segments, and such a segment can neither be reused whole nor released.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from hpo_batch.memory.allocator import Allocator, Block, OverCap
+from hpo_batch.memory.curve import Curve
+
+FULL, SHORT = False, True
+# The size of the last batch is the data set's business, and rows are shared. This one divides few others.
+SHORT_SHARE = 5 / 8
+
+
+class Phase(NamedTuple):
+    """A stretch of training or of validation. The first of training begins with three updates."""
+
+    is_training: bool
+    batches: tuple[bool, ...]
+
+
+TRAINING_FIRST = (
+    Phase(True, (SHORT, FULL)),
+    Phase(False, (FULL, FULL, SHORT)),
+    Phase(True, (FULL, SHORT)),
+    Phase(False, (FULL, FULL)),
+    Phase(True, (FULL,)),
+)
+VALIDATION_FIRST = (
+    Phase(False, (FULL, FULL)),
+    Phase(True, (SHORT,)),
+    Phase(False, (FULL, FULL, SHORT)),
+    Phase(True, (FULL, FULL)),
+    Phase(False, (FULL, FULL)),
+)
+
+
+def short_size(batch_size: int, multiple: int = 1, share: float = SHORT_SHARE) -> int:
+    """The size of an epoch's last batch. It is never a single sample, on which BatchNorm raises.
+
+    >>> short_size(64), short_size(64, multiple=16), short_size(2)
+    (40, 32, 2)
+    """
+    return min(max(int(batch_size * share) // multiple * multiple, multiple, 2), batch_size)
+
+
+@dataclass(frozen=True)
+class TracedSteps:
+    """A curve with its events cut into steps.
+
+    Attributes:
+        ends: The number of events until the model is built, and until the end of each step.
+    """
+
+    curve: Curve
+    ends: tuple[int, ...]
+
+    @cached_property
+    def first_numbers(self) -> list[int]:
+        """For each part, the number of its first allocation; and the number after the last."""
+        counts = (sum(event >= 0 for event in self.curve.events[a:b]) for a, b in pairwise((0, *self.ends)))
+        return list(accumulate(counts, initial=0))
+
+    @cached_property
+    def lasting(self) -> set[int]:
+        """The numbers of the allocations that are never freed."""
+        return set(range(self.first_numbers[-1])) - {~event for event in self.curve.events if event < 0}
+
+    def can_go_on(self) -> bool:
+        """Whether the last two steps are alike, so that later steps can be foreseen."""
+        if len(self.ends) < 4 or self.ends[-1] > len(self.curve.events):
+            return False
+        first, second, third = self.first_numbers[-3:]
+        return second - first == third - second
+
+
+def fits_epochs(
+    training: TracedSteps,
+    batch_size: int,
+    validation: TracedSteps | None = None,
+    eval_size: int = 0,
+    *,
+    cap_bytes: int,
+    empties_cache: bool = False,
+    short_share: float = SHORT_SHARE,
+) -> bool:
+    """Whether the allocator model serves every phase under the cap, with training first and with validation.
+
+    Args:
+        validation: Its first two steps were traced before any training, and its last two after.
+        empties_cache: Whether the loop calls `empty_cache()` at each switch between the two.
+    """
+    for phases in [TRAINING_FIRST, VALIDATION_FIRST] if validation else [TRAINING_FIRST[:1]]:
+        allocator = Allocator(cap_bytes)
+        trainer = _Replay(training, allocator, batch_size, short_share)
+        validator = validation and _Replay(validation, allocator, eval_size, short_share)
+        try:
+            trainer.run_traced(0)
+            for index, phase in enumerate(phases):
+                if phase.is_training:
+                    trainer.train(phase.batches)
+                elif validator and index == 0:
+                    trainer.taken_already = validator.validate_first()
+                elif validator:
+                    validator.validate(phase.batches)
+                if empties_cache:
+                    allocator.empty_cache()
+        except OverCap:
+            return False
+    return True
+
+
+class _Replay:
+    """One mode's steps in an allocator. Steps beyond the traced ones repeat the last."""
+
+    def __init__(self, steps: TracedSteps, allocator: Allocator, size: int, short_share: float) -> None:
+        self.taken_already: list[int] = []  # the sizes of workspaces and caches that the other mode made
+        self._steps, self._allocator = steps, allocator
+        sizes = {FULL: size, SHORT: short_size(size, share=short_share)}
+        self._events = {kind: steps.curve.requests(count) for kind, count in sizes.items()}
+        self._blocks: dict[int, Block] = {}
+        self._repeats = 0
+
+    def train(self, batches: Sequence[bool]) -> None:
+        if not self._repeats:
+            for part in range(1, len(self._steps.ends)):
+                self.run_traced(part)
+        for kind in batches:
+            self._repeat(kind)
+
+    def validate(self, batches: Sequence[bool]) -> None:
+        for kind in batches:
+            self._repeat(kind)
+        self._release_all()
+
+    def validate_first(self) -> list[int]:
+        """Returns the sizes of what stays for good."""
+        self.run_traced(1)
+        self.run_traced(2)
+        sizes = [event for event in self._events[FULL] if event >= 0]
+        kept = self._steps.lasting & self._blocks.keys()
+        self._blocks = {number: block for number, block in self._blocks.items() if number not in kept}
+        self._release_all()
+        return [sizes[number] for number in kept]
+
+    def run_traced(self, part: int) -> None:
+        for number, event in self._numbered(part, FULL):
+            if event < 0:
+                self._release(~event)
+            elif event in self.taken_already and number in self._steps.lasting:
+                self.taken_already.remove(event)
+            else:
+                self._blocks[number] = self._allocator.allocate(event)
+
+    def _repeat(self, kind: bool) -> None:
+        self._repeats += 1
+        oldest, first, after = self._steps.first_numbers[-3:]
+        shift = self._repeats * (after - first)
+        for number, event in self._numbered(len(self._steps.ends) - 1, kind):
+            if event >= 0:
+                self._blocks[number + shift] = self._allocator.allocate(event)
+            elif ~event >= oldest:
+                self._release(~event + shift)
+
+    def _numbered(self, part: int, kind: bool) -> Iterator[tuple[int, int]]:
+        number, bounds = self._steps.first_numbers[part], (0, *self._steps.ends)
+        for event in self._events[kind][bounds[part] : bounds[part + 1]]:
+            yield number, event
+            number += event >= 0
+
+    def _release(self, number: int) -> None:
+        if block := self._blocks.pop(number, None):
+            self._allocator.release(block)
+
+    def _release_all(self) -> None:
+        for number in list(self._blocks):
+            self._release(number)

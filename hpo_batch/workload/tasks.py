@@ -1,0 +1,81 @@
+"""What is being sized, and the steps that show its memory. Traces and real attempts both run them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+
+from hpo_batch.records import Mode
+from hpo_batch.workload.batches import BatchSource
+from hpo_batch.workload.containers import tensors_of
+from hpo_batch.workload.fixed_draws import Quantiles
+from hpo_batch.workload.loop import TrainingLoop
+from hpo_batch.workload.user_loop import ShortLoader, Step
+
+# The first has nothing before it, and the next two show whether anything piles up.
+REPEATS_OF_A_VALIDATION_BATCH = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is being sized. `other_size` is a split's whole batch, or the update that precedes validation."""
+
+    mode: Mode = "train"
+    other_size: int = 0
+
+    def loader_size(self, size: int) -> int:
+        """The batch size of the training loader, when this task runs at `size`."""
+        return size if self.mode == "train" else self.other_size
+
+
+class Sources(NamedTuple):
+    """Without `eval_data`, the two are one."""
+
+    training: BatchSource
+    validation: BatchSource
+
+
+@dataclass(frozen=True)
+class HostBatches:
+    """The worst-case batches of a loader. They are made ahead, so that a measurement can leave them out."""
+
+    batch_size: int
+    by_size: Mapping[int, Sequence[Any]]
+    sample_count: int | None
+
+    @property
+    def full(self) -> Sequence[Any]:
+        return self.by_size[self.batch_size]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_of([list(batches) for batches in self.by_size.values()])
+
+    def loader(self, steps: Iterable[Step], end_step: Callable[[], None]) -> ShortLoader:
+        return ShortLoader(steps, self.batch_size, self.sample_count, end_step)
+
+
+def start_training(
+    loop: TrainingLoop,
+    task: Task,
+    size: int,
+    batches: HostBatches,
+    quantiles: Quantiles,
+    end_step: Callable[[], None],
+    then: Iterable[Step] = (),
+) -> ShortLoader:
+    """Run a new model's first updates, and `then` more steps of the same epoch."""
+    if task.mode == "eval":  # one update leaves the optimizer's state and the gradients
+        first = loop.first_steps(batches.full, updates=1)
+    else:
+        first = loop.first_steps(batches.full, quantiles)
+    loader = batches.loader(chain(first, then), end_step)
+    loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
+    return loader
+
+
+def validation_steps(batches: HostBatches) -> Iterator[Step]:
+    """Each worst-case batch, and the first of them last, several times."""
+    first, *others = batches.full
+    return map(Step, [*others, *[first] * REPEATS_OF_A_VALIDATION_BATCH])
