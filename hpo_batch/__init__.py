@@ -6,6 +6,7 @@ Names load on first use, so that a query of the store imports neither torch nor 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hpo_batch._released_pickles import register_moved_modules
 from hpo_batch.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ _HOMES = {
 }
 
 __all__ = list(_HOMES)
+
+register_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

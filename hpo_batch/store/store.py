@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from hpo_batch.errors import UsageError
 from hpo_batch.store import export, schema
@@ -40,6 +41,12 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({str(self.database)!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"url": self.database.address.with_password()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.database = state.get("database") or Database(state["url"])  # 0.1.0 pickled the former
 
     def results(
         self,

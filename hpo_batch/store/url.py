@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 import platformdirs
 from sqlalchemy import URL
@@ -87,6 +87,12 @@ class Address:
                 pattern = re.escape(form) if len(form) > 3 else rf"(?<![\w.]){re.escape(form)}(?![\w.])"
                 text = re.sub(pattern, "***", text)
         return text
+
+    def with_password(self) -> str:
+        """The URL that :meth:`parse` reads back as this address."""
+        bare = self.url.set(query={}).render_as_string(hide_password=False)
+        place = f"sqlite:///{quote(str(self.path))}" if self.path else bare
+        return f"{place}?{urlencode(self.url.query, doseq=True, quote_via=quote)}".removesuffix("?")
 
     def __str__(self) -> str:
         if self.path:

@@ -15,7 +15,13 @@ from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import PassesForHyperband, RunningTrial
 from hpo_batch.study.sampler import confirms_by
 from hpo_batch.study.trial_probe import TrialProbes
-from hpo_batch.study.workload_fn import NoBatchSize, NotYetSuggested, WorkloadFn
+from hpo_batch.study.workload_fn import (
+    NoBatchSize,
+    NotYetSuggested,
+    WorkloadFn,
+    from_pickled_state,
+    to_pickled_state,
+)
 from hpo_batch.workload.workload import Workload
 
 # Beside Optuna's own line for the trial, which gives no reason, and silenced with it.
@@ -60,6 +66,12 @@ class MemoryPruner(BasePruner):
             raise UsageError(f"pruner must be an Optuna pruner such as MedianPruner(), not {pruner!r}.")
         self._base_pruner = pruner
         self._workload_fn = WorkloadFn(workload, batch_size, prober)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_pickled_state(vars(self), "_base_pruner")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(from_pickled_state(state, "_base_pruner"))
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         return self._is_too_big(RunningTrial.of_hook(study, trial)) or self._base_pruner.prune(study, trial)

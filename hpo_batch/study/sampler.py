@@ -17,7 +17,7 @@ from hpo_batch.study.history import InformedSampler
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.resample import Resampler
 from hpo_batch.study.trial_probe import TrialProbes
-from hpo_batch.study.workload_fn import NotYetSuggested, WorkloadFn
+from hpo_batch.study.workload_fn import NotYetSuggested, WorkloadFn, from_pickled_state, to_pickled_state
 from hpo_batch.workload.workload import Workload
 
 
@@ -59,6 +59,12 @@ class MemorySampler(InformedSampler):
         self._workload_fn = WorkloadFn(workload, batch_size, prober)
         self._only_prunes = internals.is_or_wraps(sampler, GridSampler, BruteForceSampler)
         self._confirmed: dict[tuple[str, int], dict[str, Any]] = {}  # by study and running trial
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_pickled_state(vars(self), "_base_sampler")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(from_pickled_state(state, "_base_sampler"))
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]

@@ -84,10 +84,6 @@ class WorkloadFn:
             positive_int(self.batch_size, "batch_size, unless it is a parameter's name,")
         checked_prober(self.given_prober)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # People pickle their samplers, and `workload` is often a lambda or a closure.
-        return _unpickled, (cloudpickle.dumps(self.workload), self.batch_size, self.given_prober)
-
     @property
     def prober(self) -> Prober:
         return checked_prober(self.given_prober)
@@ -127,5 +123,23 @@ class WorkloadFn:
         return [positive_int(trial.params[name], f"The batch size {name!r}")]
 
 
-def _unpickled(workload: bytes, batch_size: str | int, prober: Prober | None) -> WorkloadFn:
-    return WorkloadFn(cloudpickle.loads(workload), batch_size, prober)
+def to_pickled_state(attributes: Mapping[str, Any], wrapped: str) -> dict[str, Any]:
+    """A sampler's or pruner's attributes, with its constructor's arguments in place of our own objects.
+
+    Args:
+        wrapped: The name of the attribute that holds the wrapped sampler or pruner.
+    """
+    state = dict(attributes)
+    given = state.pop("_workload_fn")
+    workload = cloudpickle.dumps(given.workload)  # it is often a lambda or a closure
+    state["_arguments"] = (state.pop(wrapped), workload, given.batch_size, given.given_prober)
+    return state
+
+
+def from_pickled_state(state: Mapping[str, Any], wrapped: str) -> dict[str, Any]:
+    """The attributes that :func:`to_pickled_state` was given."""
+    attributes = dict(state)
+    if "_recipe" in attributes:  # as 0.1.0 pickled them
+        attributes["_arguments"] = (attributes[wrapped], *attributes.pop("_recipe"))
+    attributes[wrapped], workload, batch_size, prober = attributes.pop("_arguments")
+    return attributes | {"_workload_fn": WorkloadFn(cloudpickle.loads(workload), batch_size, prober)}
