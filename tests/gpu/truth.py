@@ -58,7 +58,7 @@ def _train_epoch(work, model, optimizer, batches):
     model.train()
     latest = {}  # as `output = model(x)` holds it, until the next forward pass has ended
     hook = model.register_forward_hook(lambda model, inputs, output: latest.update(output=output))
-    if not getattr(work, "keeps_outputs", False):
+    if not work.keeps_outputs:
         hook.remove()
     for batch in batches:
         with _autocast(work):
