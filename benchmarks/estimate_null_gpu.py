@@ -53,9 +53,10 @@ def real_peaks(case, size, cap_bytes):
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
-def estimate(case, gpu, budget):
+def workload(case):
+    """`train` lets the model's outputs go."""
     options = {"loss": case.loss, "optimizer": case.optimizer, "autocast": case.autocast}
-    return hb.estimate(hb.Workload(case.model, case.data, **options), gpu, budget)
+    return hb.Workload(case.model, case.data, keeps_outputs=False, **options)
 
 
 def without_workspaces(guess):
@@ -80,7 +81,7 @@ def compare(cases, gpu, budget):
     allocated, reserved, guessed, runs = [], [], [], 0
     print(f"{'workload':16}{'max_batch':>10}{'runs':>6}{'allocated':>24}{'reserved':>24}")
     for case in cases:
-        guess = estimate(case, gpu, budget)
+        guess = hb.estimate(workload(case), gpu, budget)
         sizes = [max(int(guess.max_batch * share), 2) for share in SHARES]
         peaks = {size: real_peaks(case, size, guess.budget_bytes) for size in sizes}
         ours = errors(without_workspaces(guess), peaks)

@@ -53,7 +53,9 @@ def small_transformer(name):
     import transformers
 
     if name == "t5-small":
-        return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
+        # When the table was measured, T5 had no fused attention.
+        config = transformers.T5Config(decoder_start_token_id=0, attn_implementation="eager")
+        return transformers.T5ForConditionalGeneration(config)
     if name == "gpt-neo-125m":
         sizes = {"hidden_size": 768, "num_layers": 12, "num_heads": 12}
         config = transformers.GPTNeoConfig(attention_types=[[["global", "local"], 6]], **sizes)

@@ -44,6 +44,22 @@ def test_fakes_share_a_storage_and_pass_for_parameters():
             assert type(torch.ones(1)) is torch.Tensor
 
 
+def test_a_fake_keeps_its_address_to_itself():
+    with _torch_compat.new_fake_mode(), pytest.raises(RuntimeError, match="data pointer"):
+        torch.ones(3)[1:].data_ptr()
+
+
+def test_backward_views_and_inference_mode_are_told_apart():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    weight.register_hook(lambda _: seen.append(_torch_compat.is_in_backward()))
+    weight.sum().backward()
+    assert (seen, _torch_compat.is_in_backward()) == ([True], False)
+    assert _torch_compat.is_view(weight[0]) and not _torch_compat.is_view(weight)
+    with _torch_compat.inference_as_no_grad(), torch.inference_mode():
+        assert not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+    assert torch.is_grad_enabled()
+
+
 def test_a_mode_can_do_without_the_compilers_guard():
     class Plain(_torch_compat.UncompiledMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -180,7 +180,7 @@ class _Predictor:
         traces = {self._base_size: base}
         if base.guessed:
             self.caveats.append(
-                "The step reads values (.item(), a mask, a branch) or draws Python's or NumPy's random "
+                "The step acts on values (.item(), a mask, a branch) or draws Python's or NumPy's random "
                 "numbers. The trace guessed, and real data may take a path that needs more."
             )
         if base.compiled:
@@ -217,10 +217,8 @@ class _Predictor:
         return found
 
     def _fitted(self, traces: dict[int, Trace]) -> _Prediction:
-        base, whole = (
-            traces[self._base_size],
-            {size: trace for size, trace in traces.items() if not trace.error},
-        )
+        base = traces[self._base_size]
+        whole = {size: trace for size, trace in traces.items() if not trace.error}
         fit = partial(fit_piecewise, caching=self._caching, resident=base.resident)
         roomy = fit({size: trace.events for size, trace in whole.items()})
         curve = fit({size: _needed(trace) for size, trace in whole.items()}) if base.optional else roomy

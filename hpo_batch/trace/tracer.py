@@ -19,6 +19,7 @@ from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
+from hpo_batch.trace.unknown_numbers import NumberTracker
 from hpo_batch.worker.payload import FakeWeights, Payload
 from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
@@ -28,7 +29,7 @@ from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop
 from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.tasks import HostBatches, Sources, Task, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.workload import Workload, functions_of
 
 # A step that has not updated by then never will on fake tensors. The user's own loop may accumulate longer.
 _MOST_TRACED_STEPS = 16
@@ -82,9 +83,16 @@ class Trace:
 
 def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quantiles: Quantiles) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
+    tracer = _Tracer(target, task, size, quantiles, tracks_numbers=True)
+    found = _trace_with(tracer, payload)
+    if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
+        return _trace_with(_Tracer(target, task, size, quantiles, tracks_numbers=False), payload)
+    return found
+
+
+def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
     seed_generators(0)
-    tracer = _Tracer(target, task, size, quantiles)
-    recorder, error = tracer.recorder, ""
+    target, recorder, error = tracer.target, tracer.recorder, ""
     with target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
         work, sources, fakes = payload.open_fake(fake_mode(), target.name)
         try:
@@ -105,9 +113,12 @@ def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quant
 
 
 class _Tracer:
-    def __init__(self, target: TraceTarget, task: Task, size: int, quantiles: Quantiles) -> None:
+    def __init__(
+        self, target: TraceTarget, task: Task, size: int, quantiles: Quantiles, *, tracks_numbers: bool
+    ) -> None:
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
         self.recorder, self.faker = Recorder(target, fake_mode()), Faker(fake_mode(), target.name)
+        self.numbers = NumberTracker(self.recorder, is_on=tracks_numbers)
         self.loop: TrainingLoop | None = None
         self.watch: VariationWatch | None = None
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
@@ -139,6 +150,7 @@ class _Tracer:
         with (
             compiler_switched_off(partial(setattr, self, "compiled", True)),
             self.faker.lazy_modules(),
+            self.numbers.tracking(*functions_of(loop.work)),
             fake_mode(),
             self.recorder,
         ):

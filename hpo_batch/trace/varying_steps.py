@@ -37,7 +37,7 @@ def heaviest_trace(trace: Callable[[Quantiles], Trace]) -> Trace:
         return plain
     survey = trace(quantiles)
     count = _steps_to_run(survey)
-    if not count:
+    if not count and survey.guessed == plain.guessed:  # else a later step depends on a value
         return plain
     if plain.keeps_count:  # a count that a class or a library holds is at another phase in each worker
         count = len(survey.step_ends if survey.is_cut_short else survey.quantiles)

@@ -51,7 +51,7 @@ def test_the_figures_of_an_estimate_agree():
 @pytest.mark.null_gpu(gpu="A100")
 def test_the_figures_are_those_of_a_plain_loop_at_sizes_that_were_never_traced():
     case = Case("mlp", mlp, lambda n: (torch.zeros(n, 64, 8),), lambda m, b: m(b[0]).mean(), ADAM, None)
-    guess = estimate_null_gpu.estimate(case, "A100", "4GiB")
+    guess = hb.estimate(estimate_null_gpu.workload(case), "A100", "4GiB")
     for size in (10, 1100, 5000):
         allocated, reserved = estimate_null_gpu.real_peaks(case, size, 4 * GIB)
         assert guess.allocated_at(size) == pytest.approx(allocated, rel=0.03)

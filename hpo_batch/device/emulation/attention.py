@@ -60,8 +60,8 @@ def attention(
                 parts = [functional.pad(part, (0, padding)) for part in parts]
             return flash_attention(*parts, dropout, is_causal)[0][..., :features]
         if _suits_efficient(capability, query, value):
-            bias = None if mask is None else _aligned(mask).expand(*query.shape[:-1], key.shape[2])
-            return efficient_attention(*parts, bias, is_trained, dropout, is_causal)[0]
+            mask = None if mask is None else _aligned(mask).expand(*query.shape[:-1], key.shape[2])
+            return efficient_attention(*parts, mask, is_trained, dropout, is_causal)[0]
     return math_attention(*parts, mask, dropout, is_causal, **options)[0]
 
 

@@ -1,0 +1,202 @@
+"""Traces against what torch's own allocator is asked for, request by request, on the null GPU."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import hpo_batch as hb
+from benchmarks.cuda_workloads import ADAM, CASES, Case
+from benchmarks.estimate_null_gpu import train, workload
+from hpo_batch.device.cuda import Cuda
+from hpo_batch.device.emulation.gpu import EmulatedGpu
+from hpo_batch.memory.gpus import find_gpu
+from hpo_batch.units import MIB
+from tests import null_gpu
+from tests.trace.traces import trace_of
+
+pytestmark = pytest.mark.null_gpu(gpu="A100", shared=True)
+
+
+def large(changes):
+    """The requests of the allocator's large pool. The order of releases in a row changes nothing."""
+    runs = itertools.groupby(
+        (change for change in changes if abs(change) > MIB), key=lambda change: change < 0
+    )
+    runs = [sorted(run) if is_release else list(run) for is_release, run in runs]
+    return [change for run in (runs[:-1] if runs[-1][0] < 0 else runs) for change in run]
+
+
+def real_changes(case, size):
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    train(case, size)
+    entries = torch.cuda.memory._snapshot()["device_traces"][0]
+    torch.cuda.memory._record_memory_history(None)
+    signs = {"alloc": 1, "free_completed": -1}
+    return large(signs[entry["action"]] * entry["size"] for entry in entries if entry["action"] in signs)
+
+
+def traced(case, size, target=None):
+    found = trace_of(workload(case), size, target or Cuda(0))
+    assert found.exact, found.error
+    return found
+
+
+def traced_changes(case, size, target=None):
+    events = traced(case, size, target).events
+    requests = [event for event in events if event >= 0]
+    return large(event if event >= 0 else -requests[~event] for event in events)
+
+
+def peak(changes):
+    return max(itertools.accumulate(changes))
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, inputs):
+        return inputs * self.weight
+
+
+def around(function, *shape, model=Scale, dtype=torch.float32):
+    """A workload that applies one function to the output of a layer."""
+
+    def data(size):
+        return (torch.zeros(size, *shape, dtype=dtype),)
+
+    def loss(model, batch):
+        return function(model(batch[0])).float().sin().mean()
+
+    return Case("", model, data, loss, partial(torch.optim.SGD, lr=1), None)
+
+
+def attention(dtype, width=64, key_heads=4, is_masked=False, **options):
+    def attend(inputs):
+        query = inputs.to(dtype).transpose(1, 2)
+        key = query[:, :key_heads].cos()
+        mask = inputs.new_ones(len(query), 1, 197, 197, dtype=torch.bool) if is_masked else None
+        return F.scaled_dot_product_attention(
+            query, key, key.sin(), mask, enable_gqa=key_heads < 4, **options
+        )
+
+    return around(attend, 197, 4, width)
+
+
+ATTENTIONS = {
+    "grouped": attention(torch.float32, key_heads=2, is_causal=True),
+    "grouped and masked": attention(torch.float16, key_heads=2, is_masked=True),
+    "grouped in bfloat16": attention(torch.bfloat16, key_heads=2),
+    "narrow": attention(torch.float16, width=20),
+    "wide, with dropout": attention(torch.float16, width=128, dropout_p=0.1),
+    "double": attention(torch.float64),
+}
+KERNELS = {
+    "bias": around(torch.sin, 512, 64, model=partial(nn.Linear, 64, 256)),
+    "transposed linear": around(lambda x: F.linear(x.transpose(0, 1), x[0], x[0, :, 0]), 256, 256),
+    "strided product": around(lambda x: x[..., ::2] @ x[:, ::2], 256, 256),
+    "used twice": around(lambda x: x.sin() * x.cos(), 256, 256),
+    "softmax": around(lambda x: x.transpose(1, 2).softmax(-1), 256, 256),
+    "layer norm": around(lambda x: F.layer_norm(x.transpose(1, 2), [256]), 256, 256),
+    "variance": around(lambda x: x.var(0), 256, 256),
+    "gather": around(lambda x: x.gather(1, x.long()), 256, 256),
+    "mse": around(lambda x: F.mse_loss(x, x.detach()), 256, 256),
+    "convolution": around(
+        lambda x: x.permute(0, 2, 3, 1).contiguous(), 8, 64, 64, model=partial(nn.Conv2d, 8, 32, 3)
+    ),
+    "roll": around(lambda x: x.roll((1, 1), (1, 2)), 256, 256),
+    "unfold": around(lambda x: F.unfold(x, 2), 16, 64, 64),
+}
+# The library that sorts adds up to 3% of its own to its scratch.
+SORTING = {
+    "embedding": around(torch.sin, 4096, model=partial(nn.Embedding, 8000, 16), dtype=torch.int64),
+    "bag": around(torch.sin, 4096, model=partial(nn.EmbeddingBag, 8000, 64), dtype=torch.int64),
+    "sort": around(lambda x: x.sort()[0], 8, 8192),
+    "topk": around(lambda x: x.topk(30_000)[0], 32_768),
+    "index": around(lambda x: x.flatten()[x.long()], 16_384),
+}
+
+
+@pytest.mark.parametrize("name", ["mlp_fp32", "convnet_fp16", "unet_fp32", "encoder_bf16"])
+def test_a_model_allocates_as_its_trace_says(name):
+    assert traced_changes(CASES[name], 48) == real_changes(CASES[name], 48)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_allocates_as_its_trace_says(name):
+    assert traced_changes(KERNELS[name], 48) == real_changes(KERNELS[name], 48)
+
+
+@pytest.mark.parametrize("name", SORTING)
+def test_a_kernel_that_sorts_has_the_peak_that_its_trace_says(name):
+    real_bytes = peak(real_changes(SORTING[name], 48))
+    assert peak(traced_changes(SORTING[name], 48)) == pytest.approx(real_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["bias", "embedding", "sort", "topk"])
+def test_the_order_of_events_is_the_same_at_every_size(name):
+    small, big = (traced((KERNELS | SORTING)[name], size).events for size in (2, 3000))
+    assert [min(event, 0) for event in small] == [min(event, 0) for event in big]
+
+
+@pytest.mark.parametrize("gpu", null_gpu.EACH_CAPABILITY)
+def test_attention_takes_the_kernel_that_torch_picks_with_the_gpu_or_without(gpu):
+    for name, case in ATTENTIONS.items():
+        real = real_changes(case, 64)
+        assert traced_changes(case, 64) == real, name
+        assert traced_changes(case, 64, EmulatedGpu(find_gpu(gpu))) == real, name
+
+
+def test_gpus_that_run_a_step_alike_give_it_one_signature():
+    small, big = (traced(KERNELS["bias"], 48, EmulatedGpu(find_gpu(gpu))) for gpu in ("T4", "H100"))
+    assert small.digest == big.digest
+    assert small.events != big.events
+
+
+def stepping(step, model=lambda: nn.Linear(8, 8)):
+    return hb.Workload(model, lambda size: torch.ones(size, 4, 8), step=step, optimizer=ADAM)
+
+
+def test_a_scaler_a_stream_and_pinned_memory_leave_a_trace_exact():
+    scaler = torch.amp.GradScaler()
+
+    def step(model, batch, optimizer):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            noise = torch.ones(8).pin_memory().cuda(non_blocking=True)
+        noise.record_stream(torch.cuda.current_stream())
+        model.flatten_parameters()
+        scaler.scale(model(batch + noise)[0].mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    found = trace_of(stepping(step, partial(nn.LSTM, 8, 8)), target=Cuda(0))
+    assert found.exact, found.error
+    assert found.resident.optimizer >= 2 * found.resident.weights
+
+
+def test_a_trace_sees_the_scores_of_attention_in_inference_mode():
+    def step(model, batch, optimizer):
+        with torch.inference_mode():
+            F.scaled_dot_product_attention(*[batch.new_ones(1, 1, 1024, 8, dtype=torch.float64)] * 3)
+        model(batch).mean().backward()
+        optimizer.step()
+
+    assert 1024 * 1024 * 8 in trace_of(stepping(step), target=Cuda(0)).events
+
+
+def test_a_triton_kernel_is_not_launched_on_a_fake_tensor():
+    pytest.importorskip("triton")
+    from tests.trace.triton_kernel import zero
+
+    def step(model, batch, optimizer):
+        zero[(1,)](batch)
+        model(batch).mean().backward()
+        optimizer.step()
+
+    assert "data pointer" in trace_of(stepping(step), target=Cuda(0)).error
