@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     unset_fake_temporarily,
 )
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from hpo_batch.errors import UsageError
@@ -28,6 +29,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
+    "UninitializedTensorMixin",
     "unset_fake_temporarily",
 ]
 
@@ -97,6 +99,11 @@ def is_plain_fake(fake: FakeTensor) -> bool:
 def device_of_fake(fake: FakeTensor) -> torch.device:
     """The answer to `prim.device`, which C++ asks several times in every operation."""
     return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """The same as `tensor.device`, with no dispatch for a fake."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hpo_batch.memory.curve import Curve
+from hpo_batch.memory.curve import Curve, Polynomial
 from hpo_batch.records import Breakdown
 
 
@@ -43,7 +43,8 @@ def fit_piecewise(traces: Mapping[int, Sequence[int]], *, caching: bool, residen
         columns.setdefault(column, len(columns)) if column[0] >= 0 else column[0]
         for column in zip(*(traces[size] for size in sizes), strict=True)
     )
-    polynomials, uneven = [], []
+    polynomials: list[Polynomial] = []
+    uneven = []
     for index, column in enumerate(columns):
         alone = {size: [request] for size, request in zip(sizes, column, strict=True)}
         curve = Curve.fit(alone, caching=False, resident=Breakdown())

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy  # type: ignore[attr-defined]
+from torch.nn.parameter import is_lazy
 
 from hpo_batch._torch_compat import (
     FakeTensor,
     FakeTensorMode,
+    UninitializedTensorMixin,
     fake_parameter,
     fake_view,
     new_fake_mode,

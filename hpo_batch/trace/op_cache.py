@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpo_batch._torch_compat import FakeTensor, fake_view, is_plain_fake, storage_id
+from hpo_batch._torch_compat import FakeTensor, device_of, fake_view, is_plain_fake, storage_id
 
 _SCALARS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _CHANGES_SHAPES = {torch.Tag.inplace_view, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -45,7 +45,7 @@ def key_of(value: Any, inputs: list[FakeTensor]) -> object:
     kind = type(value)
     if kind is FakeTensor and is_plain_fake(value):
         inputs.append(value)
-        return value.dtype, value.fake_device, value.shape, value.stride()
+        return value.dtype, device_of(value), value.shape, value.stride()
     if kind is list or kind is tuple:
         return tuple([key_of(item, inputs) for item in value])
     if kind in _SCALARS:
@@ -75,7 +75,7 @@ def shortcut_for(op: Any, kwargs: dict[str, Any], inputs: list[FakeTensor], resu
         offset = int(value.storage_offset() - (0 if viewed is None else inputs[viewed].storage_offset()))
         shape = tuple(value.shape)
         parts.append(
-            _Layout(value.dtype, value.fake_device, shape, value.stride(), offset, viewed, storage.nbytes())
+            _Layout(value.dtype, device_of(value), shape, value.stride(), offset, viewed, storage.nbytes())
         )
     return Shortcut(tuple(parts), container)
 

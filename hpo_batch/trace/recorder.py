@@ -16,6 +16,7 @@ from hpo_batch._torch_compat import (
     FakeTensorMode,
     UncompiledMode,
     check_all_true,
+    device_of,
     device_of_fake,
     is_view,
     pin_memory,
@@ -94,7 +95,7 @@ class Recorder(UncompiledMode, KernelMemory):
                 self.guesses += 1  # a fake sparse tensor has no entries
                 continue
             storage = tensor.untyped_storage()
-            if (key := storage_id(storage)) not in self._live and _device_type(tensor) == self._device_type:
+            if (key := storage_id(storage)) not in self._live and device_of(tensor).type == self._device_type:
                 size = storage.nbytes() if true_bytes is None else true_bytes
                 self._numbers[key] = self.allocate(size)
                 self._live[key] = weakref.ref(storage, partial(self._freed, key))
@@ -108,7 +109,7 @@ class Recorder(UncompiledMode, KernelMemory):
         return self._allocations - 1
 
     def counts(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout is torch.strided and _device_type(tensor) == self._device_type
+        return tensor.layout is torch.strided and device_of(tensor).type == self._device_type
 
     def overwrite(self, argument: torch.Tensor, result: torch.Tensor) -> None:
         self.results(result)
@@ -214,10 +215,6 @@ class Recorder(UncompiledMode, KernelMemory):
             frees, self._frees = sorted(self._frees), []
             self.events += frees
             self._notes += frees
-
-
-def _device_type(tensor: torch.Tensor) -> str:
-    return str(getattr(tensor, "fake_device", None) or tensor.device).partition(":")[0]
 
 
 def _outline(value: Any) -> object:

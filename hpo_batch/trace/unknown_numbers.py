@@ -199,10 +199,12 @@ class NumberTracker:
         """An inline trace shares the user's globals, where a running total may have become unknown."""
         for item in reachable(*roots) if self.has_interfered else ():
             holder = item.__globals__ if isinstance(item, FunctionType) else getattr(item, "__dict__", item)
-            if isinstance(holder, dict | list | deque):
-                for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                    if type(value) is Unknown:
-                        holder[key] = value._guess
+            if isinstance(holder, dict):
+                for key in [key for key, value in holder.items() if type(value) is Unknown]:
+                    holder[key] = holder[key]._guess
+            elif isinstance(holder, list | deque):
+                for index in [index for index, value in enumerate(holder) if type(value) is Unknown]:
+                    holder[index] = holder[index]._guess
 
     def _item(self, fake: FakeTensor) -> Any:
         guesses = self._recorder.guesses
