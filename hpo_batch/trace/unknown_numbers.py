@@ -30,6 +30,7 @@ from hpo_batch.workload.references import reachable
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BARE_CONVERSION = re.compile(r"\s*%[-+#\d. ]*[a-zA-Z]\s*")  # its text can be parsed, as in float("%.3f" % x)
+_FORMATTED_NUMBER = -1  # so that a name like "head%d" finds nothing, and the trace starts again
 
 
 class Unknown:
@@ -88,7 +89,9 @@ class Unknown:
 class _UnknownText(str):
     """It steers the step in `"nan" in str(loss)`."""
 
-    __hash__ = str.__hash__
+    def __hash__(self) -> int:
+        _count_guess()
+        return super().__hash__()
 
     def __eq__(self, other: object) -> bool:
         _count_guess()
@@ -118,7 +121,8 @@ def _used(value: Any) -> Any:
 
 
 def _converted(value: Any, caller: FrameType) -> Any:
-    return _guess_of(value) if caller.f_lasti in _percent_formats(caller.f_code) else _used(value)
+    is_formatted = type(value) is Unknown and caller.f_lasti in _percent_formats(caller.f_code)
+    return _FORMATTED_NUMBER if is_formatted and Unknown.recorder is not None else _used(value)
 
 
 @lru_cache(maxsize=256)

@@ -106,6 +106,9 @@ STEERING = {
     "array": lambda loss, correct, kept: np.array([loss.item()], dtype=float) > 2,
     "text": lambda loss, correct, kept: str(loss.item()) == "nan",
     "part of a text": lambda loss, correct, kept: "nan" in f"{loss:.2f}",
+    "text as a key": lambda loss, correct, kept: {"1": 1}.get(str(correct.item())),
+    "name": lambda loss, correct, kept: {"head1": 1}[f"head{correct.item()}"],
+    "name from percent": lambda loss, correct, kept: {"head1": 1}["head%d" % correct.item()],  # noqa: UP031
     "parsed": lambda loss, correct, kept: float(f"{loss.item():.2f}") > 2,
     "parsed from percent": lambda loss, correct, kept: float("%.2f" % loss.item()) > 2,  # noqa: UP031
     "constant": lambda loss, correct, kept: bool(torch.tensor(loss.item()) > 2),
