@@ -11,7 +11,6 @@ from hpo_batch.cli.output import Column, Format, counted
 from hpo_batch.cli.query import SIGNATURE_COLUMN
 from hpo_batch.errors import UsageError
 from hpo_batch.store.forget import COUNTS, FORGOTTEN_FIELDS
-from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.lookup import explain_no_match
 from hpo_batch.store.store import Store
 
@@ -93,7 +92,7 @@ def _either(argument: str | None, option: str | None, what: str) -> str | None:
     return option if argument is None else argument
 
 
-_FORGOTTEN_COLUMNS: list[Column[AttrDict]] = [
+_FORGOTTEN_COLUMNS = [
     Column("model", lambda row: ", ".join([formatting.title(row), *row.other_names])),
     SIGNATURE_COLUMN,
     Column("device", lambda row: formatting.short_device(row.device)),

@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from hpo_batch.records import Breakdown
-
-Row = TypeVar("Row")
 
 _NARROWEST = 80
 _SHORT_TEXT = 16  # a column of such cells never wraps
@@ -31,11 +29,11 @@ class Format(StrEnum):
 
 
 @dataclass(frozen=True)
-class Column(Generic[Row]):
+class Column:
     """A table's column. Figures are set to the right and never wrap; text wraps, and loses nothing."""
 
     header: str
-    cell: Callable[[Row], object]
+    cell: Callable[[Any], object]
     is_figure: bool = False
     from_width: int = 0  # narrower terminals leave it out
 
@@ -70,7 +68,7 @@ def hint(text: str) -> None:
         print(printable(line), file=sys.stderr)
 
 
-def print_table(rows: Iterable[Row], columns: Sequence[Column[Row]], *, headers: bool = True) -> None:
+def print_table(rows: Iterable[Any], columns: Sequence[Column], *, headers: bool = True) -> None:
     terminal = console()
     terminal.width = max(terminal.width, _NARROWEST)  # or figures would lose digits
     shown = [column for column in columns if column.from_width <= terminal.width]
@@ -95,8 +93,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 def print_grid(rows: Sequence[Sequence[object]]) -> None:
     """Print a table with no headers."""
-    columns: list[Column[Sequence[object]]] = [Column("", itemgetter(index)) for index in range(len(rows[0]))]
-    print_table(rows, columns, headers=False)
+    print_table(rows, [Column("", itemgetter(index)) for index in range(len(rows[0]))], headers=False)
 
 
 def print_json(document: object) -> None:
@@ -114,7 +111,7 @@ def print_csv(rows: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> None:
 
 
 def print_records(
-    records: Sequence[Any], output_format: Format, fields: Sequence[str], columns: Sequence[Column[Any]]
+    records: Sequence[Any], output_format: Format, fields: Sequence[str], columns: Sequence[Column]
 ) -> None:
     if output_format is Format.JSON:
         print_json(records)

@@ -150,7 +150,7 @@ def _wilson_interval(hits: int, draws: int) -> list[float]:
     return [round(max(centre - reach, 0.0), 3), round(min(centre + reach, 1.0), 3)]
 
 
-_TRIAL_COLUMNS: list[Column[AttrDict]] = [
+_TRIAL_COLUMNS = [
     Column("parameters", lambda one: formatting.pairs_in_words(one.params)),
     Column("batch", lambda one: one.batch_size, is_figure=True),
     Column(

@@ -221,10 +221,10 @@ def _mark(result: AttrDict) -> str:
     return "*" if result.bound == "kernel" else ""
 
 
-SIGNATURE_COLUMN: Column[AttrDict] = Column(
+SIGNATURE_COLUMN = Column(
     "signature", lambda row: row.signature[: formatting.SHORT_SIGNATURE], is_figure=True
 )
-_RESULT_COLUMNS: list[Column[AttrDict]] = [
+_RESULT_COLUMNS = [
     Column("model", formatting.title),
     SIGNATURE_COLUMN,
     Column("device", lambda row: formatting.short_device(row.device)),
@@ -234,13 +234,13 @@ _RESULT_COLUMNS: list[Column[AttrDict]] = [
     Column("when", lambda row: formatting.local_time(row.created_at), is_figure=True, from_width=110),
     Column("study", formatting.trial_in_words, from_width=140),
 ]
-_GPU_COLUMNS: list[Column[AttrDict]] = [
+_GPU_COLUMNS = [
     Column("GPU", lambda gpu: formatting.short_device(gpu.device)),
     Column("memory", formatting.capacity_in_words, is_figure=True),
     Column("peak", formatting.gpu_peak_in_words, is_figure=True),
     Column("basis", formatting.basis_in_words),
 ]
-_NODE_COLUMNS: list[Column[AttrDict]] = [
+_NODE_COLUMNS = [
     Column("node", lambda node: node.host),
     Column("probes", lambda node: node.probes, is_figure=True),
     Column("hits", lambda node: node.hits, is_figure=True),
@@ -249,7 +249,7 @@ _NODE_COLUMNS: list[Column[AttrDict]] = [
     Column("late OOMs", lambda node: node.late_ooms, is_figure=True),
     Column("the last", lambda node: formatting.local_time(node.last_late_oom_at), is_figure=True),
 ]
-_OBSERVATION_COLUMNS: list[Column[AttrDict]] = [
+_OBSERVATION_COLUMNS = [
     Column("mode", lambda seen: seen.mode),
     Column("batch", lambda seen: seen.batch_size, is_figure=True),
     Column("outcome", formatting.outcome_in_words),
@@ -260,7 +260,7 @@ _OBSERVATION_COLUMNS: list[Column[AttrDict]] = [
     Column("user", lambda seen: seen.user, from_width=100),
     Column("study", formatting.trial_in_words, from_width=120),
 ]
-_CURVE_COLUMNS: list[Column[AttrDict]] = [
+_CURVE_COLUMNS = [
     Column("batch", lambda point: point.batch_size, is_figure=True),
     Column("memory", lambda point: f"~{format_bytes(point.estimated_bytes)}", is_figure=True),
 ]

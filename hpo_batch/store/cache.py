@@ -29,11 +29,7 @@ _FIRST_POLL_S, _LONGEST_POLL_S = 0.05, 0.5
 
 
 class ProbeCache:
-    """A prober's store. It is cheap to make, pickles, and is safe across threads and forks.
-
-    Raises:
-        UsageError: The URL is malformed.
-    """
+    """A prober's store. It is cheap to make, pickles, and is safe across threads and forks."""
 
     def __init__(self, store: str | os.PathLike[str] | Store | None = None) -> None:
         self.database = Store(store).database
@@ -47,17 +43,9 @@ class ProbeCache:
 
     def elsewhere(self, signature: str, environment: Environment) -> Measurements:
         """What is known about a model in the other environment of this kind that has its newest curve."""
-        dated: list[Row] = [
-            {**rows[environments.name][0], "created_us": curve["created_us"]}
-            for rows in self._spooled(signature)
-            for curve in rows[curves.name]
-        ]
-        query = select(environments, curves.c.created_us).where(
-            curves.c.signature == signature, curves.c.environment == environments.c.id
-        )
-        dated += (
-            self._failsafe.read(lambda connection: [*map(dict, connection.execute(query).mappings())]) or []
-        )
+        dated = self._failsafe.read(partial(_environments_with_curves, signature=signature)) or []
+        for rows in self._spooled(signature):
+            dated += [{**curve, **rows[environments.name][0]} for curve in rows[curves.name]]
         own = environment_row(environment)
         others = [row for row in dated if row["kind"] == environment.kind and not is_equivalent(row, own)]
         sound = [row for row in others if isinstance(row["created_us"], int)]
@@ -98,11 +86,8 @@ class ProbeCache:
 
     def _lookup(self, signature: str, environment: Row) -> Measurements:
         # The spool first: a report leaves it only after it has reached the store.
-        found = [
-            rows
-            for rows in self._spooled(signature)
-            if is_equivalent(rows[environments.name][0], environment)
-        ]
+        spooled = self._spooled(signature)
+        found = [rows for rows in spooled if is_equivalent(rows[environments.name][0], environment)]
         if stored := self._failsafe.read(partial(_select, signature=signature, environment=environment)):
             found.append(stored)
         return measurements_from(
@@ -118,6 +103,11 @@ class ProbeCache:
 def _select(connection: Connection, signature: str, environment: Row) -> Rows:
     keys = [row["id"] for row in stored_environments(connection) if is_equivalent(row, environment)]
     return {table.name: select_rows(connection, table, signature, keys) for table in (curves, observations)}
+
+
+def _environments_with_curves(connection: Connection, signature: str) -> list[Row]:
+    query = select(environments, curves.c.created_us).join(curves, curves.c.environment == environments.c.id)
+    return [dict(row) for row in connection.execute(query.where(curves.c.signature == signature)).mappings()]
 
 
 def _acquire(failsafe: FailsafeDatabase, model: Model, token: str, wait_s: float) -> bool:

@@ -48,14 +48,7 @@ class Rejected(StoreError):
 
 
 class Database:
-    """A store's database. It is cheap to make, pickles, and is safe across threads and forks.
-
-    Args:
-        location: A URL or a path; else ``$HPO_BATCH_STORE``; else SQLite in the user's cache folder.
-
-    Raises:
-        UsageError: The URL is malformed.
-    """
+    """A store's database. It is cheap to make, pickles, and is safe across threads and forks."""
 
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
         self.address = Address.parse(location)

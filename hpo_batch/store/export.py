@@ -122,9 +122,8 @@ def _merge(connection: Connection, staged: _Staged) -> int:
 
 
 def _row_count(connection: Connection) -> int:
-    return sum(
-        connection.scalar(select(func.count()).select_from(table)) or 0 for table in upsert.DATA_TABLES
-    )
+    counts = (select(func.count()).select_from(table) for table in upsert.DATA_TABLES)
+    return sum(connection.scalar(count) or 0 for count in counts)
 
 
 def _is_stored(database: Database, *conditions: Any) -> bool:
@@ -173,12 +172,9 @@ def _written_whole(destination: File) -> Iterator[IO[str]]:
                 f"{path} is a database, or the store itself, and an export would replace it. "
                 f"To export from it, run `hpo-batch export store.jsonl --store {path}`."
             )
-        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-            with open(path, "w", encoding="ascii", newline="\n") as stream:
-                yield stream
-        else:
-            with _replacing(path.resolve()) as stream:
-                yield stream
+        is_device = path.exists() and not path.is_file()  # or a pipe: it must not be replaced
+        with open(path, "w", newline="\n") if is_device else _replacing(path.resolve()) as stream:
+            yield stream
     except OSError as error:
         raise StoreError(f"Cannot export to {path}: {error.strerror or error}.") from None
 
@@ -194,7 +190,7 @@ def _is_database(path: Path) -> bool:
 def _replacing(path: Path) -> Iterator[IO[str]]:
     partial = path.with_name(f".hpo-batch-{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "x", encoding="ascii", newline="\n") as stream:
+        with open(partial, "x", newline="\n") as stream:
             if path.exists():
                 partial.chmod(path.stat().st_mode)
             yield stream
