@@ -9,7 +9,6 @@ import threading
 import time
 import traceback
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +17,7 @@ import psutil
 
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.flags import apply_flags, read_flags
-from hpo_batch.errors import Error, WorkloadError
+from hpo_batch.errors import Error, WorkloadError, tolerating
 from hpo_batch.worker.user_globals import frameworks_among, shadowed_frameworks
 from hpo_batch.workload.batches import ShortBatch
 
@@ -62,7 +61,8 @@ class Program:
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    with suppress(OSError):  # if the host runs out of memory, the kernel should take us and not the study
+    # If the host runs out of memory, the kernel should take us and not the study.
+    with tolerating(OSError, doing="setting the OOM score"):
         Path("/proc/self/oom_score_adj").write_text("1000")
     inherited = set(sys.modules)
     program, payload = pickle.load(requests)
@@ -93,7 +93,7 @@ def serve_spawned(caller_pid: int) -> None:
     caller = psutil.Process(caller_pid)
 
     def leave_with_caller() -> None:
-        with suppress(psutil.Error):
+        with tolerating(psutil.Error, doing="watching the caller"):
             while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
         os._exit(1)

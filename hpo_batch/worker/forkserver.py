@@ -14,8 +14,8 @@ import signal
 import socket
 import sys
 import traceback
-from contextlib import suppress
 
+from hpo_batch.errors import tolerating
 from hpo_batch.worker import child
 
 # What a first traced step and a first real step import.
@@ -77,7 +77,7 @@ def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list
         channel.close()
         os.close(log)
         watched[status] = pid
-        with suppress(OSError):
+        with tolerating(OSError, doing="reporting a worker's start"):
             status.sendall(b"+")
         return True
     try:
@@ -100,10 +100,10 @@ def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list
 def _end(status: socket.socket, pid: int) -> None:
     """The child is not yet reaped here, so its id cannot be another process's."""
     for kill in (os.killpg, os.kill):
-        with suppress(OSError):
+        with tolerating(OSError, doing="killing a worker"):
             kill(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with status, suppress(OSError):
+    with status, tolerating(OSError, doing="reporting a worker's exit"):
         status.sendall(str(code).encode())
 
 

@@ -9,10 +9,9 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from typing import IO, Any, Protocol
 
-from hpo_batch.errors import WorkerNotStarted
+from hpo_batch.errors import WorkerNotStarted, tolerating
 from hpo_batch.worker.scratch import scratch_log
 
 # Libraries read these when they are imported, so a change needs a new fork server.
@@ -78,7 +77,7 @@ class Forked:
             with child_channel, child_status:
                 descriptors = [each.fileno() for each in (child_channel, child_status, log)]
                 self._server = server = _servers.request(frameworks, descriptors)
-            with suppress(OSError):
+            with tolerating(OSError, doing="waiting for a worker"):
                 if self._status.recv(1):
                     return
             server.process.kill()  # so that the next request starts another
@@ -91,9 +90,9 @@ class Forked:
 
     def kill(self) -> None:
         # A shutdown, unlike a close, is seen even if a forked data loader holds a copy of the socket.
-        with suppress(OSError):
+        with tolerating(OSError, doing="ending a worker"):
             self._status.shutdown(socket.SHUT_WR)
-        with suppress(OSError):
+        with tolerating(OSError, doing="hanging up on a worker"):
             self._channel.shutdown(socket.SHUT_RDWR)
 
     def finish(self) -> int | None:
@@ -150,7 +149,7 @@ class _ForkServers:
 
     def request(self, frameworks: list[str], descriptors: list[int]) -> _ForkServer:
         server = self.start()
-        with suppress(OSError):  # a server that has died shows as a closed status socket
+        with tolerating(OSError, doing="asking for a worker"):  # its death shows as a closed status socket
             socket.send_fds(server.control, [json.dumps(frameworks).encode()], descriptors)
         return server
 
@@ -227,5 +226,5 @@ def _import_settings() -> dict[str, str]:
 
 def _close(*resources: Any) -> None:
     for resource in resources:
-        with suppress(OSError):
+        with tolerating(OSError, doing="closing a worker's files"):
             resource.close()

@@ -3,8 +3,10 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO
+
+from hpo_batch.errors import tolerating
 
 
 @contextmanager
@@ -20,7 +22,7 @@ def scratch_file() -> Iterator[tuple[IO[bytes], str]]:
                 path = name
             yield file, path
     finally:
-        with suppress(OSError):
+        with tolerating(OSError, doing="removing a scratch file"):
             os.unlink(name)
 
 

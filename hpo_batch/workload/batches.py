@@ -1,5 +1,6 @@
 """Make the heaviest batches of a size. A source is opened by the caller, and used in the worker."""
 
+import copy
 import errno
 import itertools
 import logging
@@ -14,13 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from hpo_batch._torch_compat import has_own_iterator
 from hpo_batch.errors import InvalidWorkload, WorkloadError
 from hpo_batch.workload.containers import Shapes, copy_sample, copy_to, element_total, map_tensors, shapes_of
 from hpo_batch.workload.ranking import Tier
-from hpo_batch.workload.reader import Collate
+from hpo_batch.workload.reader import Collate, with_batch_sampler
 from hpo_batch.workload.rng import own_generators, states_of
 from hpo_batch.workload.scan import reader_of, scan
 from hpo_batch.workload.wrappers import layers_of, wrapped_collate
@@ -217,7 +218,11 @@ def is_dataset(data: object) -> bool:
 
 def _layers(data: object) -> list[Any]:
     is_other = not isinstance(data, DataLoader) and (is_dataset(data) or callable(data))
-    return [] if is_other else layers_of(data)
+    layers = [] if is_other else layers_of(data)
+    is_plain = len(layers) == 1 and not has_own_iterator(layers[0])
+    if is_plain and layers[0].batch_sampler is None and isinstance(layers[0].sampler, BatchSampler):
+        return [with_batch_sampler(layers[0])]
+    return layers
 
 
 def _is_inputs_and_targets(data: object) -> bool:
@@ -227,14 +232,14 @@ def _is_inputs_and_targets(data: object) -> bool:
 
 
 def batch_source(data: Any) -> BatchSource:
-    layers = _layers(data)
-    if not (layers or is_dataset(data)):
+    if not is_data_object(data):
         return FunctionSource(make=data)
+    layers = _layers(data)
     loader = layers[-1] if layers else DataLoader(data)
     # A subclass with an `__iter__` of its own may not use its collate function at all.
     found = scan(loader, may_keep_batches=bool(layers) and not has_own_iterator(loader))
     reader = reader_of(loader, found.in_workers)
-    collate, by_key = reader.load if found.by_key else loader.collate_fn, found.by_key
+    collate, by_key = reader.load if found.by_key else _without_dataset(loader.collate_fn), found.by_key
     if layers and (wrapped := wrapped_collate(layers, found)):
         collate, by_key = wrapped, wrapped.by_key
 
@@ -253,6 +258,14 @@ def batch_source(data: Any) -> BatchSource:
     # A small size hides the batches' ratios, which the signature must tell apart.
     lengths = found.longest_batch, *(sum(tier.count for tier in order) for order in found.orders)
     return BatchSamplerSource(**fields, heaviest_shapes=shapes | {"batches": lengths}, longest=lengths[0])
+
+
+def _without_dataset(collate: Any) -> Any:
+    """PyG's collate function holds the whole data set, which it does not use and a worker need not get."""
+    if f"{type(collate).__module__}.{type(collate).__name__}" == "torch_geometric.loader.dataloader.Collater":
+        collate = copy.copy(collate)
+        collate.dataset = None
+    return collate
 
 
 def _loaded(make: Callable[[], Any]) -> Any:

@@ -132,8 +132,11 @@ def _map_children(container: Any, change: Callable[[Any], Any]) -> Any:
         return {**container, **items}
     if isinstance(container, tuple):
         values = [items.get(index, old) for index, old in enumerate(container)]
-        is_named = hasattr(container, "_fields")
-        return type(container)(*values) if is_named else type(container)(values)
+        if not (hasattr(container, "_fields") or hasattr(container, "__dict__")):
+            return type(container)(values)
+        twin = tuple.__new__(type(container), values)  # a subclass may take any arguments
+        getattr(twin, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return twin
     twin = copy.copy(container)
     for key, value in items.items():
         twin[key] = value

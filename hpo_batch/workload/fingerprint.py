@@ -5,20 +5,24 @@ same only while it is the same object.
 """
 
 import ctypes
+import io
 import itertools
-import logging
 import os
+import pickle
+import stat
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
+from hpo_batch.errors import tolerating
 from hpo_batch.units import MIB
+from hpo_batch.workload.containers import parts_of
 from hpo_batch.workload.references import closure_of, home_of, is_users, names_in
 from hpo_batch.workload.rng import GENERATORS
 
@@ -26,7 +30,6 @@ _MOST_BYTES = 512 * MIB
 _MOST_ITEMS = 200_000
 _MOST_ITEMS_KEPT_APART = 64
 _MOST_FILES_IN_A_FOLDER = 20_000
-_LONGEST_PATH = 1024
 _DEEPEST = 40
 # Their state changes from trial to trial, and decides no sample's size.
 _BYSTANDERS = (
@@ -40,7 +43,6 @@ _BYSTANDERS = (
 # What a thing is; a count that reading may change (a number, a length); and its parts.
 _Node = tuple[object, object, tuple[Any, ...]]
 
-logger = logging.getLogger(__name__)
 _serial_numbers: dict[int, int] = {}
 _next_serial_number = itertools.count()
 
@@ -75,7 +77,6 @@ class _Walk:
     def __init__(self) -> None:
         self.held: list[object] = []
         self._seen: dict[int, tuple[object, _Node]] = {}
-        self._in_bulk = False
 
     def node(self, item: Any, depth: int) -> _Node:
         if isinstance(item, int | float | np.number):
@@ -83,10 +84,12 @@ class _Walk:
         if item is None or type(item) in (bytes, range):
             return (type(item), hash(item)), None, ()
         if isinstance(item, str | os.PathLike):
-            return hash(item), None, self._files(str(item))
+            return hash(item), None, _files(str(item))
         if id(item) not in self._seen:
             self._seen[id(item)] = item, ("cycle", None, ())
-            found = self._described(item, depth + 1) if depth < _DEEPEST else None
+            found = None
+            with tolerating(Exception, doing="taking a fingerprint"):
+                found = self._described(item, depth + 1) if depth < _DEEPEST else None
             self._seen[id(item)] = item, found or self._identity(item)
         return self._seen[id(item)][1]
 
@@ -113,30 +116,27 @@ class _Walk:
         if len(items) > _MOST_ITEMS:
             return (self._identity(items), hash(tuple(map(id, items)))), None, ()
         parts = items.items() if isinstance(items, dict) else items
-        if len(items) <= _MOST_ITEMS_KEPT_APART and not self._in_bulk:
+        if len(items) <= _MOST_ITEMS_KEPT_APART:
             return type(items), len(items), tuple(self.node(part, depth) for part in parts)
-        was_in_bulk, self._in_bulk = self._in_bulk, True
-        are_numbers = set(map(type, parts)) <= {int, float}
-        digest = hash(tuple(parts if are_numbers else (self.node(part, depth) for part in parts)))
-        self._in_bulk = was_in_bulk
-        return type(items), len(items), ((digest, None, ()),)
+        pickled = io.BytesIO()
+        _ItemPickler(pickled, lambda item: self.node(item, depth)).dump(items)
+        files = [_files(path) for part in parts for path in _texts_in(part)] if _names_files(parts) else []
+        return type(items), len(items), ((hash((pickled.getvalue(), *files)), None, ()),)
 
     def _array(self, array: Any, depth: int) -> _Node | None:
         if isinstance(array, torch.Tensor):
-            is_dense = array.layout is torch.strided and not array.is_nested and not array.is_meta
-            if not is_dense or array.nbytes > _MOST_BYTES:
+            if (
+                array.layout is not torch.strided
+                or array.is_nested
+                or (array.numel() and not array.data_ptr())
+            ):
                 return None
-            dense = array.detach().cpu().contiguous()
-            # Not through NumPy, which would make the user's storage unresizable for good.
-            memory: Any = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
-        elif array.nbytes > _MOST_BYTES:
-            return None
         elif array.dtype.hasobject:
             return self._container(array.ravel().tolist(), depth)
-        else:
-            memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        what, checksum = (tuple(array.shape), array.dtype), zlib.crc32(memory)
-        is_counter = array.shape in ((), (1,))
+        if array.nbytes > _MOST_BYTES:
+            return None
+        what, checksum = (tuple(array.shape), array.dtype), _checksum(array)
+        is_counter = what[0] in ((), (1,))
         return (what, checksum, ()) if is_counter else ((what, checksum), None, ())
 
     def _function(self, function: FunctionType, depth: int) -> _Node:
@@ -160,19 +160,20 @@ class _Walk:
         }
         return self._record(kind.__qualname__, {"bases": kind.__bases__, **members}, depth)
 
-    def _object(self, item: Any, depth: int) -> _Node | None:
-        """By what a pickle of it would hold."""
-        try:
-            reduced = item.__reduce_ex__(4)
-            if isinstance(reduced, str):  # a global's name, as of a builtin or a cached function
-                return self._record(reduced, {"wrapped": getattr(item, "__wrapped__", None)}, depth)
+    def _object(self, item: Any, depth: int) -> _Node:
+        """By what a pickle of it would hold. The user's own hooks, which may close a file, are not run."""
+        parts: dict[str, Any] = {"class": type(item)}
+        state, reduced = getattr(item, "__dict__", None), None
+        if state is None or not _has_users_pickle_hooks(type(item)):
+            with tolerating(Exception, doing="taking a fingerprint"):
+                reduced = item.__reduce_ex__(4)
+            if reduced is None:
+                parts["identity"] = self._identity(item)
+        if isinstance(reduced, str):  # a global's name, as of a builtin or a cached function
+            return self._record(reduced, {"wrapped": getattr(item, "__wrapped__", None)}, depth)
+        if reduced:
             _, arguments, state, *items = (*reduced, None, None)[:5]
-            parts = {"class": type(item), "arguments": arguments, "items": [list(i) for i in items if i]}
-        except Exception as error:
-            logger.debug("A %s cannot be pickled, and is known by its identity: %r", type(item), error)
-            if not getattr(item, "__dict__", None):
-                return None
-            parts, state = {"class": type(item), "identity": self._identity(item)}, vars(item)
+            parts |= {"arguments": arguments, "items": [list(some) for some in items if some]}
         return self._record("object", parts | (state if type(state) is dict else {"state": state}), depth)
 
     def _record(self, what: object, parts: dict[str, Any], depth: int) -> _Node:
@@ -188,19 +189,58 @@ class _Walk:
             _serial_numbers[id(item)] = next(_next_serial_number)
         return ("serial number", _serial_numbers[id(item)]), None, ()
 
-    def _files(self, path: str) -> tuple[_Node, ...]:
-        """If a text names a file or a folder: the size and time of that file, or of those in the folder."""
-        if len(path) > _LONGEST_PATH or (self._in_bulk and os.sep not in path):
-            return ()
-        files: Iterable[str] = [path]
-        if path.strip("./") and os.path.isdir(path):
-            files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-        stamps = [
-            (file, (status.st_size, status.st_mtime_ns), ())
-            for file in itertools.islice(files, _MOST_FILES_IN_A_FOLDER)
-            if os.path.isfile(file) and (status := os.stat(file))
-        ]
-        return ((len(stamps), None, tuple(stamps)),)
+
+class _ItemPickler(pickle.Pickler):
+    """Writes a long list's numbers, texts and plain containers at the speed of C, and a hash of the rest."""
+
+    def __init__(self, file: IO[bytes], node: Callable[[Any], _Node]) -> None:
+        super().__init__(file)
+        self._node = node
+
+    def reducer_override(self, item: Any) -> Any:
+        return NotImplemented if item is int else (int, (hash(self._node(item)),))
+
+
+def _checksum(array: Any) -> int:
+    if isinstance(array, np.ndarray):
+        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    if not (array.is_cpu and array.is_contiguous()):
+        array = array.detach().cpu().contiguous()
+    # Not through NumPy, which would make the user's storage unresizable for good.
+    return zlib.crc32((ctypes.c_ubyte * array.nbytes).from_address(array.data_ptr()))
+
+
+def _names_files(rows: Iterable[Any]) -> bool:
+    return any(map(os.path.isfile, _texts_in(next(iter(rows)))))
+
+
+def _texts_in(row: Any) -> list[str]:
+    return [part for _, part in parts_of(row) if isinstance(part, str)]
+
+
+def _files(path: str) -> tuple[_Node, ...]:
+    """If a text names a file or a folder: the size and time of that file, or of those in the folder."""
+    stamp = _stamp(path) if path.strip("./") else None
+    if stamp is None:
+        return ()
+    if not stat.S_ISDIR(stamp[0]):
+        return ((path, stamp, ()),)
+    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    files = tuple((file, _stamp(file), ()) for file in itertools.islice(inside, _MOST_FILES_IN_A_FOLDER))
+    return ((len(files), None, files),)
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):  # most texts are no paths
+        return None
+    return status.st_mode, status.st_size, status.st_mtime_ns
+
+
+def _has_users_pickle_hooks(kind: Any) -> bool:
+    hooks = {"__getstate__", "__reduce__", "__reduce_ex__"}
+    return any(hooks & vars(base).keys() and _is_users(base) for base in kind.__mro__)
 
 
 def _is_users(code: FunctionType | type | ModuleType) -> bool:

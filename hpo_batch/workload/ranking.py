@@ -1,5 +1,6 @@
 """Rank samples, or whole batches, by weight in one pass, keeping few of them."""
 
+import heapq
 import math
 import sys
 from collections import Counter
@@ -9,11 +10,12 @@ from typing import Any
 from hpo_batch.units import MIB
 from hpo_batch.workload.containers import Shapes, copy_sample, element_total, shapes_of
 
-_LOG_TIER_WIDTH = math.log(1.03)  # a tier overstates its samples by at most 3%
+_TIER_WIDTH = 1.03  # a tier overstates its samples by at most 3%
 _MOST_TIERS = 128
 _MOST_PARTS_RANKED = 3
 _MOST_PEERS = 1024
 _MOST_PEER_BYTES = 32 * MIB
+_RUNNERS_UP = 3
 _MOST_BATCHES = 6  # each costs a step in every trace and attempt
 
 
@@ -127,18 +129,25 @@ class HeaviestBatches:
 
     def __init__(self) -> None:
         self.seen = 0  # samples
-        self._totals: set[float] = set()
+        self._per_sample: set[int] = set()
+        self._heaviest_totals: list[int] = []
         self._records: dict[object, tuple[tuple[int, ...], Any]] = {}
 
     @property
     def is_uniform(self) -> bool:
-        return len(self._totals) <= 1
+        return len(self._per_sample) <= 1
+
+    @property
+    def has_outlier(self) -> bool:
+        """Whether the heaviest batch stands alone, as it does where chance has not shown its worst."""
+        return self._heaviest_totals[0] > self._heaviest_totals[-1] * _TIER_WIDTH
 
     def add(self, item: Any, length: int, batch: Any) -> None:
         """`item` is kept if `batch`, of `length` samples, sets a record."""
         self.seen += length
         shapes, total = shapes_of(batch), element_total(batch)
-        self._totals.add(round(total / length))
+        self._per_sample.add(total // length)
+        self._heaviest_totals = heapq.nlargest(_RUNNERS_UP + 1, [*self._heaviest_totals, total])
         # Attention grows with the square of a sample's size.
         measures: dict[object, int] = {"total": total, "squares": total**2 // length, "samples": length}
         measures |= {part: math.prod(shape) for part, shape in shapes.items()}
@@ -158,5 +167,5 @@ def element_count(shapes: Shapes) -> int:
 
 def _tier_key(shapes: Shapes) -> tuple[Any, ...]:
     return tuple(
-        (part, int(math.log1p(math.prod(shape)) / _LOG_TIER_WIDTH)) for part, shape in shapes.items()
+        (part, int(math.log1p(math.prod(shape)) / math.log(_TIER_WIDTH))) for part, shape in shapes.items()
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hpo_batch.errors import Error, InvalidWorkload, WorkloadError
 from hpo_batch.workload.containers import copy_sample
@@ -80,6 +80,23 @@ class Reader:
 def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
     names = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
     return {name: getattr(loader, name) for name in names} if loader.num_workers else {}
+
+
+def with_batch_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The usual form of `DataLoader(dataset, sampler=BatchSampler(...), batch_size=None)`."""
+    dataset: Any = _IndexedByLists(loader.dataset)
+    return DataLoader(dataset, batch_sampler=loader.sampler, collate_fn=loader.collate_fn)
+
+
+class _IndexedByLists(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, keys: Sequence[Any]) -> Any:
+        return self.dataset[list(keys)]
 
 
 def are_samples(fetched: Any, keys: Sequence[Any]) -> bool:

@@ -16,6 +16,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     WeightedRandomSampler,
@@ -55,6 +56,8 @@ def has_one_batch_size(loader: DataLoader[Any]) -> bool:
 
 def keys_of(loader: DataLoader[Any]) -> Keys:
     """For a loader with one batch size. In doubt, every index of the data set."""
+    if isinstance(loader.dataset, IterableDataset):
+        return Keys(())
     sampler: Any = loader.sampler if loader.batch_size else batch_sampler_of(loader).sampler
     dataset: Any = loader.dataset
     with_replacement = bool(getattr(sampler, "replacement", False))

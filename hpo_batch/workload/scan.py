@@ -3,9 +3,10 @@
 import itertools
 import logging
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Hashable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,7 @@ SECONDS_WHEN_UNEVEN = 120.0
 _SAMPLES_OF_TENSORS = 256
 _SAMPLES_OF_LATER_EPOCHS = 50_000
 _SECONDS_OF_LATER_EPOCHS = 10.0
+_BATCHES_THAT_SHOW_CHANCE = 16
 _MOST_SPOT_CHECKS = 16
 _SAMPLES_PER_SPOT_CHECK = 50
 _SAMPLES_READ_TOGETHER = 6
@@ -55,7 +57,7 @@ class Scan:
     warning: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Remembered:
     scan: Scan
     before: Fingerprint
@@ -64,6 +66,7 @@ class _Remembered:
 
 
 _scans: deque[_Remembered] = deque(maxlen=_REMEMBERED_SCANS)
+_lock = threading.RLock()
 
 
 def scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Scan:
@@ -72,30 +75,22 @@ def scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Scan:
     Args:
         may_keep_batches: If the heaviest samples cannot share a batch, take the loader's own batches.
     """
-    roots = loader.dataset, loader.collate_fn, loader.sampler, batch_sampler_of(loader)
-    with reading(), private_generators(*roots) as seed:
-        seed(0)
-        with preserve_attributes(*roots):
-            is_sampled = has_one_batch_size(loader) and not reader_of(loader).is_stream
-            keys = keys_of(loader) if is_sampled else Keys(())
-        sampler = None if has_one_batch_size(loader) else batch_sampler_of(loader)
-        state = (
-            *roots[:2],
-            keys,
-            sampler,
-            may_keep_batches,
-            loader.worker_init_fn if loader.num_workers else None,
-        )
+    with _lock, reading():
+        sampler, keys = batch_sampler_of(loader), Keys(())
+        if has_one_batch_size(loader):
+            with preserve_attributes(*_roots(loader)), private_generators(*_roots(loader)):
+                sampler, keys = None, keys_of(loader)
+        init = loader.worker_init_fn if loader.num_workers else None
+        state = loader.dataset, loader.collate_fn, sampler, keys, init, may_keep_batches
         before = fingerprint(state)
-        with preserve_attributes(*roots):
-            found = _recall(loader, before, seed)
+        found = _recall(loader, before)
         if found is None:
-            with preserve_attributes(*roots):
-                found = _read(loader, keys, seed, may_keep_batches)
+            with preserve_attributes(*_roots(loader)):
+                with private_generators(*_roots(loader)) as seed:
+                    found = _read(loader, keys, seed, may_keep_batches)
                 after = fingerprint(state)
-            if found.longest_batch is None or sampler is not None:  # else the sampler's order decides
-                with preserve_attributes(*roots):
-                    _scans.append(_Remembered(found, before, after, _spot_checks(loader, found, seed)))
+            if found.longest_batch is None or sampler is not None:  # else the order of the keys decides
+                _scans.append(_Remembered(found, before, after, _spot_checks(loader, found)))
     if found.warning:
         warn(found.warning)
     return found
@@ -105,34 +100,40 @@ def reader_of(loader: DataLoader[Any], in_workers: bool = False) -> Reader:
     return Reader(loader.dataset, loader.collate_fn, worker_options(loader) if in_workers else {})
 
 
-def _recall(loader: DataLoader[Any], now: Fingerprint, seed: Seed) -> Scan | None:
+def _recall(loader: DataLoader[Any], now: Fingerprint) -> Scan | None:
     for known in list(_scans):
         if now.matches(known.before, known.after):
             _scans.remove(known)
-            if _spot_checks(loader, known.scan, seed) == known.spot_checks:
+            if _spot_checks(loader, known.scan) == known.spot_checks:
                 _scans.append(known)
                 return known.scan
     return None
 
 
-def _spot_checks(loader: DataLoader[Any], found: Scan, seed: Seed) -> list[Shapes]:
+def _spot_checks(loader: DataLoader[Any], found: Scan) -> list[Shapes]:
     """A few samples read again, for a change that no fingerprint shows: in a database, say."""
     reader = reader_of(loader, found.in_workers)
     count = min(max((found.length or MOST_SAMPLES) // _SAMPLES_PER_SPOT_CHECK, 1), _MOST_SPOT_CHECKS)
     tiers = found.orders[0]
     keys = [key for key, _ in (*(tier.sample for tier in tiers), *tiers[-1].peers)][:count]
-    singles = reader.stream(seed) if reader.is_stream else reader.fetch([[key] for key in keys], seed)
-    return [_measure(fetched, reader.collate) for _, fetched in itertools.islice(singles, count)]
+    with preserve_attributes(*_roots(loader)), private_generators(*_roots(loader)) as seed:
+        singles = reader.stream(seed) if reader.is_stream else reader.fetch([[key] for key in keys], seed)
+        return [_measure(fetched, reader.collate) for _, fetched in itertools.islice(singles, count)]
+
+
+def _roots(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    return loader.dataset, loader.collate_fn, loader.sampler, batch_sampler_of(loader)
 
 
 def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: bool) -> Scan:
     def read(in_workers: bool) -> Scan:
-        reader = reader_of(loader, in_workers)
+        reader, sampler = reader_of(loader, in_workers), batch_sampler_of(loader)
         with reading():
-            found = _read_samples(reader, keys, seed) if has_one_batch_size(loader) else None
-            if found is None or (may_keep_batches and not _can_mix(found, reader, loader)):
-                found = _read_batches(reader, batch_sampler_of(loader), seed)
-        return replace(found, in_workers=in_workers)
+            if has_one_batch_size(loader):
+                found = _read_samples(reader, keys, seed)
+                if not may_keep_batches or _can_mix(found, reader, loader.batch_size or sampler.batch_size):
+                    return replace(found, in_workers=in_workers)
+            return replace(_read_batches(reader, sampler, seed), in_workers=in_workers)
 
     if loader.num_workers and loader.worker_init_fn:
         return read(in_workers=True)
@@ -155,7 +156,8 @@ def _read_samples(reader: Reader, keys: Keys, seed: Seed) -> Scan:
     spread = ([keys.keys[position]] for position in _spread(length or 0))
     for single, fetched in reader.stream(seed) if reader.is_stream else reader.fetch(spread, seed):
         if ranking.seen >= most or (ranking.seen and _is_late(started, ranking.is_uniform)):
-            warning = "" if has_one_size else _short_scan(ranking.seen, length, ranking.is_uniform)
+            among = "a stream" if length is None else f"{length:,}"
+            warning = "" if has_one_size else _short_scan(ranking.seen, among, ranking.is_uniform)
             break
         sample = fetched[0] if are_samples(fetched, single) else None
         ranking.add((single[0], sample), _measure(fetched, reader.collate))
@@ -182,11 +184,11 @@ def _depends_on_its_batch(found: Scan, reader: Reader, seed: Seed) -> bool:
     return any(shapes_of([one]) != shapes_of(other) for one, (_, other) in zip(together, alone, strict=True))
 
 
-def _can_mix(found: Scan, reader: Reader, loader: DataLoader[Any]) -> bool:
+def _can_mix(found: Scan, reader: Reader, size: int) -> bool:
     """Whether a batch may hold any samples. A sampler may keep those of one shape together."""
     if not found.lightest or reader.is_stream:
         return True
-    pairs = _unlike_samples(found, max(loader.batch_size or batch_sampler_of(loader).batch_size, 2))
+    pairs = _unlike_samples(found, max(size, 2))
     try:
         if found.by_key:
             reader.load([key for key, _ in pairs])
@@ -205,12 +207,14 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
     _require_samples(longest)
     heaviest, started, warning = HeaviestBatches(), time.monotonic(), ""
     seen: set[int] = set()
+    all_keys: dict[Hashable, Any] = {}
     by_key = False
 
     def read(batches: Iterator[Sequence[Any]]) -> None:
         nonlocal by_key
         for keys, fetched in reader.fetch(batches, lambda _: seed(heaviest.seen)):  # the sampler draws too
             seen.add(_name_of_batch(keys))
+            all_keys.update((name_of(key), key) for key in keys)
             by_key = by_key or not are_samples(fetched, keys)
             kept = fetched if reader.collate is default_collate else copy_sample(fetched)
             heaviest.add((keys, kept), len(keys), reader.collate(fetched))
@@ -223,7 +227,7 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
     read(itertools.takewhile(has_room, first))
     length = heaviest.seen
     if not has_room(None):
-        warning = _short_scan(heaviest.seen, None, heaviest.is_uniform)
+        warning = _short_scan(heaviest.seen, "an epoch", heaviest.is_uniform)
         read(iter(deque(first, maxlen=1)))  # sorted data ends with its heaviest
     deadline = time.monotonic() + _SECONDS_OF_LATER_EPOCHS
 
@@ -232,6 +236,17 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
 
     later = itertools.takewhile(may_go_on, itertools.chain.from_iterable(() if warning else passes))
     read(keys for keys in later if _name_of_batch(keys) not in seen)
+    if heaviest.seen > length and len(seen) > _BATCHES_THAT_SHOW_CHANCE and heaviest.has_outlier:
+        # Batches of one length that chance fills may bring the heaviest samples together.
+        if len(heaviest.batches()[0][0]) == longest:
+            found = _read_samples(reader, Keys(list(all_keys.values())), seed)
+            if _can_mix(found, reader, longest):
+                return found
+        warning = warning or (
+            "The batch sampler makes other batches in every epoch, and few came near the heaviest that it "
+            f"made of {heaviest.seen:,} samples. A later one may be heavier still. Have the sampler bound "
+            "each batch's weight, or raise the margin."
+        )
     orders = [_ranked(reader, keys, None if by_key else kept, seed) for keys, kept in heaviest.batches()]
     length = max(length, len(reader.dataset) if isinstance(reader.dataset, Sized) else 0)
     return Scan(orders=orders, length=length, longest_batch=longest, by_key=by_key, warning=warning)
@@ -299,8 +314,7 @@ def _require_samples(count: int) -> None:
         raise InvalidWorkload("data is empty: it has no samples to make a batch from.")
 
 
-def _short_scan(seen: int, length: int | None, is_uniform: bool) -> str:
-    among = "a stream" if length is None else f"{length:,}"
+def _short_scan(seen: int, among: str, is_uniform: bool) -> str:
     sizes = "all of one size" if is_uniform else "which differ in size"
     return (
         f"The scan for the heaviest samples stopped after {seen:,} of {among}, {sizes}. A heavier "

@@ -37,14 +37,15 @@ _patching = threading.RLock()
 def private_generators(*roots: object) -> Iterator[Seed]:
     """What this thread draws in the block leaves no trace. Yields the function that seeds its generators.
 
-    Generators that the roots hold are put back afterwards.
+    They start from seed 0. Generators that the roots hold are put back afterwards.
     """
     with _patching:
         if threading.active_count() == 1:
             with preserve_rng_state(*roots):
+                seed_generators(0)
                 yield seed_generators
             return
-        python, numpy, host = random.Random(0), np.random.RandomState(0), torch.Generator()
+        python, numpy, host = random.Random(0), np.random.RandomState(0), torch.Generator().manual_seed(0)
 
         def seed(value: int) -> None:
             python.seed(value)

@@ -70,7 +70,6 @@ class WrappedCollate:
             fields |= {"dataset": dataset, "sampler": range(len(dataset))}
         turn = 0
         with private_generators(*self.layers) as seed:
-            seed(turn)
             while turn < turns:
                 first = turn
                 with preserve_attributes(*self.layers):
@@ -135,8 +134,7 @@ def _replica(layers: list[Any], found: Scan, reader: Reader, keys: list[Any]) ->
     if found.by_key or reader.is_stream:
         return real if found.by_key else stand_in
     sampler = stand_in.sampler(keys)
-    with private_generators(reader.dataset) as seed:
-        seed(0)
+    with private_generators(reader.dataset):
         samples = reader.samples(keys)
     try:
         (ours,) = stand_in.run(samples, 1, sampler)

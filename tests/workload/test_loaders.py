@@ -5,7 +5,9 @@ import itertools
 import math
 import random
 import threading
+import warnings
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -186,6 +188,30 @@ def test_a_random_batch_sampler_keeps_its_place_and_no_later_batch_is_heavier():
         assert epoch == list(untouched)
         heaviest = max(pad([TEXTS[index] for index in batch]).numel() for batch in epoch)
         assert heaviest <= max(batch.numel() for batch in source.batches(max(map(len, epoch))))
+
+
+class Shuffled:
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __iter__(self):
+        return iter(torch.randperm(200).split(self.lengths))
+
+
+def test_a_batch_sampler_whose_heaviest_batch_is_left_to_chance():
+    rows = [torch.ones(int(1.04**index) + 1) for index in range(200)]
+    with warnings.catch_warnings(action="error"):
+        shapes = shapes_at(DataLoader(rows, batch_sampler=Shuffled(8), collate_fn=torch.cat), 8)
+    assert max(shapes) == (sum(map(len, rows[-8:])),)
+    with pytest.warns(UserWarning, match="may be heavier still"):
+        batch_source(
+            DataLoader(rows, batch_sampler=Shuffled([7] * 23 + [8] + [1] * 31), collate_fn=torch.cat)
+        )
+
+
+def test_a_sampler_that_gives_the_data_set_lists_of_keys():
+    batches = BatchSampler(range(60), 4, drop_last=False)
+    assert shapes_at(DataLoader(TensorDataset(torch.ones(60, 7)), None, sampler=batches), 5) == {(5, 7)}
 
 
 def test_a_batch_sampler_that_a_probe_would_use_up_is_refused_and_left_whole():
@@ -435,7 +461,14 @@ class AttributeDict(dict):
         self.__dict__ = self
 
 
-@pytest.mark.parametrize("kind", [Callable, MoreSlots, AttributeDict])
+class Pair(tuple):
+    def __new__(cls, x):
+        return super().__new__(cls, (x, 0))
+
+    x = property(lambda self: self[0])
+
+
+@pytest.mark.parametrize("kind", [Callable, MoreSlots, AttributeDict, Pair])
 def test_a_batch_of_any_class_is_weighed_and_moved(kind):
     batch = deque([kind(torch.ones(3, 5))])
     (moved,) = copy_to(batch, "meta")
@@ -472,5 +505,34 @@ def test_a_loss_with_its_own_generator_is_probed_and_leaves_it_alone(isolation):
 
     work = workload(nn.Linear(8, 8), lambda size: torch.zeros(size, 8), loss=loss)
     prober = hb.Prober(budget="16MiB", isolation=isolation)
+    assert [prober.probe(work, up_to=8).attempts for _ in range(2)] == [(8,), ()]
+    assert torch.equal(generator.get_state(), before)
+
+
+@pytest.mark.null_gpu(mib=1024)
+def test_batches_end_up_on_the_host_and_draws_on_the_gpu_leave_no_trace():
+    table = torch.ones(60, 16, device="cuda")
+    before = torch.cuda.get_rng_state()
+    noisy = Mapped(DataLoader(TensorDataset(table), 4), lambda batch: torch.rand_like(batch[0].cuda()))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int)
+        for data in (lambda size: table[:size], TensorDataset(table), noisy):
+            (tensor,) = tensors_of(batch_source(data).batch(5))
+            assert (tensor.shape, tensor.device.type) == ((5, 16), "cpu")
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.null_gpu(mib=2048)
+@pytest.mark.parametrize("isolation", ["process", "inline"])
+def test_a_loss_with_a_generator_on_the_gpu(isolation):
+    generator = torch.Generator("cuda").manual_seed(3)
+    before = generator.get_state()
+
+    def loss(model, batch):
+        return model(batch + torch.randn(batch.shape, generator=generator, device="cuda")).mean()
+
+    data = Mapped(DataLoader([torch.ones(8)] * 20, 4), lambda batch: batch.cuda().repeat(2, 1))
+    prober = hb.Prober(budget="256MiB", isolation=isolation)
+    work = workload(nn.Linear(8, 8), data, loss=loss)
     assert [prober.probe(work, up_to=8).attempts for _ in range(2)] == [(8,), ()]
     assert torch.equal(generator.get_state(), before)

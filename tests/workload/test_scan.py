@@ -133,3 +133,22 @@ def test_a_file_that_has_grown_is_noticed(tmp_path):
     assert longest(DataLoader(Files(tmp_path), collate_fn=collate)) == 7
     (tmp_path / "50.txt").write_text("x" * 40)
     assert longest(DataLoader(Files(tmp_path), collate_fn=collate)) == 40
+
+
+def test_a_data_sets_own_way_to_pickle_is_not_run_and_hides_no_state():
+    class Closing(Dataset):
+        def __init__(self, length):
+            self.rows = [3] * 50 + [length] + [4] * 49
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            return torch.ones(self.rows[index])
+
+        def __getstate__(self):
+            self.rows.clear()
+            return {}
+
+    collate = partial(pad_sequence, batch_first=True)
+    assert [longest(DataLoader(Closing(length), collate_fn=collate)) for length in (3, 9)] == [4, 9]
