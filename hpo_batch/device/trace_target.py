@@ -24,7 +24,7 @@ class KernelMemory(ABC):
 
     @abstractmethod
     def overwrite(self, argument: Tensor, result: Tensor) -> None:
-        """Allocate a result, which takes the argument's place instead if that is freed at once."""
+        """Let a result take an argument's place, if the argument is freed before the next operation."""
 
     @abstractmethod
     def scratch(self, size_bytes: int, *, optional: bool = False) -> int:

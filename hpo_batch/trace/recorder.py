@@ -112,9 +112,9 @@ class Recorder(UncompiledMode, KernelMemory):
         return tensor.layout is torch.strided and device_of(tensor).type == self._device_type
 
     def overwrite(self, argument: torch.Tensor, result: torch.Tensor) -> None:
-        self.results(result)
         old, new = argument.untyped_storage(), result.untyped_storage()
-        if old.nbytes() == new.nbytes() and not is_view(argument):
+        if old.nbytes() == new.nbytes() and not (is_view(argument) or self.knows(new)):
+            self.results(result)
             self._overwritten = storage_id(old), storage_id(new), len(self.events) - 1
 
     def results(self, *tensors: torch.Tensor | None, true_bytes: int | None = None) -> None:

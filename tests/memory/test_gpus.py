@@ -48,7 +48,7 @@ def test_the_error_suggests_a_card_and_a_budget():
 
 
 def test_every_card_is_found_by_its_name_and_has_a_little_less_than_its_label():
-    for card in GPUS:
-        assert find_gpu(card.name) is card
-        assert 0.9 * card.label_gb * GIB < card.capacity_bytes < card.label_gb * GIB
-        assert 0.85 * card.capacity_bytes < usable_bytes(card.capacity_bytes) < 0.95 * card.capacity_bytes
+    for gpu in GPUS:
+        assert find_gpu(gpu.name) is gpu
+        assert 0.9 * gpu.label_gb * GIB < gpu.capacity_bytes < gpu.label_gb * GIB
+        assert 0.85 * gpu.capacity_bytes < usable_bytes(gpu.capacity_bytes) < 0.95 * gpu.capacity_bytes

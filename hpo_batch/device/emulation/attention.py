@@ -42,9 +42,8 @@ def attention(
         op = torch.ops.aten.scaled_dot_product_attention.default
         return run_composite(op, *parts, mask, dropout, is_causal, **options)
     if _IS_LENIENT and all(part.ndim == 3 for part in parts):
-        return attention(
-            capability, query[None], key[None], value[None], mask, dropout, is_causal, **options
-        )[0]
+        query, key, value = (part.unsqueeze(0) for part in parts)
+        return attention(capability, query, key, value, mask, dropout, is_causal, **options).squeeze(0)
     is_trained = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
