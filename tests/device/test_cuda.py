@@ -249,3 +249,11 @@ def test_rows_are_shared_by_the_kind_of_gpu_and_its_settings_and_not_by_the_node
     assert not in_a_new_process({}, cudnn_benchmark=True)
     assert not in_a_new_process({}, allocator="max_split_size_mb:64")
     assert null_gpu.contexts_made() == 7
+
+
+@pytest.mark.parametrize("isolation", ["process", "inline"])
+def test_a_probe_of_the_cpu_and_an_estimate_make_no_cuda_context(isolation):
+    prober = hb.Prober(device="cpu", budget="64MiB", isolation=isolation)
+    assert hb.check(None, workload(), 8, prober=prober).batch_size == 8
+    assert hb.estimate(workload(), "T4", up_to=8).max_batch == 8
+    assert null_gpu.contexts_made() == 0
