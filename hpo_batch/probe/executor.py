@@ -6,7 +6,7 @@ import io
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,6 +18,8 @@ from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import UsageError, WorkerLost
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
+from hpo_batch.memory.epochs import TracedSteps, short_size
+from hpo_batch.memory.piecewise import fit_piecewise
 from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.tracer import Trace, trace
@@ -37,6 +39,7 @@ _BASE_SIZE = 2
 # A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
 _LARGEST_SECOND_TRACE = 512
 _MOST_TRACES_IN_A_CURVE = 8
+_MOST_TRACES_FOR_EPOCHS = 12
 # A curve that is this near to a trace need not be fitted again.
 _CURVE_TOLERANCE = 0.005
 
@@ -93,6 +96,7 @@ class Executor:
         )
         self._payload, self._target, self._traces, self._timeout_s = payload, target, traces, timeout_s
         self._tracer = self._new_runner()
+        self._curves: dict[object, Curve] = {}
         self._crashes_when_traced = False
         self._files = ExitStack()
 
@@ -118,12 +122,23 @@ class Executor:
         if len(self._traces[task]) == 1 and not base.error:
             is_useful = self.base_size < up_to <= _LARGEST_SECOND_TRACE and up_to % multiple == 0
             self.trace(task, up_to if is_useful else self.base_size + multiple)
-        whole = {size: found.events for size, found in self._traces[task].items() if not found.error}
-        # A guessed route may train parameters that no real batch reaches.
-        resident = Breakdown(weights=base.resident.weights) if base.error or base.guessed else base.resident
-        return Curve.fit(
-            whole or {self.base_size: base.events}, caching=self._target.caching, resident=resident
-        )
+        return self._fitted(task, Curve.fit)
+
+    def traced_steps(self, task: Task, up_to: int) -> TracedSteps | None:
+        """The steps for the allocator model, if it can follow them through an epoch."""
+        self.curve(task, up_to)
+        base, curve = self.base(task), self._fitted(task, fit_piecewise)
+        steps = TracedSteps(curve, (base.model_end, *base.step_ends))
+        is_whole = curve.caching and not base.error and len(curve.events) == len(base.events)
+        return steps if is_whole and steps.can_go_on() else None
+
+    def trace_epoch(self, task: Task, size: int, multiple: int) -> bool:
+        """Trace a size and its short last batch, as scratch follows no curve. Returns whether that is new."""
+        before = len(self._traces[task])
+        if before < _MOST_TRACES_FOR_EPOCHS and self.traced_steps(task, size):
+            for count in (size, short_size(size, multiple)):
+                self.trace(task, count)
+        return len(self._traces[task]) > before
 
     def refit(self, task: Task, curve: Curve, size: int) -> Curve | None:
         """Trace at a size. If the curve is wrong there (a quadratic loss, a chunked loop), fit it again."""
@@ -183,6 +198,17 @@ class Executor:
                 if not conditions.own_process:
                     gc.collect()
                     device.release_cache()
+
+    def _fitted(self, task: Task, fit: Callable[..., Curve]) -> Curve:
+        base, traces = self.base(task), self._traces[task]
+        if (key := (task, fit, len(traces))) not in self._curves:
+            whole = {size: found.events for size, found in traces.items() if not found.error}
+            # A guessed route may train parameters that no real batch reaches.
+            is_sure = not (base.error or base.guessed)
+            resident = base.resident if is_sure else Breakdown(weights=base.resident.weights)
+            events = whole or {self.base_size: base.events}
+            self._curves[key] = fit(events, caching=self._target.caching, resident=resident)
+        return self._curves[key]
 
     def _new_runner(self) -> InlineRunner | ProcessRunner:
         if self._timeout_s is None:

@@ -18,6 +18,8 @@ _LEAST_GAIN = 1.05
 _FULL = 0.92
 # After each failure that the curve did not foresee, the share of its size to try: first near, then far.
 _SHARES_AFTER_FAILURES = (0.93, 0.37, 0.07, 0.008)
+# Under a caching allocator the likeliest cause is fragmentation, which a second small step mostly escapes.
+_SHARES_AFTER_FAILURES_WITH_A_CACHE = (0.93, 0.85, 0.45, 0.07, 0.008)
 # Where the curve keeps aiming too high, bisection ends sooner.
 _ATTEMPTS_BEFORE_BISECTION = 7
 _MOST_ATTEMPTS_FOR_MEMORY = 12
@@ -165,8 +167,9 @@ class Search:
         if self._is_stopped_by_a_kernel():
             return floor  # if this fails too, the error is a bug and no limit
         # A failure that ran to its end has corrected the curve, unless several have not been enough.
-        if not failure.tensor_bytes or len(self._failures) >= len(_SHARES_AFTER_FAILURES):
-            share = _SHARES_AFTER_FAILURES[: len(self._failures)][-1]
+        shares = _SHARES_AFTER_FAILURES_WITH_A_CACHE if self.curve.caching else _SHARES_AFTER_FAILURES
+        if not failure.tensor_bytes or len(self._failures) >= len(shares):
+            share = shares[: len(self._failures)][-1]
             overshoot = max(failure.peak_bytes / self._allowed_bytes, 1)
             # It was stopped on its way up, so the overshoot that we saw is only a part. Count it twice.
             hoped = min(hoped, int(failure.batch_size * share / overshoot**2))

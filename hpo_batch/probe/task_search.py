@@ -22,7 +22,7 @@ from hpo_batch.workload.tasks import Task
 _FIRST_SIZE_WITHOUT_A_TRACE = 8
 _LARGEST_BLIND_ATTEMPT = 256
 # A size at which the allocator model fails an epoch gives way to the first of these shares of it that passes.
-_NEARBY_SHARES = tuple(percent / 100 for percent in range(100, 87, -1))
+_NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 # Whatever the order of its steps, a loop needs less than this many times the cache of three equal ones.
 _ROOMY = 2
 VARIANT_LENGTH = 32
@@ -130,12 +130,7 @@ class TaskSearch:
         return self.probe.curves.setdefault(self.key, self.executor.curve(self.task, up_to))
 
     def traced_steps(self, size: int) -> TracedSteps | None:
-        """The steps for the allocator model, if it can follow them through an epoch."""
-        base = self.executor.base(self.task)
-        curve = self.executor.curve(self.task, size)
-        steps = TracedSteps(curve, (base.model_end, *base.step_ends))
-        is_whole = curve.caching and not base.error and len(curve.events) == len(base.events)
-        return steps if is_whole and steps.can_go_on() else None
+        return self.executor.traced_steps(self.task, size)
 
     def untraced_bytes(self, size: int) -> int:
         """What real steps were seen to need beyond their trace."""
@@ -145,9 +140,7 @@ class TaskSearch:
 
     def fits_epochs(self, size: int) -> bool:
         """Whether the allocator model passes whole epochs, under the budget and on the whole GPU."""
-        if not self.probe.device.caching or _ROOMY * self.curve(size).bytes_at(size) <= self.allowed_bytes:
-            return True
-        if (steps := self.traced_steps(size)) is None:
+        if self._is_roomy(size) or (steps := self.traced_steps(size)) is None:
             return True
         caps = [cap - self.untraced_bytes(size) for cap in self.probe.budget.caps()]
         if not all(fits_epochs(steps, size, cap_bytes=cap) for cap in caps):
@@ -157,6 +150,13 @@ class TaskSearch:
     def record(self, size: int, attempt: Attempt | WorkerLost) -> None:
         self.log.add(size, attempt)
         self.probe.facts[self.key] = self.log.facts
+
+    def _is_roomy(self, size: int) -> bool:
+        """Whether no order of steps can fragment the cache enough to matter."""
+        return not self.probe.device.caching or _ROOMY * self.curve(size).bytes_at(size) <= self.allowed_bytes
+
+    def _trace_epoch(self, size: int) -> bool:
+        return not self._is_roomy(size) and self.executor.trace_epoch(self.task, size, self.log.multiple)
 
     def _measure(self, size: int) -> None:
         attempt = self._run(size)
@@ -197,7 +197,7 @@ class TaskSearch:
 
     def _learns_from_trace(self, size: int, up_to: int) -> bool:
         """Trace before running. The curve may be wrong at this size, or the step may raise."""
-        if self._refit(size, up_to):
+        if self._refit(size, up_to) or (size < up_to and self._trace_epoch(size)):
             return True
         if self.log.first_traced_error or not self.executor.raises(self.task, size):
             return False
@@ -288,4 +288,5 @@ class TaskSearch:
         larger = self.executor.trace(self.task, result.best_pass.batch_size)
         if smaller.error != larger.error or peak_live(smaller.events) > peak_live(larger.events):
             return True
+        self._trace_epoch(result.max_batch)
         return not self.fits_epochs(result.max_batch)

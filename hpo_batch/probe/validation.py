@@ -211,7 +211,7 @@ class _InTurns(_ValidationSearch):
         )
 
     def fits_epochs(self, size: int) -> bool:
-        if not self.probe.device.caching or size <= self._roomy_size:
+        if self._is_roomy(size):
             return True
         training, validation = self.training.traced_steps(self.training_size), self.traced_steps(size)
         if training is None or validation is None:
@@ -231,6 +231,9 @@ class _InTurns(_ValidationSearch):
             )
             for cap in self.probe.budget.caps()
         )
+
+    def _is_roomy(self, size: int) -> bool:
+        return not self.probe.device.caching or size <= self._roomy_size
 
     @cached_property
     def _roomy_size(self) -> int:
