@@ -25,6 +25,7 @@ _LARGEST_BLIND_ATTEMPT = 256
 _NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 # Whatever the order of its steps, a loop needs less than this many times the cache of three equal ones.
 _ROOMY = 2
+_TRACE_TOLERANCE = 0.02
 VARIANT_LENGTH = 32
 
 
@@ -130,19 +131,21 @@ class TaskSearch:
         return self.probe.curves.setdefault(self.key, self.executor.curve(self.task, up_to))
 
     def traced_steps(self, size: int) -> TracedSteps | None:
-        return self.executor.traced_steps(self.task, size)
+        """The steps for the allocator model, unless real ones need clearly less, as compiled ones may."""
+        is_refuted = self.untraced_bytes(size) < -_TRACE_TOLERANCE * self.allowed_bytes
+        return None if is_refuted else self.executor.traced_steps(self.task, size)
 
     def untraced_bytes(self, size: int) -> int:
         """What real steps were seen to need beyond their trace."""
         curve = self.curve(size)
         measured = curve.corrected([*self._stored(), *self.log.observations])
-        return max(measured.live_bytes(size) - peak_live(curve.requests(size)), 0)
+        return measured.live_bytes(size) - peak_live(curve.requests(size))
 
     def fits_epochs(self, size: int) -> bool:
         """Whether the allocator model passes whole epochs, under the budget and on the whole GPU."""
         if self._is_roomy(size) or (steps := self.traced_steps(size)) is None:
             return True
-        caps = [cap - self.untraced_bytes(size) for cap in self.probe.budget.caps()]
+        caps = [cap - max(self.untraced_bytes(size), 0) for cap in self.probe.budget.caps()]
         if not all(fits_epochs(steps, size, cap_bytes=cap) for cap in caps):
             return False
         return self._companion is None or self._companion.fits_beside(self, size)

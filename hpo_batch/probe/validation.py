@@ -1,7 +1,7 @@
 """Find the validation size that is safe beside a training size."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from hpo_batch.errors import WorkerLost
 from hpo_batch.memory import evidence
@@ -213,22 +213,14 @@ class _InTurns(_ValidationSearch):
     def fits_epochs(self, size: int) -> bool:
         if self._is_roomy(size):
             return True
-        training, validation = self.training.traced_steps(self.training_size), self.traced_steps(size)
+        training = self.training.traced_steps(self.training_size)
+        validation = self.executor.traced_steps(self.task, size)
         if training is None or validation is None:
             return True
-        untraced_bytes, empties = (
-            self.training.untraced_bytes(self.training_size),
-            self.validation.empties_cache,
-        )
+        untraced_bytes = max(self.training.untraced_bytes(self.training_size), 0)
+        fits = partial(fits_epochs, empties_cache=self.validation.empties_cache)
         return all(
-            fits_epochs(
-                training,
-                self.training_size,
-                validation,
-                size,
-                cap_bytes=cap - untraced_bytes,
-                empties_cache=empties,
-            )
+            fits(training, self.training_size, validation, size, cap_bytes=cap - untraced_bytes)
             for cap in self.probe.budget.caps()
         )
 
@@ -271,7 +263,7 @@ class _InTurns(_ValidationSearch):
         beside = seen.variant.removeprefix(self._prefix)
         if not beside.isdecimal() or int(beside) <= self.training_size:
             return beside == str(self.training_size)
-        is_modelled = not self.probe.device.caching or self.traced_steps(seen.batch_size) is not None
+        is_modelled = not self.probe.device.caching or self.executor.traced_steps(self.task, seen.batch_size)
         return seen.outcome == "fits" and (is_modelled or seen.batch_size <= self.side_by_side())
 
     def _needs_its_own_attempt(self, result: SearchResult) -> bool:
