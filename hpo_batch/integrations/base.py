@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from optuna.trial import BaseTrial
@@ -44,7 +45,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def set_batch_size(self, patches: Patches, size: int) -> None:
-        """Train on smaller batches."""
+        """Train on batches of at most this size, with the learning rates that the user has planned."""
 
     @abstractmethod
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
@@ -67,10 +68,11 @@ def admit(
     work = adapter.workload(may_split=too_big == "split", **options)
     wanted, wanted_eval = adapter.batch_sizes()
     plan = check_with_validation(trial, work, wanted, too_big, prober, wanted_eval if work.evaluate else 0)
+    # The workload may hold a copy of the model on the GPU, which must not outlive the check.
+    work = Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, weight=work.weight, split=work.split)
     if plan.accumulation_steps > 1:
         adapter.split_batches(patches, partial(_micro_batches, work, plan.micro_batch_size))
-    elif plan.batch_size < wanted:
-        adapter.set_batch_size(patches, plan.batch_size)
+    adapter.set_batch_size(patches, plan.batch_size)
     if (most := plan.limit.eval_batch) is not None and most < wanted_eval:
         if most and too_big != "prune":
             adapter.set_eval_batch_size(patches, most)
@@ -80,7 +82,7 @@ def admit(
     if adapter.device.type == "cuda":
         for owner, name in adapter.evaluation_loops():
             patches.wrap(owner, name, _with_empty_cache)
-    return plan
+    return replace(plan, _work=work)
 
 
 def prober_for(device: torch.device, prober: Prober | None) -> Prober:
@@ -134,12 +136,7 @@ class Step:
 
     @property
     def device(self) -> torch.device:
-        if self._device is None:
-            raise UsageError(
-                "This workload describes a trainer's step for the probe, and does not train. In place of "
-                "plan.backward, call the integration's check(), and then start the trainer as usual."
-            )
-        return self._device
+        return self._device or _refuse()
 
     def attach(self, model: object) -> None:
         if not isinstance(model, nn.Module):  # an optimizer function is first offered the parameters
@@ -149,6 +146,19 @@ class Step:
     def without_autocast(self) -> torch.autocast:
         """The probe autocasts the whole loss. A framework autocasts its own part of it, in its own way."""
         return torch.autocast(self.device.type, enabled=False)
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise UsageError(
+        "This workload describes a trainer's step for the probe, and does not train. In place of "
+        "plan.backward, call the integration's check(), and then start the trainer as usual."
+    )
+
+
+def switch_to_training(optimizer: Optimizer) -> None:
+    """A schedule-free optimizer has modes, as a module has."""
+    if callable(train := getattr(optimizer, "train", None)):
+        train()
 
 
 def with_methods(optimizer: Optimizer, **methods: Callable[[], object]) -> Optimizer:

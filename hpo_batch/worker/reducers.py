@@ -2,6 +2,7 @@
 
 import contextvars
 import io
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from hpo_batch import _torch_compat
 from hpo_batch.worker.snapshot import TrialSnapshot, is_trial
@@ -22,12 +24,16 @@ def reduce_special(obj: Any) -> tuple[Any, ...] | None:
         return _reduce_script(obj)
     if isinstance(obj, nn.Module):
         return _reduce_module(obj)
+    if type(obj).__module__.startswith("accelerate.") and (reduced := _reduce_accelerate(obj)):
+        return reduced
     if isinstance(obj, Optimizer):
         return _restored(type(obj), _torch_compat.optimizer_state(obj), _torch_compat.restore_optimizer)
     if isinstance(obj, contextvars.ContextVar):
         return _context_variable, (obj.name, *_values_of(obj))
     if _torch_compat.is_loader_iterator(obj):  # a loader keeps one for its persistent workers
         return type(None), ()
+    if isinstance(obj, weakref.ref) and isinstance(obj(), DataLoader | None):
+        return type(None), ()  # accelerate's note of a loader that was left within its epoch
     if is_trial(obj):
         return TrialSnapshot, (obj.number, obj.params, obj.user_attrs)
     return None
@@ -40,6 +46,31 @@ def _reduce_module(module: nn.Module) -> tuple[Any, ...] | None:
     if decorator := _torch_compat.compiled_in_place(module):
         return _restored(type(module), (module.__getstate__(), decorator), _restore_compiled)
     return None
+
+
+def _reduce_accelerate(obj: Any) -> tuple[Any, ...] | None:
+    """What `Accelerator.prepare` returns or leaves behind."""
+    kind = type(obj)
+    if isinstance(obj, Optimizer):
+        kept = _torch_compat.optimizer_state(obj).keys() & obj.__getstate__().keys()
+        return _restored(kind, {name: vars(obj)[name] for name in kept}, kind.__setstate__)
+    if kind.__name__ == "ConvertOutputsToFp32":  # the forward pass under mixed precision
+        return kind, (obj.model_forward,)
+    if kind.__name__ == "Accelerator":  # a step needs no data sets, and must not log
+        return _restored(kind, vars(obj) | {"_dataloaders": [], "trackers": []}, _adopt_attributes)
+    if hasattr(kind, "_shared_state"):  # instances share one dictionary, and their copies share its copy
+        return _restored(kind, vars(obj), _adopt_shared_state)
+    return None
+
+
+def _adopt_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    obj.__dict__ = attributes
+
+
+def _adopt_shared_state(obj: Any, state: dict[str, Any]) -> None:
+    obj.__dict__ = state
+    if not obj._shared_state:  # a worker, where no Accelerator was made
+        obj._shared_state.update(state)
 
 
 def _reduce_script(script: Any) -> tuple[Any, ...]:

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -23,3 +24,11 @@ def assert_same_training(split, whole):
     for (_, ours), (_, theirs) in zip(split.updates, whole.updates, strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
     assert split.losses == pytest.approx(whole.losses, rel=1e-5)
+
+
+def assert_same_course(shrunk, whole):
+    """More updates went through the same learning rates, and stayed about equally long at each."""
+    stays = [(rate, len(list(updates))) for rate, updates in itertools.groupby(shrunk)]
+    assert [rate for rate, _ in stays] == whole
+    assert len(shrunk) > len(whole) > 2
+    assert all(abs(count - len(shrunk) / len(whole)) < 1 for _, count in stays)

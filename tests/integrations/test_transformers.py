@@ -8,7 +8,13 @@ from transformers import Trainer, TrainerCallback
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.integrations.transformers import check, hyperparameter_search, workload
-from tests.integrations.comparisons import SCALARS, assert_same_bits, assert_same_training, generator_states
+from tests.integrations.comparisons import (
+    SCALARS,
+    assert_same_bits,
+    assert_same_course,
+    assert_same_training,
+    generator_states,
+)
 from tests.integrations.transformers_models import (
     LONGEST,
     OwnMean,
@@ -91,8 +97,9 @@ def test_a_check_fires_no_callback_and_leaves_the_same_bits(prober, tmp_path):
         (gpt, 2 * MIB, {"gradient_accumulation_steps": 2}, {}),
         (gpt, 3 * MIB, {"dataloader_drop_last": True}, {"kind": OwnMean}),
         (bert, 2 * MIB, {}, {"data_collator": collate_with_classes}),
+        (gpt, 2 * MIB, {}, {"kind": TwoViews}),
     ],
-    ids=["tokens", "a loss with its own mean", "classes"],
+    ids=["tokens", "a loss with its own mean", "classes", "its own training_step"],
 )
 def test_split_training_makes_the_same_updates_within_the_budget(
     prober, tmp_path, model, budget, arguments, options
@@ -131,6 +138,53 @@ def test_shrinking_lowers_both_batches_on_a_copy_of_the_arguments(prober, tmp_pa
     assert (shared.per_device_train_batch_size, shared.per_device_eval_batch_size) == (16, 16)
     check(None, ours, too_big="shrink", prober=prober())
     assert ours.get_train_dataloader().total_batch_size == ours.args.per_device_eval_batch_size == 16
+
+
+def test_a_training_step_that_passes_the_accelerator_by_is_measured_but_not_split(prober, tmp_path):
+    class Direct(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = model(**inputs).loss
+            loss.backward()
+            return loss.detach()
+
+    ours, inline = trainer(tmp_path, gpt(8), Direct), prober(isolation="inline")
+    assert check(None, ours, prober=inline).batch_size == 16
+    with pytest.raises(hb.Error, match=r"Direct\.training_step .* self\.accelerator\.backward"):
+        check(None, ours, too_big="split", prober=prober("2GiB", isolation="inline"))
+
+
+@pytest.mark.parametrize(("asked", "budget"), [(16, 2 * MIB), (4, "1GiB")], ids=["shrunk", "fits"])
+def test_the_plan_holds_when_a_checkpoint_brings_a_larger_size(prober, tmp_path, asked, budget):
+    found = {"auto_find_batch_size": True, "max_steps": 1}
+    trainer(tmp_path, gpt(), arguments=found | {"save_strategy": "steps", "save_steps": 1}).train()
+    ours = trainer(tmp_path, gpt(), arguments=found | {"max_steps": 3, "per_device_train_batch_size": asked})
+    plan, sizes = check(None, ours, too_big="shrink", prober=prober(budget, isolation="inline")), set()
+    ours.model.lm_head.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+    ours.train(resume_from_checkpoint=True)
+    assert sizes == {plan.batch_size} and plan.batch_size < 16
+
+
+def test_a_shrink_keeps_the_course_of_a_scheduler_that_the_user_made(prober, tmp_path):
+    def rates(budget):
+        model, recorder = gpt(), Recorder()
+        optimizer = torch.optim.AdamW(model.parameters())
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, epochs=2, steps_per_epoch=64 // 16)
+        arguments = {"num_train_epochs": 2, "save_strategy": "epoch"}
+        ours = trainer(
+            tmp_path, model, arguments=arguments, optimizers=(optimizer, cycle), callbacks=[recorder]
+        )
+        check(None, ours, too_big="shrink", prober=prober(budget, isolation="inline"))
+        ours.train()
+        return [rate for rate, _ in recorder.updates]
+
+    assert_same_course(rates(2 * MIB), rates("1GiB"))
+
+
+def test_a_search_whose_trials_are_all_pruned_says_why(prober, tmp_path):
+    ours = trainer(tmp_path, model_init=lambda: gpt(), eval_dataset=texts(8))
+    with pytest.raises(hb.DoesNotFit, match=r"All 2 trials were pruned.* needs") as caught:
+        hyperparameter_search(ours, lambda _: {}, n_trials=2, prober=prober("64KiB", isolation="inline"))
+    assert isinstance(caught.value, ValueError)
 
 
 def test_the_size_checked_is_the_one_that_trains_after_the_arguments_were_changed(prober, tmp_path):
@@ -235,7 +289,6 @@ def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, t
         ({"_n_gpu": 2}, workload, "CUDA_VISIBLE_DEVICES"),
         ({"train_sampling_strategy": "batch_rebalance"}, workload, "its own batch sizes"),
         ({}, lambda ours: check(None, ours.model), "must be a transformers Trainer"),
-        ({}, lambda ours: check(None, ours, too_big="split"), "TwoViews overrides"),
         ({}, lambda ours: hyperparameter_search(ours, backend="ray"), "optuna"),
         ({}, lambda ours: hyperparameter_search(ours, n_jobs=2), "n_jobs=1"),
     ],

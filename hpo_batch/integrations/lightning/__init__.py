@@ -58,7 +58,9 @@ def check(
     and all that Lightning counts in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the
     errors are those of :func:`hpo_batch.check`.
     """
-    fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
-    return admit(
-        trial, LightningAdapter(trainer, fit), too_big, prober, weight=weight, split=split, name=name
+    adapter = LightningAdapter(
+        trainer, set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
     )
+    plan = admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+    adapter.free_copies()
+    return plan

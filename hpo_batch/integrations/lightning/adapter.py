@@ -1,9 +1,12 @@
 """The adapter of a Lightning trainer."""
 
+import gc
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from hpo_batch._torch_compat import loader_copy
@@ -13,6 +16,7 @@ from hpo_batch.integrations.lightning.accumulation import accumulating_closure, 
 from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.integrations.lightning.step import LightningStep
 from hpo_batch.integrations.patches import Patches
+from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.patching import patched
 from hpo_batch.workload.workload import Workload
 
@@ -49,7 +53,11 @@ class LightningAdapter(Adapter):
         return self._fit.training.batch_size, getattr(self._fit.validation, "batch_size", 0)
 
     def set_batch_size(self, patches: Patches, size: int) -> None:
+        if size == self._fit.training.batch_size:
+            return
         patches.wrap(self.trainer.fit_loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
+        if batches := length_of(self._fit.training):
+            _stretch_schedules(self.trainer, patches, batches)
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
         for loop in (self._epoch_loop.val_loop, self.trainer.validate_loop):
@@ -64,6 +72,49 @@ class LightningAdapter(Adapter):
     def evaluation_loops(self) -> list[tuple[object, str]]:
         others = (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop)
         return [(loop, "run") for loop in (self._epoch_loop.val_loop, *others)]
+
+    def free_copies(self) -> None:
+        """What the copies' `setup` has put on the GPU, the fit is about to put there again."""
+        holds_gpu_memory = self._fit.holds_gpu_memory
+        del self._fit
+        if holds_gpu_memory:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _stretch_schedules(trainer: Any, patches: Patches, batches: int) -> None:
+    """A schedule is taken to be made for an epoch of `batches`, unless it was sized by asking the trainer."""
+    limit, epoch_loop = trainer.limit_train_batches, trainer.fit_loop.epoch_loop
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    planned = math.ceil(batches / trainer.accumulate_grad_batches)
+    if trainer.max_steps != -1 and not 0 < planned * (trainer.max_epochs or 0) < trainer.max_steps:
+        return  # max_steps ends the run, after as many updates as before
+    lengths: list[int | None] = []
+
+    def position() -> tuple[int, int]:
+        count = trainer.accumulate_grad_batches
+        return epoch_loop.batch_idx // count, math.ceil(trainer.num_training_batches / count)
+
+    def setup_optimizers(set_up: Callable[[Any], None], _: Any) -> None:
+        set_up(trainer)
+        has_asked = trainer.train_dataloader is not None  # for estimated_stepping_batches
+        lengths[:] = [_length(each.scheduler) if has_asked else None for each in trainer.lr_scheduler_configs]
+
+    def on_run_start(start: Callable[[], None]) -> None:
+        for config, length in zip(trainer.lr_scheduler_configs, lengths, strict=False):
+            if length is None:
+                stretch(patches, config.scheduler, planned, position)
+            elif (restored := _length(config.scheduler)) < length:  # from a run with larger batches
+                stretch(patches, config.scheduler, round(position()[1] * restored / length), position)
+        start()
+
+    patches.wrap(trainer.strategy, "setup_optimizers", setup_optimizers)
+    patches.wrap(trainer.fit_loop, "on_run_start", on_run_start)
+
+
+def _length(scheduler: Any) -> int:
+    """Of the schedules whose length a checkpoint overwrites; else 0."""
+    return max(getattr(scheduler, name, 0) for name in ("total_steps", "T_max", "total_iters"))
 
 
 def _set_up_data(strategy: Any, most: int, setup_data: Callable[[], None]) -> None:

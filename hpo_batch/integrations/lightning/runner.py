@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ from hpo_batch.workload.containers import map_tensors
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-# More updates than a probe makes, so that a schedule which a module steps itself does not run out.
+# The length of our trainer's epoch: more updates than a probe makes.
 _UPDATES = 1000
 
 
@@ -45,7 +45,6 @@ class TrainerSettings:
     kind: type
     precision: Any
     converts_weights: bool
-    accumulates: bool
     has_logger: bool
     arguments: dict[str, Any]
     folder: str = field(default_factory=partial(tempfile.mkdtemp, prefix="hpo-batch-"))  # for what hooks save
@@ -54,19 +53,18 @@ class TrainerSettings:
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
     @classmethod
-    def of(cls, trainer: Any) -> "TrainerSettings":
+    def of(cls, trainer: Any, callbacks: list[Any]) -> "TrainerSettings":
         pl, precision = package_of(trainer), copy.copy(trainer.precision_plugin)
         if getattr(precision, "scaler", None) is not None:
             precision.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
         scheduler = pl.callbacks.GradientAccumulationScheduler
-        schedules = [each.scheduling for each in trainer.callbacks if isinstance(each, scheduler)]
+        schedules = [each.scheduling for each in callbacks if isinstance(each, scheduler)]
         counts = [trainer.accumulate_grad_batches, *(n for each in schedules for n in each.values())]
         algorithm = trainer.gradient_clip_algorithm
         return cls(
             kind=pl.Trainer,
             precision=precision,
             converts_weights=type(precision).convert_module is not pl.plugins.Precision.convert_module,
-            accumulates=max(counts) > 1,
             has_logger=bool(trainer.loggers),
             arguments={
                 "accumulate_grad_batches": max(counts),
@@ -123,15 +121,20 @@ class Runner:
         trainer._data_connector.attach_data(self.module, datamodule=datamodule)
 
     @contextmanager
-    def set_up(self) -> Iterator[None]:
-        """Run the hooks that build the data and the layers. On exit, let go of the module and data module."""
+    def set_up(self) -> Iterator[list[Any]]:
+        """Run the hooks that build the data and the layers, and give the module's own callbacks.
+
+        On exit, it lets go of the module and the data module.
+        """
+        callbacks = self.hook("configure_callbacks") or []
+        self._place_modules()
         self.trainer._data_connector.prepare_data()
         if self.trainer.datamodule is not None:
             self.trainer.datamodule.setup(stage=self.trainer.state.fn)
         self.hook("setup", stage=self.trainer.state.fn)
         self._call._call_configure_model(self.trainer)
         self.trainer.precision_plugin.convert_module(self.module)
-        yield
+        yield list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
         self.module.trainer = None
         if self.trainer.datamodule is not None:
             self.trainer.datamodule.trainer = None
@@ -139,15 +142,16 @@ class Runner:
     def start(self, batch_size: int, loaders: dict[str, Any]) -> list[torch.optim.Optimizer]:
         """`loaders` has those that the module looks into, by the trainer's names for them."""
         trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
-        for part in self.module.modules():
-            if isinstance(part, self._pl.LightningModule):
-                vars(part).update(_device=self.device, log=self._log)
+        for part in self._place_modules():
+            vars(part)["log"] = self._log
         loader: DataLoader[int] = DataLoader(range(batch_count * batch_size), batch_size)  # type: ignore[arg-type]
         for loop, name in ((trainer.fit_loop, "train_dataloader"), (self._loop.val_loop, "val_dataloaders")):
             loop._combined_loader = self._pl.utilities.CombinedLoader(loaders.get(name, loader))
         trainer.fit_loop.max_batches, self._loop.val_loop._max_batches = batch_count, [batch_count]
         trainer._default_root_dir = self._folder
         trainer.strategy.setup_optimizers(trainer)
+        for config in trainer.lr_scheduler_configs:  # a short schedule that the module steps would run out
+            config.scheduler.step = lambda *_, **__: None
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self.hook(hook)
         return list(trainer.optimizers)
@@ -191,6 +195,13 @@ class Runner:
         keywords = OrderedDict(batch=batch, batch_idx=index)
         arguments = self._loop.val_loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
         return self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
+
+    def _place_modules(self) -> list[Any]:
+        """Tell each LightningModule its device, as `fit` does before it moves any weights."""
+        parts = [part for part in self.module.modules() if isinstance(part, self._pl.LightningModule)]
+        for part in parts:
+            part._device = self.device
+        return parts
 
     def _arguments(self, batch: Any, index: int) -> Any:
         return self._loop._build_kwargs(OrderedDict(), batch, index)

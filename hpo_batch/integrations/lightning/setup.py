@@ -1,6 +1,7 @@
 """Do what ``fit`` does before its first step, on copies of the module and the data module."""
 
 import copy
+import gc
 import logging
 import traceback
 from dataclasses import dataclass
@@ -13,14 +14,18 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from hpo_batch._torch_compat import loader_copy, uncompiled
+from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error, InvalidWorkload, UsageError, WorkloadError, warn
 from hpo_batch.integrations.base import DISTRIBUTED
 from hpo_batch.integrations.lightning.runner import Runner, TrainerSettings, overrides, package_of
+from hpo_batch.units import format_bytes
+from hpo_batch.workload.loop import model_tensors
 from hpo_batch.workload.references import reachable
 from hpo_batch.workload.state import preserve_state
 
 _BUILDING_HOOKS = ("prepare_data", "setup", "configure_model")
-_CALLBACKS_THAT_HOLD_WEIGHTS = {"ModelPruning", "StochasticWeightAveraging", "WeightAveraging"}
+# Pruning keeps a mask and the masked weights, and for the lottery ticket the first weights too.
+_COPIES_OF_THE_WEIGHTS = {"ModelPruning": 3, "StochasticWeightAveraging": 1, "WeightAveraging": 1}
 
 logger = logging.getLogger(__name__)
 
@@ -32,52 +37,78 @@ class Fit:
     datamodule: Any
     training: DataLoader[Any]
     validation: Any  # None if the trainer does not validate
+    weight_copies: int  # that callbacks keep
+    holds_gpu_memory: bool
 
 
 def set_up(trainer: Any, model: Any, training: Any, validation: Any, datamodule: Any) -> Fit:
-    pl, settings = package_of(trainer), TrainerSettings.of(trainer)
+    """The arguments are those of `fit`."""
+    pl = package_of(trainer)
     if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy):
         raise InvalidWorkload(
             f"The trainer uses {type(trainer.strategy).__name__}. {DISTRIBUTED} Pass it devices=1."
         )
     if isinstance(training, pl.LightningDataModule):
         training, datamodule = None, training
-    module = uncompiled(model)
-    _check_arguments(pl, module, datamodule, has_loaders=training is not None or validation is not None)
-    is_rebuilt = settings.converts_weights or any(overrides(pl, module, h) for h in _BUILDING_HOOKS)
-    with preserve_state(module, datamodule):
-        model = _deep_copy(model) if is_rebuilt else model
-        module = uncompiled(model) if is_rebuilt else _attachable(pl, module)
-        datamodule = None if datamodule is None else _deep_copy(datamodule)
-        source: Any = module if datamodule is None else datamodule
-        if training is None and not overrides(pl, source, "train_dataloader"):
-            raise UsageError("There is no training data. Pass the loader or data module that fit will get.")
-        validates = trainer.limit_val_batches != 0 and overrides(pl, module, "validation_step")
+    _check_arguments(pl, uncompiled(model), datamodule, training, validation)
+    on = partial(_set_up_on, trainer, model, training, validation, datamodule)
+    try:
         try:
-            with Runner(settings, module, datamodule, torch.device("cpu")).set_up():
-                training = source.train_dataloader() if training is None else training
-                if validates and validation is None and overrides(pl, source, "val_dataloader"):
-                    validation = source.val_dataloader()
-        except Error:
-            raise
-        except Exception as error:
-            raise WorkloadError(f"Setting up the fit failed:\n{traceback.format_exc()}") from error
+            return on(trainer.strategy.root_device)
+        except torch.OutOfMemoryError as error:
+            logger.debug("The fit is set up on the CPU, so that the probe can tell what it needs: %s", error)
+        gc.collect()
+        return on(torch.device("cpu"))
+    except Error:
+        raise
+    except Exception as error:
+        raise WorkloadError(f"Setting up the fit failed:\n{traceback.format_exc()}") from error
+
+
+def _set_up_on(
+    trainer: Any, model: Any, training: Any, validation: Any, datamodule: Any, device: torch.device
+) -> Fit:
+    pl, settings, module = package_of(trainer), TrainerSettings.of(trainer, []), uncompiled(model)
+    is_rebuilt = settings.converts_weights or any(overrides(pl, module, hook) for hook in _BUILDING_HOOKS)
+    validates = trainer.limit_val_batches != 0 and overrides(pl, module, "validation_step")
+    if device.type == "cuda" and (is_rebuilt or datamodule is not None):
+        torch.cuda.init()  # so that the GPU's generator is among those that are put back
+    allocated_bytes = _allocated_bytes(device)
+    with preserve_state(module, datamodule):
+        model = _spare(model) if is_rebuilt else model
+        module = uncompiled(model) if is_rebuilt else _attachable(pl, module)
+        datamodule = _spare(datamodule)
+        source: Any = module if datamodule is None else datamodule
+        with Runner(settings, module, datamodule, device).set_up() as own_callbacks:
+            training = source.train_dataloader() if training is None else training
+            if validates and validation is None and overrides(pl, source, "val_dataloader"):
+                validation = source.val_dataloader()
     if not isinstance(training, DataLoader):
         raise InvalidWorkload(
             f"The training data must be one DataLoader, not a {type(training).__name__}. For several, "
             "write a hb.Workload whose data is a function batch_size -> batch."
         )
-    _warn_of_callbacks(pl, trainer.callbacks, model)
+    kept = [
+        each for each in trainer.callbacks if not any(isinstance(own, type(each)) for own in own_callbacks)
+    ]
+    callbacks = [*kept, *own_callbacks]
+    _warn_of_unfreezing(pl, callbacks, model)
     return Fit(
-        settings=settings,
+        settings=TrainerSettings.of(trainer, callbacks),
         model=model,
         datamodule=datamodule,
         training=_converting(training, settings),
         validation=_converting(validation, settings) if validates else None,
+        weight_copies=sum(_weight_copies(callback, model) for callback in callbacks),
+        holds_gpu_memory=_allocated_bytes(device) > allocated_bytes,
     )
 
 
-def _check_arguments(pl: Any, module: Any, datamodule: Any, *, has_loaders: bool) -> None:
+def _allocated_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def _check_arguments(pl: Any, module: Any, datamodule: Any, training: Any, validation: Any) -> None:
     if not isinstance(module, pl.LightningModule):
         raise UsageError(
             f"model must be a LightningModule of {pl.__name__}, as the trainer is, "
@@ -85,8 +116,12 @@ def _check_arguments(pl: Any, module: Any, datamodule: Any, *, has_loaders: bool
         )
     if not isinstance(datamodule, pl.LightningDataModule | None):
         raise UsageError(f"datamodule must be a LightningDataModule, not a {type(datamodule).__name__}.")
-    if datamodule is not None and has_loaders:
+    if datamodule is not None and not (training is None and validation is None):
         raise UsageError("Pass either loaders or a data module, as to trainer.fit; not both.")
+    if training is None and not overrides(
+        pl, module if datamodule is None else datamodule, "train_dataloader"
+    ):
+        raise UsageError("There is no training data. Pass the loader or data module that fit will get.")
     if pl.utilities.signature_utils.is_param_in_hook_signature(module.training_step, "dataloader_iter", True):
         raise InvalidWorkload(
             "training_step takes dataloader_iter, so the probe cannot choose its batch. "
@@ -94,7 +129,7 @@ def _check_arguments(pl: Any, module: Any, datamodule: Any, *, has_loaders: bool
         )
 
 
-def _warn_of_callbacks(pl: Any, callbacks: list[Any], model: nn.Module) -> None:
+def _warn_of_unfreezing(pl: Any, callbacks: list[Any], model: nn.Module) -> None:
     has_frozen_weights = not all(parameter.requires_grad for parameter in model.parameters())
     for callback in callbacks:
         if has_frozen_weights and isinstance(callback, pl.callbacks.BaseFinetuning):
@@ -102,35 +137,59 @@ def _warn_of_callbacks(pl: Any, callbacks: list[Any], model: nn.Module) -> None:
                 f"{type(callback).__name__} may unfreeze layers, and the probe runs no callbacks. Check the "
                 "model with those layers trainable, and freeze them in freeze_before_training."
             )
-        if _CALLBACKS_THAT_HOLD_WEIGHTS.intersection(kind.__name__ for kind in type(callback).__mro__):
-            warn(
-                f"{type(callback).__name__} keeps a copy of the weights, and the probe runs no callbacks. "
-                "Lower the budget by that much."
-            )
 
 
-def _deep_copy(original: Any) -> Any:
+def _weight_copies(callback: object, model: nn.Module) -> int:
+    count = max(_COPIES_OF_THE_WEIGHTS.get(kind.__name__, 0) for kind in type(callback).__mro__)
+    if count:
+        warn(
+            f"{type(callback).__name__} keeps a copy of the weights. The probe runs no callbacks, and counts "
+            f"{format_bytes(count * storage_bytes(model_tensors(model)))} in its place. If it keeps more, "
+            "lower the budget by the rest."
+        )
+    return count
+
+
+def _spare(original: Any) -> Any:
     """A copy that hooks may change. Data sets and the trial are shared, and the trainer is left behind."""
     shared = (Dataset, DataLoader, BaseTrial)
     memo: dict[int, Any] = {id(item): item for item in reachable(original) if isinstance(item, shared)}
-    is_module = isinstance(original, nn.Module)
-    if not is_module and getattr(original, "trainer", None) is not None:
-        memo[id(original.trainer)] = None
+    for name in ("trainer", "_trainer"):
+        memo[id(getattr(original, "__dict__", {}).get(name))] = None
+    return _deep_copy(original, memo, is_required=True)
+
+
+def _deep_copy(value: Any, memo: dict[int, Any], is_required: bool = False) -> Any:
+    """What `deepcopy` refuses is taken apart, down to the lock, file or client that the copy must share."""
+    attempt = dict(memo)
     try:
-        return copy.deepcopy(original, memo)
+        twin = copy.deepcopy(value, attempt)
     except Exception as error:
-        if not is_module:  # an open file or a client, which the copy may as well share
-            logger.debug("%s is copied shallowly: %s", type(original).__name__, error)
-            return copy.copy(original)
-        raise InvalidWorkload(
-            f"The probe sets up a copy of {type(original).__name__}, which cannot be copied: {error}"
-        ) from error
+        logger.debug("A %s cannot be copied whole: %s", type(value).__name__, error)
+    else:
+        memo.update(attempt)
+        return twin
+    if isinstance(value, torch.Tensor):  # one with a history, as weight_norm keeps
+        return value.detach().clone()
+    if type(value) in (list, tuple):
+        return type(value)(_deep_copy(item, memo) for item in value)
+    if isinstance(value, dict):
+        twin = memo[id(value)] = copy.copy(value)
+        twin.update({key: _deep_copy(item, memo) for key, item in value.items()})
+    elif is_required or isinstance(value, nn.Module):
+        twin = memo[id(value)] = object.__new__(type(value))
+        vars(twin).update(_deep_copy(vars(value), memo))
+    else:
+        twin = memo[id(value)] = value
+    return twin
 
 
 def _attachable(pl: Any, module: nn.Module) -> nn.Module:
     """A copy that shares the weights. Attaching a trainer also reaches child LightningModules."""
-    twin = copy.copy(module)
-    vars(twin).update({name: table.copy() for name, table in vars(module).items() if type(table) is dict})
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {name: part.copy() if type(part) is dict else part for name, part in vars(module).items()}
+    )
     for name, child in module.named_children():
         if isinstance(child, pl.LightningModule):
             setattr(twin, name, _attachable(pl, child))

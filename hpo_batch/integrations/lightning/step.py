@@ -10,11 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hpo_batch._torch_compat import uncompiled
-from hpo_batch.integrations.base import Step, with_methods
+from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.integrations.lightning.accumulation import per_sample
 from hpo_batch.integrations.lightning.runner import Runner, overrides
 from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.workload.containers import tensors_of
+from hpo_batch.workload.loop import model_tensors
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
@@ -47,8 +48,10 @@ class LightningStep(Step):
             for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", fit.validation))
             if name in names and names & _PARTS_OF_A_LOADER and loader is not None
         }
-        self._may_split = may_split
+        self._may_split, self._weight_copies = may_split, fit.weight_copies
+        self._copies: list[torch.Tensor] = []
         self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
+        self._model: Any = None
         self._runner: Any = None
         self._trained = self._validated = 0
         # The probe looks further ahead in a step that counts, and sees no framework's counters.
@@ -59,6 +62,7 @@ class LightningStep(Step):
 
     def start(self, model: nn.Module) -> Optimizer | list[Optimizer]:
         self.attach(model)
+        self._model = model
         for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
             part.training = name not in self._in_eval_mode
         self._runner = Runner(self._settings, model, self._datamodule, self.device)
@@ -86,12 +90,13 @@ class LightningStep(Step):
             self._end()
 
     def evaluate(self, model: nn.Module, batch: Any) -> None:
-        runner, index = self._runner, self._validated
         with self.without_autocast():
-            if not index:
-                runner.trainer.validating = True
+            runner = self._runner
+            if not runner.trainer.validating:
+                runner.trainer.validating, self._validated = True, 0
                 runner.hook("on_validation_start")
                 runner.hook("on_validation_epoch_start")
+            index = self._validated
             batch = runner.transfer(batch)
             runner.hook("on_validation_batch_start", batch, index)
             runner.hook("on_validation_batch_end", runner.validation_step(batch, index), batch, index)
@@ -99,6 +104,11 @@ class LightningStep(Step):
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
+        self._runner.trainer.training = True
+        if self._weight_copies and not self._copies:
+            self._copies = [torch.empty_like(t) for t in model_tensors(self._model) * self._weight_copies]
+        for optimizer in self._runner.trainer.optimizers:  # a callback may be the one that does it
+            switch_to_training(optimizer)
         self._batch = self._runner.transfer(batch)
         self._runner.hook("on_train_batch_start", self._batch, self._trained)
 
@@ -115,7 +125,9 @@ class LightningStep(Step):
         self._clock[0] += self._tick
 
     def _zero_grad(self) -> None:
-        if self._settings.accumulates:  # every pass but an update's first adds to gradients that are there
+        if (
+            self._runner.trainer.accumulate_grad_batches > 1
+        ):  # every pass but an update's first adds to gradients that are there
             self._runner.trainer.optimizers[0].zero_grad(set_to_none=False)
         else:
             self._runner.zero_grad()

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from optuna import TrialPruned
 from optuna.trial import BaseTrial
 
-from hpo_batch.errors import InvalidWorkload, UsageError
+from hpo_batch.errors import DoesNotFit, InvalidWorkload, UsageError
 from hpo_batch.integrations.base import DISTRIBUTED, admit, prober_for, require
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
@@ -24,6 +25,10 @@ from transformers import Trainer  # noqa: E402
 from hpo_batch.integrations.transformers.adapter import TrainerAdapter  # noqa: E402
 
 __all__ = ["check", "hyperparameter_search", "workload"]
+
+
+class AllTrialsPruned(DoesNotFit, ValueError):
+    """A search has no best run to return. Optuna's own error, which gives no cause, is a ValueError too."""
 
 
 def workload(
@@ -80,6 +85,7 @@ def hyperparameter_search(
     prober = prober_for(trainer.args.device, prober)
     if (kwargs.pop("backend", None) or "optuna") != "optuna" or kwargs.get("n_jobs", 1) != 1:
         raise UsageError('The search needs backend="optuna", and n_jobs=1 since its trials share a trainer.')
+    reasons: list[str] = []  # why each trial was pruned; empty if it was not
 
     def set_up_and_check(set_up: Callable[[BaseTrial], None], trial: BaseTrial) -> None:
         set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of the trial
@@ -98,7 +104,12 @@ def hyperparameter_search(
             _free_the_model(trainer)
 
     def run_trial(train: Callable[..., object], **options: Any) -> None:
-        trainer.objective = objective(train, **options)
+        reasons.append("")
+        try:
+            trainer.objective = objective(train, **options)
+        except TrialPruned as pruned:
+            reasons[-1] = str(pruned) or "The pruner stopped it."
+            raise
 
     Patches.reset(trainer)
     patches = Patches.reset(trainer, "search")
@@ -106,6 +117,10 @@ def hyperparameter_search(
     patches.wrap(trainer, "train", run_trial)
     try:
         return trainer.hyperparameter_search(*args, backend="optuna", **kwargs)
+    except ValueError as error:
+        if not (reasons and all(reasons)):
+            raise
+        raise AllTrialsPruned(f"All {len(reasons)} trials were pruned. The last: {reasons[-1]}") from error
     finally:
         patches.undo()
 

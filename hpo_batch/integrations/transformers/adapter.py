@@ -1,7 +1,10 @@
 """The adapter of a transformers Trainer. The tests train through each private API that it uses."""
 
 import copy
+import math
 import weakref
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +15,16 @@ from transformers import Trainer, TrainerControl, TrainerState, trainer_callback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainerMemoryTracker
 
-from hpo_batch.errors import UsageError, warn
+from hpo_batch.errors import warn
 from hpo_batch.integrations.base import Adapter, MicroBatches, stands_for
 from hpo_batch.integrations.patches import Patches, unpatched_copy
-from hpo_batch.integrations.transformers.step import TrainerStep
+from hpo_batch.integrations.schedules import length_of, stretch
+from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
 
+_PAIR_COLLATOR = "DataCollatorForPreference"  # of trl's DPO and reward trainers
 _LEFT_BEHIND = (
     *("train_dataset", "eval_dataset", "compute_metrics", "lr_scheduler", "gather_function", "_tr_loss"),
     *("model_init", "hp_space", "hp_name", "hp_search_backend", "compute_objective", "_trial"),
@@ -31,30 +36,31 @@ class TrainerAdapter(Adapter):
 
     def __init__(self, trainer: Trainer, model: nn.Module, *, is_prepared: bool = False) -> None:
         super().__init__(trainer, trainer.args.device)
-        self._model, self._is_prepared, self._owns_arguments = model, is_prepared, False
+        self._model, self._is_prepared = model, is_prepared
+        self._owns_arguments, self._batches = False, 0
 
-    def workload(self, *, may_split: bool = False, weight: Any = None, **options: Any) -> Workload:
+    def workload(
+        self, *, may_split: bool = False, weight: Any = None, split: Any = None, **options: Any
+    ) -> Workload:
         twin = _bare_copy(self.trainer, self._model)
         with preserve_rng_state():
             training, validation = _loaders_of(twin, self.trainer.train_dataset, self.trainer.eval_dataset)
         is_stream = isinstance(training.dataset, IterableDataset)
-        step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
-        if may_split and not step.has_plain_backward:
-            raise UsageError(
-                f'too_big="split" needs the standard training_step, which {type(twin).__name__} overrides. '
-                'Pass too_big="shrink" or "prune".'
-            )
+        step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream, may_split=may_split)
+        self._batches = length_of(training)
+        if split is None and _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__):
+            split = _split_pairs
         # How long a generated answer gets depends on the weights, so a few steps cannot vouch for it.
         generates = getattr(twin.args, "predict_with_generate", False)
         return Workload(
             twin.model,
             training,
-            loss=step.loss if step.has_plain_backward else None,
-            step=None if step.has_plain_backward else step.step,
+            loss=step.loss,
             optimizer=step.start,
             evaluate=step.evaluate if not generates and stands_for(training, validation) else None,
             autocast=step.autocast,
             weight=weight or step.label_count,
+            split=split,
             **options,
         )
 
@@ -68,30 +74,27 @@ class TrainerAdapter(Adapter):
         return size, args.per_device_eval_batch_size
 
     def set_batch_size(self, patches: Patches, size: int) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        if args.auto_find_batch_size:  # it takes the size of the checkpoint that it resumes
+            patches.wrap(
+                trainer, "_inner_training_loop", lambda loop, most, **rest: loop(min(most, size), **rest)
+            )
+        if size == trainer._train_batch_size:
+            return
         self._set_argument(patches, "per_device_train_batch_size", size)
-        patches.set(self.trainer, "_train_batch_size", size)
+        patches.set(trainer, "_train_batch_size", size)
+        is_given = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+        if is_given and self._batches and args.max_steps <= 0:
+            planned = math.ceil(self._batches / args.gradient_accumulation_steps)
+            stretch(patches, trainer.lr_scheduler, planned, partial(_position, weakref.proxy(trainer)))
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
         self._set_argument(patches, "per_device_eval_batch_size", size)
 
     def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
-        reference = weakref.ref(self.trainer)
-
-        def accumulate(training_step: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-            accelerator = reference().accelerator  # type: ignore[union-attr]
-            backward, losses = accelerator.backward, []
-            for chunk, share in micro_batches(inputs):
-
-                def weighted(loss: torch.Tensor, share: float = share, **options: Any) -> None:
-                    backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * share, **options)
-
-                # A loss that divides by the count, and one that takes its own mean, both come out right.
-                count = None if num_items_in_batch is None else num_items_in_batch * share
-                with patched(accelerator, "backward", weighted):
-                    losses.append(training_step(model, chunk, count).float() * share)
-            return torch.stack(losses).sum(0)
-
-        patches.wrap(self.trainer, "training_step", accumulate)
+        patches.wrap(
+            self.trainer, "training_step", partial(_accumulate, weakref.proxy(self.trainer), micro_batches)
+        )
 
     def evaluation_loops(self) -> list[tuple[object, str]]:
         return [(self.trainer, "evaluation_loop")]
@@ -102,14 +105,45 @@ class TrainerAdapter(Adapter):
         patches.set(self.trainer.args, name, value)
 
 
+def _position(trainer: Trainer) -> tuple[int, int]:
+    updates = math.ceil(
+        len(trainer.callback_handler.train_dataloader) / trainer.args.gradient_accumulation_steps
+    )
+    return trainer.state.global_step % updates, updates
+
+
+def _accumulate(
+    trainer: Trainer,
+    micro_batches: MicroBatches,
+    step: Any,
+    model: Any,
+    inputs: Any,
+    num_items_in_batch: Any = None,
+) -> torch.Tensor:
+    losses = []
+    for chunk, share in micro_batches(inputs):
+        # A loss that divides by the count, and one that takes its own mean, both come out right this way.
+        count = None if num_items_in_batch is None else num_items_in_batch * share
+        with weighted(trainer.accelerator, share):
+            losses.append(step(model, chunk, count).float() * share)
+    return torch.stack(losses).sum(0)
+
+
+def _split_pairs(batch: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
+    """The tokens have a row for each chosen answer and then for each rejected one; the rest for each pair."""
+    pairs = len(batch["input_ids"]) // 2
+    for start in range(0, pairs, size):
+        yield {
+            name: part.unflatten(0, (-1, pairs))[:, start : start + size].flatten(0, 1)
+            for name, part in batch.items()
+        }
+
+
 def _bare_copy(trainer: Trainer, model: nn.Module) -> Trainer:
     """A trainer of the same class and settings, with no callbacks, no data and nothing of an earlier run."""
     twin = unpatched_copy(trainer)
     vars(twin).update(dict.fromkeys(_LEFT_BEHIND))
     vars(twin).pop("_eval_dataloaders", None)
-    if "_original_forward" in vars(model):  # an earlier run's autocast, which cannot be pickled
-        model = copy.copy(model)
-        del vars(model)["forward"], vars(model)["_original_forward"]
     twin.model = twin.model_wrapped = model
     if trainer.model_init is not None:
         twin.optimizer = None
@@ -118,9 +152,7 @@ def _bare_copy(trainer: Trainer, model: nn.Module) -> Trainer:
     twin.args = copy.copy(trainer.args)
     twin.args.auto_find_batch_size = False
     twin.accelerator = copy.copy(trainer.accelerator)
-    vars(twin.accelerator).update(_models=[], _optimizers=[], _schedulers=[], _dataloaders=[], trackers=[])
-    twin.accelerator.gradient_state = copy.copy(trainer.accelerator.gradient_state)
-    twin.accelerator.gradient_state.dataloader_references = [None]
+    vars(twin.accelerator).update(_models=[], _optimizers=[], _schedulers=[])
     twin.accelerator.scaler = None  # it holds a few scalars and reads them, which a trace cannot follow
     with patched(trainer_callback.logger, "disabled", True):  # it warns that the default flow is missing
         twin.callback_handler = CallbackHandler([], model, None, None, None)
@@ -142,7 +174,7 @@ def _loaders_of(twin: Trainer, training: Any, validation: Any) -> tuple[DataLoad
             return getattr(lender, getter)()
         # Removing columns from a data set makes a new one, which every trial would scan again.
         collate = lender._get_collator_with_removed_columns(twin.data_collator)
-        return DataLoader(dataset, size, collate_fn=collate)
+        return DataLoader(dataset, size, collate_fn=collate, drop_last=twin.args.dataloader_drop_last)
 
     has_one = validation is not None and not isinstance(validation, dict)
     return (

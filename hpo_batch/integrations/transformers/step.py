@@ -1,6 +1,10 @@
 """The Trainer's own step, as the worker runs it."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +15,8 @@ from transformers import Trainer, get_constant_schedule
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hpo_batch.device.storages import storage_bytes
-from hpo_batch.integrations.base import Step, with_methods
+from hpo_batch.errors import InvalidWorkload
+from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.patching import patched
 from hpo_batch.workload.accumulation import sample_count
 from hpo_batch.workload.containers import tensors_of
@@ -35,24 +40,36 @@ class LabelCount:
         return labels.ne(_IGNORED_LABEL).sum()
 
 
+@contextmanager
+def weighted(accelerator: Any, share: Any) -> Iterator[list[None]]:
+    """Multiply the loss of each backward pass by `share`. The list gets an entry for each pass."""
+    backward = accelerator.backward
+    passes: list[None] = []
+
+    def weighted_backward(loss: torch.Tensor, **options: Any) -> None:
+        passes.append(None)
+        backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * share, **options)
+
+    with patched(accelerator, "backward", weighted_backward):
+        yield passes
+
+
 class TrainerStep(Step):
     """One update of a copy of the user's Trainer.
 
     Args:
         is_prepared: `train` has already done its part to the model, as it has within a search.
         is_stream: The data set is iterable, so accelerate concatenates each batch into a copy.
-
-    Attributes:
-        has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
+        may_split: Refuse a `training_step` whose gradient cannot be weighted.
     """
 
-    def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool) -> None:
-        self.has_plain_backward = getattr(twin.training_step, "__func__", None) is Trainer.training_step
+    def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool, may_split: bool) -> None:
         self.autocast = (
             _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
         )
         self.label_count = LabelCount(_shifts_labels(twin))
         self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
+        self._may_split = may_split
         self._passes = twin.args.gradient_accumulation_steps
         self._model: Any = None
         self._batch_bytes = 0
@@ -65,7 +82,8 @@ class TrainerStep(Step):
         if not self._is_prepared:  # all that train does before its loop: checkpointing, Liger, NEFTune
             with patched(trainer, "_inner_training_loop", lambda *_, **__: None):
                 Trainer.train(trainer)
-        if self.autocast:  # as accelerate does: the forward pass alone, with its outputs made float32
+        if self.autocast and not hasattr(model, "_original_forward"):
+            # As accelerate does: the forward pass alone, with its outputs made float32.
             forward = torch.autocast(args.device.type, self.autocast)(model.forward)
             model.forward = lambda *inputs, **named: convert_to_fp32(forward(*inputs, **named))
         self._model = model
@@ -74,21 +92,17 @@ class TrainerStep(Step):
             self._model = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
         trainer.create_optimizer()
         trainer.lr_scheduler = get_constant_schedule(trainer.optimizer)  # a subclass may log its rate
-        if hasattr(trainer.optimizer, "train"):  # schedule-free optimizers
-            trainer.optimizer.train()
         return with_methods(trainer.optimizer, step=self._update, zero_grad=lambda: None)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         trainer, count = self._trainer, self._begin(batch)
+        if getattr(trainer.training_step, "__func__", None) is not Trainer.training_step:
+            # A subclass runs its own backward pass. Ours starts it, and brings the micro-batch's share.
+            start = torch.zeros((), requires_grad=True)
+            start.register_hook(partial(self._training_step, copy.copy(batch), count))
+            return start.clone()
         with self.without_autocast(), trainer.compute_loss_context_manager():
-            inputs = trainer._prepare_inputs(batch)
-            return trainer.compute_loss(self._model, inputs, num_items_in_batch=count)
-
-    def step(self, model: nn.Module, batch: Any, optimizer: Optimizer) -> None:
-        count = self._begin(batch)
-        with self.without_autocast():
-            self._trainer.training_step(self._model, batch, count)
-            optimizer.step()
+            return trainer.compute_loss(self._model, trainer._prepare_inputs(batch), num_items_in_batch=count)
 
     def evaluate(self, model: nn.Module, batch: Any) -> Any:
         trainer = self._trainer
@@ -97,6 +111,7 @@ class TrainerStep(Step):
 
     def _begin(self, batch: Any) -> Any:
         """The Trainer moves all of an update's batches to the device, and counts their labels."""
+        switch_to_training(self._trainer.optimizer)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
         is_on_host = self.device.type == "cpu"  # where the loader reads one batch ahead
         self._waiting = None
@@ -104,6 +119,16 @@ class TrainerStep(Step):
         count = self._trainer.get_batch_samples(iter([batch]), 1, self.device)[1]
         # A real split gives each chunk a count in proportion to its weight.
         return None if count is None else self.label_count(batch)
+
+    def _training_step(self, batch: Any, count: Any, share: torch.Tensor) -> None:
+        trainer = self._trainer
+        with torch.enable_grad(), self.without_autocast(), weighted(trainer.accelerator, share) as passes:
+            trainer.training_step(self._model, batch, count)
+        if self._may_split and not passes:
+            raise InvalidWorkload(
+                f'too_big="split" needs {type(trainer).__name__}.training_step to run its backward pass '
+                'through self.accelerator.backward(loss). Write that, or pass too_big="shrink" or "prune".'
+            )
 
     def _update(self) -> None:
         trainer = self._trainer
