@@ -1,7 +1,7 @@
 """The interface of a trainer's adapter, and the one flow that admits a trial through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -20,7 +20,7 @@ from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study.check import TooBig, check_with_validation
 from hpo_batch.workload.accumulation import shares_of, split_batch
-from hpo_batch.workload.batches import batch_source
+from hpo_batch.workload.samplers import batch_sampler_of, longest_batch
 from hpo_batch.workload.workload import Workload
 
 DISTRIBUTED = "DDP, FSDP, DeepSpeed and other steps over several devices are not supported."
@@ -34,14 +34,14 @@ class Adapter(ABC):
 
     def __init__(self, trainer: Any, device: torch.device) -> None:
         self.trainer, self.device = trainer, device
+        self.validation_advice = ""  # what else helps, where validation does not fit
 
     @abstractmethod
-    def workload(self, *, may_split: bool = False, **options: Any) -> Workload:
-        """The trainer's own step. With `may_split`, it raises if that step cannot be split."""
+    def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
+        """The trainer's own step, once for each validation loader or, if it has none, once.
 
-    @abstractmethod
-    def batch_sizes(self) -> tuple[int, int]:
-        """The sizes that the user has set for training and for validation."""
+        Their loaders have the user's batch sizes. It raises if the step does not allow `too_big`.
+        """
 
     @abstractmethod
     def set_batch_size(self, patches: Patches, size: int) -> None:
@@ -59,30 +59,78 @@ class Adapter(ABC):
     def evaluation_loops(self) -> list[tuple[object, str]]:
         """The methods that run an epoch without training, each as its owner and name."""
 
+    def offload_predictions(self, patches: Patches) -> bool:
+        """Have the trainer collect its predictions on the host. False if it collects none on the device."""
+        return False
+
+    def workload(self, **options: Any) -> Workload:
+        first, *others = self.workloads(**options)
+        if others:
+            warn(
+                f"A workload holds the first of the {len(others) + 1} validation sets. check() measures all."
+            )
+        return first
+
 
 def admit(
     trial: BaseTrial | None, adapter: Adapter, too_big: TooBig, prober: Prober | None, **options: Any
 ) -> Plan:
     """Check the trainer's step, and set the trainer to follow the plan. `options` are the workload's."""
     prober, patches = prober_for(adapter.device, prober), Patches.reset(adapter.trainer)
-    work = adapter.workload(may_split=too_big == "split", **options)
-    wanted, wanted_eval = adapter.batch_sizes()
-    plan = check_with_validation(trial, work, wanted, too_big, prober, wanted_eval if work.evaluate else 0)
+    check = partial(_check_all, trial, adapter, too_big, prober, options)
+    plan, wanted_eval = check()
+    # A validation batch of half the size costs less time than copying each batch's predictions to the host.
+    is_far_off = (plan.eval_batch_size or 0) < wanted_eval / 2
+    if is_far_off and too_big != "prune" and adapter.offload_predictions(patches):
+        plan, wanted_eval = check()
+    work = plan._work
     # The workload may hold a copy of the model on the GPU, which must not outlive the check.
     work = Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, weight=work.weight, split=work.split)
     if plan.accumulation_steps > 1:
         adapter.split_batches(patches, partial(_micro_batches, work, plan.micro_batch_size))
     adapter.set_batch_size(patches, plan.batch_size)
-    if (most := plan.limit.eval_batch) is not None and most < wanted_eval:
+    if (most := plan.eval_batch_size) is not None and most < wanted_eval:
         if most and too_big != "prune":
             adapter.set_eval_batch_size(patches, most)
         else:
             fix = f"Give it a batch size of {most} or less." if most else "Not even one sample does."
+            fix += adapter.validation_advice
             warn(f"Training fits, but validation at batch {wanted_eval} does not. {fix}")
     if adapter.device.type == "cuda":
         for owner, name in adapter.evaluation_loops():
             patches.wrap(owner, name, _with_empty_cache)
     return replace(plan, _work=work)
+
+
+def _check_all(
+    trial: BaseTrial | None, adapter: Adapter, too_big: TooBig, prober: Prober, options: dict[str, Any]
+) -> tuple[Plan, int]:
+    """A plan that holds for every validation set, and the validation size that it was asked for."""
+    answers = []
+    for work in adapter.workloads(too_big, **options):
+        wanted = 0 if work.eval_data is None else batch_size_of(work.eval_data)
+        plan = check_with_validation(trial, work, batch_size_of(work.data), too_big, prober, wanted)
+        answers.append((plan.eval_batch_size or 0, wanted, plan))
+    plan = min((plan for _, _, plan in answers), key=lambda plan: plan.micro_batch_size)
+    lowered = [(size, wanted) for size, wanted, _ in answers if size < wanted]
+    size, wanted = min(lowered) if lowered else max((size, wanted) for size, wanted, _ in answers)
+    return replace(plan, eval_batch_size=size if wanted else None), wanted
+
+
+def batch_size_of(loader: DataLoader[Any]) -> int:
+    """For a batch sampler, that of its longest batch, at which the probe runs the very batches it makes."""
+    return loader.batch_size or longest_batch(batch_sampler_of(loader), loader.dataset)
+
+
+def can_be_measured(validation: object) -> bool:
+    """Whether a validation loader has batches, and the probe can choose their size. If it cannot, warn."""
+    if not isinstance(validation, DataLoader) or validation.batch_sampler is None:
+        warn(
+            f"Validation is not measured: its {type(validation).__name__} makes batches in a way of its own. "
+            "Give the trainer a DataLoader with a batch size, or lower the budget by what validation needs."
+        )
+        return False
+    return not isinstance(validation.dataset, Sized) or len(validation) > 0
 
 
 def prober_for(device: torch.device, prober: Prober | None) -> Prober:
@@ -108,25 +156,6 @@ def _with_empty_cache(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     result = loop(*args, **kwargs)
     torch.cuda.empty_cache()
     return result
-
-
-def stands_for(training: DataLoader[Any], validation: object) -> bool:
-    """Whether the heaviest training samples, which the probe evaluates, bound the validation samples."""
-    if not isinstance(validation, DataLoader) or validation.batch_size is None:
-        return False
-    if isinstance(validation.dataset, torch.utils.data.IterableDataset) or not len(validation):
-        return False
-    ours, theirs = (_heaviest_shapes(loader) for loader in (training, validation))
-    return ours.keys() == theirs.keys() and all(
-        len(shape) == len(ours[part]) and all(map(int.__le__, shape, ours[part]))
-        for part, shape in theirs.items()
-    )
-
-
-def _heaviest_shapes(loader: DataLoader[Any]) -> dict[str, tuple[int, ...]]:
-    """What a collator drops, such as the raw text, never reaches the device."""
-    shapes = batch_source(loader).heaviest_shapes
-    return {part: shape for part, shape in shapes.items() if part.startswith("collated")} or dict(shapes)
 
 
 class Step:

@@ -7,7 +7,7 @@ import pytest
 import pytorch_lightning
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
@@ -207,15 +207,7 @@ def test_validation_that_needs_more_is_lowered_or_warned_of(prober, training_siz
 
     assert peak_of(lambda: (models.append(Validated()), ours.fit(models[0], *data))) <= 4 * MIB
     assert plan.micro_batch_size == training_size
-    assert 32 > plan.limit.eval_batch == max(models[0].sizes)
-
-
-def test_validation_on_heavier_or_other_samples_is_not_vouched_for():
-    longer = TensorDataset(torch.zeros(9, 20, 4), torch.zeros(9, 20))
-    for validation in (DataLoader(longer), DataLoader(TensorDataset(torch.zeros(9, 8, 4))), [loader()] * 2):
-        assert workload(trainer(), Validated(8), loader(), validation).evaluate is None
-    assert workload(trainer(limit_val_batches=0), Validated(8), loader(), loader()).evaluate is None
-    assert workload(trainer(), Validated(8), loader(), loader()).evaluate is not None
+    assert 32 > plan.eval_batch_size == max(models[0].sizes)
 
 
 def test_a_trial_that_does_not_fit_is_pruned_and_batch_norm_is_warned_of(prober):

@@ -133,7 +133,7 @@ def test_shrinking_lowers_both_batches_on_a_copy_of_the_arguments(prober, tmp_pa
     plan = check(None, ours, too_big="shrink", prober=prober(2 * MIB, margin=0.05))
 
     assert ours.get_train_dataloader().total_batch_size == plan.batch_size < 16
-    assert ours.args.per_device_eval_batch_size == plan.limit.eval_batch < plan.batch_size
+    assert ours.args.per_device_eval_batch_size == plan.eval_batch_size < plan.batch_size
     assert peak_of(lambda: (ours.train(), ours.evaluate())) <= 2 * MIB
     assert (shared.per_device_train_batch_size, shared.per_device_eval_batch_size) == (16, 16)
     check(None, ours, too_big="shrink", prober=prober())
@@ -193,11 +193,6 @@ def test_the_size_checked_is_the_one_that_trains_after_the_arguments_were_change
     with pytest.warns(HpoBatchWarning, match="trains at batch 16"):
         plan = check(None, ours, prober=prober())
     assert plan.limit.max_batch == ours.get_train_dataloader().total_batch_size == 16
-
-
-def test_a_column_that_is_dropped_does_not_keep_validation_from_being_probed(tmp_path):
-    wordy = [row | {"source": "a much longer name"} for row in texts(8)]
-    assert workload(trainer(tmp_path, gpt(8), eval_dataset=wordy)).evaluate is not None
 
 
 def test_an_adapter_around_a_causal_model_weighs_chunks_by_the_labels_that_it_predicts(tmp_path):

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hpo_batch.integrations.transformers import check
 from tests.integrations.comparisons import assert_same_training
-from tests.integrations.transformers_models import Recorder
+from tests.integrations.transformers_models import QUIET, Recorder
 from tests.oracle import peak_of
 
 MIB = 2**20
@@ -39,9 +39,8 @@ def texts(*columns):
 
 
 def settings(folder, **changes):
-    quiet = {"output_dir": str(folder), "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
-    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "dataloader_pin_memory": False}
-    return quiet | plain | {"per_device_train_batch_size": 17, "num_train_epochs": 1} | changes
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "output_dir": str(folder)}
+    return QUIET | plain | {"per_device_train_batch_size": 17, "num_train_epochs": 1} | changes
 
 
 def sft(folder, **changes):

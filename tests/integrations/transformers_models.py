@@ -12,6 +12,7 @@ from transformers import (
 )
 
 VOCABULARY, LONGEST = 256, 32
+QUIET = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
 
 
 def texts(count=64, shortest=4):
@@ -57,9 +58,8 @@ def bert():
 
 
 def trainer(folder, model=None, kind=Trainer, arguments=(), **options):
-    quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
     short = {"use_cpu": True, "per_device_train_batch_size": 16, "num_train_epochs": 1, "learning_rate": 1e-3}
-    args = TrainingArguments(str(folder), **quiet | short | dict(arguments))
+    args = TrainingArguments(str(folder), **QUIET | short | dict(arguments))
     return kind(model, args, **{"data_collator": collate, "train_dataset": texts()} | options)
 
 

@@ -1,10 +1,13 @@
 """Check a Lightning fit before it starts, for ``lightning`` and ``pytorch_lightning`` alike."""
 
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from optuna.trial import BaseTrial
 
+from hpo_batch.errors import InvalidWorkload
 from hpo_batch.integrations.base import admit, require
 from hpo_batch.integrations.lightning.adapter import LightningAdapter
 from hpo_batch.integrations.lightning.setup import set_up
@@ -58,9 +61,17 @@ def check(
     and all that Lightning counts in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the
     errors are those of :func:`hpo_batch.check`.
     """
-    adapter = LightningAdapter(
-        trainer, set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+    fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+    if fit.training.batch_size is None:
+        raise InvalidWorkload(
+            "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
+            "hb.check(trial, workload(trainer, model, ...), batch_size)."
+        )
+    plan = admit(
+        trial, LightningAdapter(trainer, fit), too_big, prober, weight=weight, split=split, name=name
     )
-    plan = admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
-    adapter.free_copies()
+    if fit.holds_gpu_memory:  # which the real fit is about to allocate again
+        del fit
+        gc.collect()
+        torch.cuda.empty_cache()
     return plan

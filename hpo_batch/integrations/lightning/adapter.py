@@ -1,23 +1,23 @@
 """The adapter of a Lightning trainer."""
 
-import gc
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from hpo_batch._torch_compat import loader_copy
-from hpo_batch.errors import InvalidWorkload, UsageError
-from hpo_batch.integrations.base import Adapter, MicroBatches, stands_for
+from hpo_batch.errors import UsageError
+from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
 from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
 from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.integrations.lightning.step import LightningStep
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.patching import patched
+from hpo_batch.study.check import TooBig
 from hpo_batch.workload.workload import Workload
 
 
@@ -26,31 +26,28 @@ class LightningAdapter(Adapter):
         super().__init__(trainer, trainer.strategy.root_device)
         self._fit, self._epoch_loop = fit, trainer.fit_loop.epoch_loop
 
-    def workload(self, *, may_split: bool = False, **options: Any) -> Workload:
-        fit, step = self._fit, LightningStep(self._fit, may_split=may_split)
-        if may_split and not step.has_plain_backward:
+    def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
+        fit, step = self._fit, LightningStep(self._fit, may_split=too_big == "split")
+        if too_big == "split" and not step.has_plain_backward:
             raise UsageError(
                 'too_big="split" needs automatic optimization and the standard backward(). '
                 'Pass too_big="shrink" or "prune".'
             )
-        return Workload(
+        work = Workload(
             fit.model,
             fit.training,
             loss=step.loss if step.has_plain_backward else None,
             step=None if step.has_plain_backward else step.step,
             optimizer=step.start,
-            evaluate=step.evaluate if stands_for(fit.training, fit.validation) else None,
+            keeps_outputs=False,
             autocast=fit.settings.autocast,
             **options,
         )
-
-    def batch_sizes(self) -> tuple[int, int]:
-        if self._fit.training.batch_size is None:
-            raise InvalidWorkload(
-                "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
-                "hb.check(trial, workload(trainer, model, ...), batch_size)."
-            )
-        return self._fit.training.batch_size, getattr(self._fit.validation, "batch_size", 0)
+        return [
+            replace(work, evaluate=partial(step.evaluate, index), eval_data=loader)
+            for index, loader in enumerate(fit.validation)
+            if can_be_measured(loader)
+        ] or [work]
 
     def set_batch_size(self, patches: Patches, size: int) -> None:
         if size == self._fit.training.batch_size:
@@ -72,14 +69,6 @@ class LightningAdapter(Adapter):
     def evaluation_loops(self) -> list[tuple[object, str]]:
         others = (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop)
         return [(loop, "run") for loop in (self._epoch_loop.val_loop, *others)]
-
-    def free_copies(self) -> None:
-        """What the copies' `setup` has put on the GPU, the fit is about to put there again."""
-        holds_gpu_memory = self._fit.holds_gpu_memory
-        del self._fit
-        if holds_gpu_memory:
-            gc.collect()
-            torch.cuda.empty_cache()
 
 
 def _stretch_schedules(trainer: Any, patches: Patches, batches: int) -> None:
@@ -126,7 +115,14 @@ def _set_up_data(strategy: Any, most: int, setup_data: Callable[[], None]) -> No
 
 def _at_most(size: int, loader: Any) -> Any:
     """A copy keeps the loader's class, its sampler and every other setting."""
-    if not isinstance(loader, DataLoader) or (loader.batch_size or 0) <= size:
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
         return loader
-    batches = BatchSampler(loader.sampler, size, loader.drop_last)
-    return loader_copy(loader, batch_size=size, batch_sampler=batches)
+    if (longest := batch_size_of(loader)) <= size:
+        return loader
+    if loader.batch_size is None:  # a validation loader's own batches are cut, each by the same share
+        cuts = ((keys, max(len(keys) * size // longest, 1)) for keys in loader.batch_sampler)
+        pieces = [piece for keys, length in cuts for piece in BatchSampler(keys, length, drop_last=False)]
+        return loader_copy(loader, batch_sampler=pieces)
+    return loader_copy(
+        loader, batch_size=size, batch_sampler=BatchSampler(loader.sampler, size, loader.drop_last)
+    )

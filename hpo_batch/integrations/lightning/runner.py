@@ -139,7 +139,9 @@ class Runner:
         if self.trainer.datamodule is not None:
             self.trainer.datamodule.trainer = None
 
-    def start(self, batch_size: int, loaders: dict[str, Any]) -> list[torch.optim.Optimizer]:
+    def start(
+        self, batch_size: int, loaders: dict[str, Any], validation_sets: int
+    ) -> list[torch.optim.Optimizer]:
         """`loaders` has those that the module looks into, by the trainer's names for them."""
         trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
         for part in self._place_modules():
@@ -147,7 +149,10 @@ class Runner:
         loader: DataLoader[int] = DataLoader(range(batch_count * batch_size), batch_size)  # type: ignore[arg-type]
         for loop, name in ((trainer.fit_loop, "train_dataloader"), (self._loop.val_loop, "val_dataloaders")):
             loop._combined_loader = self._pl.utilities.CombinedLoader(loaders.get(name, loader))
-        trainer.fit_loop.max_batches, self._loop.val_loop._max_batches = batch_count, [batch_count]
+        trainer.fit_loop.max_batches, self._loop.val_loop._max_batches = (
+            batch_count,
+            [batch_count] * validation_sets,
+        )
         trainer._default_root_dir = self._folder
         trainer.strategy.setup_optimizers(trainer)
         for config in trainer.lr_scheduler_configs:  # a short schedule that the module steps would run out
@@ -159,11 +164,11 @@ class Runner:
     def hook(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self._call._call_lightning_module_hook(self.trainer, name, *args, **kwargs)
 
-    def transfer(self, batch: Any) -> Any:
+    def transfer(self, batch: Any, loader_index: int = 0) -> Any:
         owners = (self.module, self.trainer.datamodule)
         if any(overrides(self._pl, owner, "on_before_batch_transfer") for owner in owners):
-            batch = self.module._on_before_batch_transfer(map_tensors(batch, torch.Tensor.cpu))
-        return self.trainer.strategy.batch_to_device(batch)
+            batch = self.module._on_before_batch_transfer(map_tensors(batch, torch.Tensor.cpu), loader_index)
+        return self.trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
     def forward(self, batch: Any, index: int) -> tuple[torch.Tensor | None, dict[str, Any]]:
         """The loss for backward, and the outputs for `on_train_batch_end`."""
@@ -191,10 +196,18 @@ class Runner:
         optimization, optimizer = self._loop.automatic_optimization, self.trainer.optimizers[0]
         return optimization.run(optimizer, int(accumulates), self._arguments(batch, index))
 
-    def validation_step(self, batch: Any, index: int) -> Any:
-        keywords = OrderedDict(batch=batch, batch_idx=index)
-        arguments = self._loop.val_loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
-        return self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
+    def validate_batch(self, batch: Any, index: int, loader_index: int | None) -> None:
+        """The hooks are told `loader_index` only where there are several loaders."""
+        if not self.trainer.validating:
+            self.trainer.validating = True
+            self.hook("on_validation_start")
+            self.hook("on_validation_epoch_start")
+        loop = self._loop.val_loop
+        keywords = loop._build_kwargs(self.transfer(batch, loader_index or 0), index, loader_index)
+        self.hook("on_validation_batch_start", *keywords.values())
+        arguments = loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
+        outputs = self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
+        self.hook("on_validation_batch_end", outputs, *keywords.values())
 
     def _place_modules(self) -> list[Any]:
         """Tell each LightningModule its device, as `fit` does before it moves any weights."""

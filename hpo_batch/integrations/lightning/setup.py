@@ -36,7 +36,7 @@ class Fit:
     model: nn.Module
     datamodule: Any
     training: DataLoader[Any]
-    validation: Any  # None if the trainer does not validate
+    validation: list[Any]  # its loaders, if the trainer validates
     weight_copies: int  # that callbacks keep
     holds_gpu_memory: bool
 
@@ -98,10 +98,21 @@ def _set_up_on(
         model=model,
         datamodule=datamodule,
         training=_converting(training, settings),
-        validation=_converting(validation, settings) if validates else None,
+        validation=[_converting(loader, settings) for loader in _loaders_in(pl, validation)]
+        if validates
+        else [],
         weight_copies=sum(_weight_copies(callback, model) for callback in callbacks),
         holds_gpu_memory=_allocated_bytes(device) > allocated_bytes,
     )
+
+
+def _loaders_in(pl: Any, validation: Any) -> list[Any]:
+    """Those that take turns. A CombinedLoader in another mode makes one batch of all of its loaders'."""
+    if validation is None:
+        return []
+    if not isinstance(validation, pl.utilities.CombinedLoader):
+        validation = pl.utilities.CombinedLoader(validation, "sequential")
+    return list(validation.flattened) if validation._mode == "sequential" else [validation]
 
 
 def _allocated_bytes(device: torch.device) -> int:

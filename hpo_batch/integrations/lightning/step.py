@@ -43,10 +43,12 @@ class LightningStep(Step):
         names = _names_used_by(module)
         has_hooks = any(overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
         self._datamodule = fit.datamodule if has_hooks or "datamodule" in names else None
+        self._validation_sets = len(fit.validation)
+        validation = fit.validation[0] if self._validation_sets == 1 else fit.validation
         self._loaders = {
             name: loader
-            for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", fit.validation))
-            if name in names and names & _PARTS_OF_A_LOADER and loader is not None
+            for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", validation))
+            if name in names and names & _PARTS_OF_A_LOADER and loader != []
         }
         self._may_split, self._weight_copies = may_split, fit.weight_copies
         self._copies: list[torch.Tensor] = []
@@ -66,7 +68,9 @@ class LightningStep(Step):
         for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
             part.training = name not in self._in_eval_mode
         self._runner = Runner(self._settings, model, self._datamodule, self.device)
-        optimizers: list[Optimizer] = self._runner.start(self._batch_size, self._loaders)
+        optimizers: list[Optimizer] = self._runner.start(
+            self._batch_size, self._loaders, self._validation_sets
+        )
         if self.has_plain_backward:
             return with_methods(optimizers[0], step=self._update, zero_grad=self._zero_grad)
         return optimizers
@@ -89,22 +93,15 @@ class LightningStep(Step):
             self._outputs = self._runner.run_batch(self._batch, self._trained)
             self._end()
 
-    def evaluate(self, model: nn.Module, batch: Any) -> None:
+    def evaluate(self, loader_index: int, model: nn.Module, batch: Any) -> None:
         with self.without_autocast():
-            runner = self._runner
-            if not runner.trainer.validating:
-                runner.trainer.validating, self._validated = True, 0
-                runner.hook("on_validation_start")
-                runner.hook("on_validation_epoch_start")
-            index = self._validated
-            batch = runner.transfer(batch)
-            runner.hook("on_validation_batch_start", batch, index)
-            runner.hook("on_validation_batch_end", runner.validation_step(batch, index), batch, index)
+            has_several = self._validation_sets > 1
+            self._runner.validate_batch(batch, self._validated, loader_index if has_several else None)
         self._validated += 1
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
-        self._runner.trainer.training = True
+        self._runner.trainer.training, self._validated = True, 0
         if self._weight_copies and not self._copies:
             self._copies = [torch.empty_like(t) for t in model_tensors(self._model) * self._weight_copies]
         for optimizer in self._runner.trainer.optimizers:  # a callback may be the one that does it

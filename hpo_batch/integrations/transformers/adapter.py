@@ -3,7 +3,8 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,14 @@ from transformers import Trainer, TrainerControl, TrainerState, trainer_callback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainerMemoryTracker
 
-from hpo_batch.errors import warn
-from hpo_batch.integrations.base import Adapter, MicroBatches, stands_for
+from hpo_batch.errors import UsageError, warn
+from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
 from hpo_batch.integrations.patches import Patches, unpatched_copy
 from hpo_batch.integrations.schedules import length_of, stretch
+from hpo_batch.integrations.transformers.evaluation import Evaluation, batches_kept
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
+from hpo_batch.study.check import TooBig
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
 
@@ -37,59 +40,85 @@ class TrainerAdapter(Adapter):
     def __init__(self, trainer: Trainer, model: nn.Module, *, is_prepared: bool = False) -> None:
         super().__init__(trainer, trainer.args.device)
         self._model, self._is_prepared = model, is_prepared
-        self._owns_arguments, self._batches = False, 0
+        self._owns_arguments = False
+        if batches_kept(trainer) is None:
+            self.validation_advice = (
+                " The Trainer keeps all predictions on the device for compute_metrics. Set "
+                "eval_accumulation_steps=1, or reduce them with preprocess_logits_for_metrics."
+            )
 
-    def workload(
-        self, *, may_split: bool = False, weight: Any = None, split: Any = None, **options: Any
-    ) -> Workload:
-        twin = _bare_copy(self.trainer, self._model)
-        with preserve_rng_state():
-            training, validation = _loaders_of(twin, self.trainer.train_dataset, self.trainer.eval_dataset)
+    def workloads(
+        self, too_big: TooBig = "prune", weight: Any = None, split: Any = None, **options: Any
+    ) -> list[Workload]:
+        trainer, twin = self.trainer, _bare_copy(self.trainer, self._model)
+        training, validation = self._loaders()
         is_stream = isinstance(training.dataset, IterableDataset)
-        step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream, may_split=may_split)
-        self._batches = length_of(training)
-        if split is None and _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__):
-            split = _split_pairs
-        # How long a generated answer gets depends on the weights, so a few steps cannot vouch for it.
-        generates = getattr(twin.args, "predict_with_generate", False)
-        return Workload(
+        step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
+        is_whole = step.is_overridden and too_big != "split"
+        has_pairs = _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__)
+        work = Workload(
             twin.model,
             training,
-            loss=step.loss,
+            loss=None if is_whole else step.loss,
+            step=step.step if is_whole else None,
             optimizer=step.start,
-            evaluate=step.evaluate if not generates and stands_for(training, validation) else None,
+            keeps_outputs=False,
             autocast=step.autocast,
             weight=weight or step.label_count,
-            split=split,
+            split=split or (_split_pairs if has_pairs else None),
             **options,
         )
 
-    def batch_sizes(self) -> tuple[int, int]:
-        args, size = self.trainer.args, self.trainer._train_batch_size
-        if size != args.per_device_train_batch_size and not args.auto_find_batch_size:
-            warn(
-                f"The Trainer trains at batch {size}, which it was made with, and ignores a later change of "
-                "per_device_train_batch_size. Make a new Trainer for another size."
+        def with_validation(loader: DataLoader[Any]) -> Workload:
+            samples = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+            evaluation = Evaluation(
+                trainer, 2 * samples if has_pairs else samples, shows_growth=too_big == "prune"
             )
-        return size, args.per_device_eval_batch_size
+            return replace(work, evaluate=partial(step.evaluate, evaluation), eval_data=loader)
+
+        return [with_validation(loader) for loader in validation if can_be_measured(loader)] or [work]
 
     def set_batch_size(self, patches: Patches, size: int) -> None:
         trainer, args = self.trainer, self.trainer.args
+        before = self._loaders()[0]
         if args.auto_find_batch_size:  # it takes the size of the checkpoint that it resumes
             patches.wrap(
                 trainer, "_inner_training_loop", lambda loop, most, **rest: loop(min(most, size), **rest)
             )
-        if size == trainer._train_batch_size:
+        elif size == trainer._train_batch_size != args.per_device_train_batch_size:
+            warn(
+                f"The Trainer trains at batch {size}, which it was made with, and ignores a later change of "
+                "per_device_train_batch_size. Make a new Trainer for another size."
+            )
+        if size == batch_size_of(before):
             return
         self._set_argument(patches, "per_device_train_batch_size", size)
         patches.set(trainer, "_train_batch_size", size)
+        if batch_size_of(self._loaders()[0]) > size:
+            raise UsageError(
+                f"A batch of {size} fits, but {type(trainer).__name__}.get_train_dataloader does not follow "
+                'per_device_train_batch_size. Make it do so, or pass too_big="split" or "prune".'
+            )
         is_given = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
-        if is_given and self._batches and args.max_steps <= 0:
-            planned = math.ceil(self._batches / args.gradient_accumulation_steps)
+        if is_given and length_of(before) and args.max_steps <= 0:
+            planned = math.ceil(length_of(before) / args.gradient_accumulation_steps)
             stretch(patches, trainer.lr_scheduler, planned, partial(_position, weakref.proxy(trainer)))
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
         self._set_argument(patches, "per_device_eval_batch_size", size)
+        patches.set(self.trainer, "_eval_dataloaders", {})  # those kept for their persistent workers
+        if any(batch_size_of(loader) > size for loader in self._loaders()[1] if can_be_measured(loader)):
+            warn(
+                f"Validation fits at batch {size} at most, and the trainer's get_eval_dataloader does not "
+                "follow per_device_eval_batch_size. Give its loader that size."
+            )
+
+    def offload_predictions(self, patches: Patches) -> bool:
+        if batches_kept(self.trainer) == 1:
+            return False
+        self._set_argument(patches, "eval_accumulation_steps", 1)
+        self.validation_advice = ""
+        return True
 
     def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
         patches.wrap(
@@ -98,6 +127,9 @@ class TrainerAdapter(Adapter):
 
     def evaluation_loops(self) -> list[tuple[object, str]]:
         return [(self.trainer, "evaluation_loop")]
+
+    def _loaders(self) -> tuple[DataLoader[Any], list[Any]]:
+        return _loaders_of(self.trainer, self._model)
 
     def _set_argument(self, patches: Patches, name: str, value: object) -> None:
         if not self._owns_arguments:  # other trainers may share the original
@@ -162,22 +194,25 @@ def _bare_copy(trainer: Trainer, model: nn.Module) -> Trainer:
     return twin
 
 
-def _loaders_of(twin: Trainer, training: Any, validation: Any) -> tuple[DataLoader[Any], Any]:
-    """The loaders, before accelerate wraps them. Validation has none unless it has one data set."""
-    lender = copy.copy(twin)
-    lender.train_dataset, lender.eval_dataset = training, validation
-    lender.accelerator = copy.copy(twin.accelerator)
-    lender.accelerator.prepare = lender.accelerator.prepare_data_loader = lambda loader, **_: loader
+def _loaders_of(trainer: Trainer, model: nn.Module) -> tuple[DataLoader[Any], list[Any]]:
+    """The training loader and the validation loaders, before accelerate wraps them."""
+    twin, args, validation = copy.copy(trainer), trainer.args, trainer.eval_dataset
+    twin.model, twin._eval_dataloaders, twin.accelerator = model, {}, copy.copy(trainer.accelerator)
+    twin.accelerator.prepare = twin.accelerator.prepare_data_loader = lambda loader, **_: loader
 
-    def loader(dataset: Any, getter: str, size: int) -> Any:
+    def loader(dataset: Any, size: int, getter: str, *name: str) -> Any:
         if getattr(type(twin), getter) is not getattr(Trainer, getter):
-            return getattr(lender, getter)()
+            return getattr(twin, getter)(*name)
         # Removing columns from a data set makes a new one, which every trial would scan again.
-        collate = lender._get_collator_with_removed_columns(twin.data_collator)
-        return DataLoader(dataset, size, collate_fn=collate, drop_last=twin.args.dataloader_drop_last)
+        collate = twin._get_collator_with_removed_columns(twin.data_collator)
+        return DataLoader(dataset, size, collate_fn=collate, drop_last=args.dataloader_drop_last)
 
-    has_one = validation is not None and not isinstance(validation, dict)
-    return (
-        loader(training, "get_train_dataloader", twin.args.train_batch_size),
-        loader(validation, "get_eval_dataloader", twin.args.eval_batch_size) if has_one else None,
-    )
+    if isinstance(validation, dict):
+        sets = [(dataset, [name]) for name, dataset in validation.items()]
+    else:
+        sets = [] if validation is None else [(validation, [])]
+    with preserve_rng_state():
+        return (
+            loader(trainer.train_dataset, trainer._train_batch_size, "get_train_dataloader"),
+            [loader(dataset, args.eval_batch_size, "get_eval_dataloader", *name) for dataset, name in sets],
+        )

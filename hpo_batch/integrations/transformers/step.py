@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.integrations.base import Step, switch_to_training, with_methods
+from hpo_batch.integrations.transformers.evaluation import Evaluation
 from hpo_batch.patching import patched
 from hpo_batch.workload.accumulation import sample_count
 from hpo_batch.workload.containers import tensors_of
@@ -60,18 +61,21 @@ class TrainerStep(Step):
     Args:
         is_prepared: `train` has already done its part to the model, as it has within a search.
         is_stream: The data set is iterable, so accelerate concatenates each batch into a copy.
-        may_split: Refuse a `training_step` whose gradient cannot be weighted.
+
+    Attributes:
+        is_overridden: Whether the trainer has a `training_step` of its own.
     """
 
-    def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool, may_split: bool) -> None:
+    def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool) -> None:
+        self.is_overridden = getattr(twin.training_step, "__func__", None) is not Trainer.training_step
         self.autocast = (
             _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
         )
         self.label_count = LabelCount(_shifts_labels(twin))
         self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
-        self._may_split = may_split
         self._passes = twin.args.gradient_accumulation_steps
         self._model: Any = None
+        self._evaluation: Evaluation | None = None
         self._batch_bytes = 0
         self._waiting: torch.Tensor | None = None
 
@@ -96,21 +100,29 @@ class TrainerStep(Step):
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         trainer, count = self._trainer, self._begin(batch)
-        if getattr(trainer.training_step, "__func__", None) is not Trainer.training_step:
-            # A subclass runs its own backward pass. Ours starts it, and brings the micro-batch's share.
+        if self.is_overridden:
+            # The subclass runs its own backward pass. The probe's starts it, with the micro-batch's share.
             start = torch.zeros((), requires_grad=True)
-            start.register_hook(partial(self._training_step, copy.copy(batch), count))
+            start.register_hook(partial(self._weighted_step, copy.copy(batch), count))
             return start.clone()
         with self.without_autocast(), trainer.compute_loss_context_manager():
             return trainer.compute_loss(self._model, trainer._prepare_inputs(batch), num_items_in_batch=count)
 
-    def evaluate(self, model: nn.Module, batch: Any) -> Any:
-        trainer = self._trainer
+    def step(self, model: nn.Module, batch: Any, optimizer: Optimizer) -> None:
+        count = self._begin(batch)
         with self.without_autocast():
-            return trainer.prediction_step(self._model, batch, trainer.args.prediction_loss_only)
+            self._trainer.training_step(self._model, batch, count)
+            optimizer.step()
+
+    def evaluate(self, evaluation: Evaluation, model: nn.Module, batch: Any) -> Any:
+        self._evaluation = evaluation
+        with self.without_autocast():
+            return evaluation.run(self._trainer, self._model, batch)
 
     def _begin(self, batch: Any) -> Any:
         """The Trainer moves all of an update's batches to the device, and counts their labels."""
+        if self._evaluation is not None:
+            self._evaluation.end_epoch()
         switch_to_training(self._trainer.optimizer)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
         is_on_host = self.device.type == "cpu"  # where the loader reads one batch ahead
@@ -120,11 +132,11 @@ class TrainerStep(Step):
         # A real split gives each chunk a count in proportion to its weight.
         return None if count is None else self.label_count(batch)
 
-    def _training_step(self, batch: Any, count: Any, share: torch.Tensor) -> None:
+    def _weighted_step(self, batch: Any, count: Any, share: torch.Tensor) -> None:
         trainer = self._trainer
         with torch.enable_grad(), self.without_autocast(), weighted(trainer.accelerator, share) as passes:
             trainer.training_step(self._model, batch, count)
-        if self._may_split and not passes:
+        if not passes:
             raise InvalidWorkload(
                 f'too_big="split" needs {type(trainer).__name__}.training_step to run its backward pass '
                 'through self.accelerator.backward(loss). Write that, or pass too_big="shrink" or "prune".'
