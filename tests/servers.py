@@ -35,6 +35,8 @@ def _memory_folder():
 class Server:
     """A server with a folder, a port and a password of its own."""
 
+    advice = ""
+
     def __init__(self):
         # Not under pytest's folder, which only its owner may enter: neither server runs as root.
         self.folder = Path(tempfile.mkdtemp(prefix="hpo-batch-test-", dir=_memory_folder()))
@@ -145,7 +147,7 @@ class MariaDB(Server):
 class MySQL(MariaDB):
     """MySQL itself, from the folder ``$HPO_BATCH_TEST_MYSQL``: on the path, ``mysqld`` is often MariaDB's."""
 
-    programs = ("mysqld",)
+    programs, advice = ("mysqld",), ". Set HPO_BATCH_TEST_MYSQL to its folder"
 
     @classmethod
     def program(cls, name):
@@ -177,7 +179,7 @@ def running(kind):
 def _serve(kind):
     if not all(map(kind.program, kind.programs)):
         leave = pytest.fail if os.environ.get("CI") else pytest.skip
-        leave(f"{kind.__name__} is left out: {' and '.join(kind.programs)} are not installed")
+        leave(f"{kind.__name__} is left out: {' and '.join(kind.programs)} not found{kind.advice}")
     with running(kind) as server:
         yield server
 
@@ -194,8 +196,6 @@ def mariadb_server():
 
 @pytest.fixture(scope="session")
 def mysql_server():
-    if not MySQL.program("mysqld"):
-        pytest.skip("MySQL is left out: set HPO_BATCH_TEST_MYSQL to the folder of its mysqld")
     yield from _serve(MySQL)
 
 
