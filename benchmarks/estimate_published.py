@@ -2,7 +2,7 @@
 
 python -m benchmarks.estimate_published FOLDER [table ...]
 
-The folder holds xmem_cnn.csv, xmem_transformers.csv and fms_llm.csv. docs/estimate.md says where they come
+The folder holds xmem_cnn.csv, xmem_transformers.csv and fms_llm.csv. docs/benchmarks.md says where they come
 from. xMem's figure is what the allocator reserved, and FMS Acceleration's is `max_memory_allocated`.
 """
 
@@ -203,7 +203,7 @@ def main():
         if name not in TABLES:
             parser.error(f"there is no table {name!r}. Choose among {', '.join(TABLES)}.")
         if not path.is_file():
-            parser.error(f"{path} is missing. docs/estimate.md says where the measurements come from.")
+            parser.error(f"{path} is missing. docs/benchmarks.md says where the measurements come from.")
     for name, path in paths.items():
         print(f"\n{name}, in MiB")
         report(TABLES[name](list(csv.DictReader(path.read_text().splitlines()))))

@@ -2,20 +2,20 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests import manual
+from tests.manual import ROOT
 
 
 def documented_script():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "first-study.md").read_text(), re.DOTALL)[0]
+    examples = manual.examples_of(ROOT / "docs" / "first-study.md")
+    return manual.with_few_trials("".join(example.code for example in examples), most=4)
 
 
 def run(*command, **options):
@@ -42,7 +42,7 @@ def test_from_a_wheel_and_then_from_a_git_url_a_second_process_runs_no_step(repo
     (wheel,) = tmp_path.glob("hpo_batch-*.whl")
     assert "hpo_batch/py.typed" in zipfile.ZipFile(wheel).namelist()
     script = tmp_path / "study.py"
-    script.write_text(documented_script().replace("n_trials=20", "n_trials=4") + "print(hb.__file__)\n")
+    script.write_text(documented_script() + "print(hb.__file__)\n")
     probes = []
     for place, source in ((tmp_path / "wheel", wheel), (tmp_path / "git", f"git+file://{repository}")):
         run(

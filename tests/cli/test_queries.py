@@ -2,12 +2,10 @@ import csv
 import io
 import os
 import re
-import shlex
 import socket
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import typer
@@ -290,13 +288,3 @@ def test_every_command_takes_a_store_and_has_help(cli):
         assert any("--store" in parameter.opts for parameter in command.params)
         assert cli(name, "--help").code == 0
     assert cli("--version").out == f"hpo-batch {hb.__version__}\n"
-
-
-@pytest.mark.parametrize("page", ["cli.md", "web.md"])
-def test_the_manual_uses_only_options_that_exist(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    examples = re.findall(r"^(?:\$ )?hpo-batch (\w+) ([^|#\n]*)", text, re.MULTILINE)
-    assert examples
-    for name, rest in examples:
-        known = {option for parameter in COMMANDS[name].params for option in parameter.opts}
-        assert {word for word in shlex.split(rest) if word.startswith("--")} <= known
