@@ -114,3 +114,22 @@ def test_setup_runs_on_the_gpu_and_its_copy_is_gone_before_the_fit():
     torch.cuda.reset_peak_memory_stats()
     ours.fit(model, data)
     assert 0.8 * plan.limit.budget_bytes < torch.cuda.max_memory_allocated() <= plan.limit.budget_bytes
+
+
+def test_logits_that_pile_up_for_metrics_do_not_run_out_of_memory(tmp_path):
+    model = transformers_models.gpt(8, vocabulary=2**13)  # a text's logits take 1 MiB
+    ours = transformers_models.trainer(
+        tmp_path,
+        model,
+        arguments={"use_cpu": False, "max_steps": 2, "per_device_eval_batch_size": 32},
+        eval_dataset=transformers_models.texts(192, shortest=transformers_models.LONGEST),
+        compute_metrics=lambda _: {},
+    )
+    plan = transformers.check(None, ours, too_big="shrink", prober=hb.Prober(budget=800 * MIB))
+    torch.cuda.set_per_process_memory_fraction(plan.limit.budget_bytes / torch.cuda.mem_get_info()[1])
+    try:
+        ours.train()
+        ours.evaluate()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert ours.args.eval_accumulation_steps is None

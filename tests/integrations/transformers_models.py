@@ -42,9 +42,9 @@ def collate_with_classes(rows):
     return batch | {"labels": batch["input_ids"][:, 0] % 2}
 
 
-def gpt(width=32, dropout=0.0):
+def gpt(width=32, dropout=0.0, vocabulary=VOCABULARY):
     torch.manual_seed(0)
-    sizes = {"vocab_size": VOCABULARY, "n_positions": LONGEST, "n_embd": width, "n_layer": 1, "n_head": 2}
+    sizes = {"vocab_size": vocabulary, "n_positions": LONGEST, "n_embd": width, "n_layer": 1, "n_head": 2}
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     return GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
 
