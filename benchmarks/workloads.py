@@ -214,7 +214,7 @@ def chunked_loop():
         parts = zip(batch[0].split(1024), batch[1].split(1024), strict=True)
         return sum(checkpoint(classify, model, part, use_reentrant=False) for part in parts)
 
-    return hb.Workload(mlp(256, 1024, 10), labelled(256), loss=loss, optimizer=ADAMW)
+    return hb.Workload(mlp(256, 1024, 10), labelled(256), loss=loss, optimizer=ADAMW, keeps_outputs=False)
 
 
 class Experts(nn.Module):

@@ -27,6 +27,7 @@ class DeviceBudget:
     Attributes:
         held: The caller's storages on the device that a worker holds copies of: the model, its gradients and
             optimizer state, a teacher. The budget covers the copies, so these count as room.
+        is_inline: Whether attempts run in this process, which then needs no further context.
         allowed_bytes: The budget less the margin.
         is_squeezed: The budget is what happened to be free, and others hold a real share of the device.
     """
@@ -35,6 +36,7 @@ class DeviceBudget:
     lock: DeviceLock
     held: Sequence[torch.UntypedStorage]
     timeout_s: float
+    is_inline: bool = False
     allowed_bytes: int = 0
     is_squeezed: bool = False
     _idle_bytes: int = 0
@@ -80,7 +82,8 @@ class DeviceBudget:
     def room_for_worker(self, need_bytes: int) -> Iterator[None]:
         """Take our turn and wait for the bytes. What the caller holds waits on the host if it must."""
         with self.lock.turn(turn_wait_s(self.timeout_s)):
-            self._wait_until(lambda: self.room_bytes() >= need_bytes, need_bytes)
+            spared_bytes = self.device.worker_bytes if self.is_inline else 0
+            self._wait_until(lambda: self.room_bytes() + spared_bytes >= need_bytes, need_bytes)
             is_in_the_way = self.room_bytes() - self._held_bytes() < self.allowed_bytes
             with parked_on_host(self.held if is_in_the_way else ()):
                 self.device.release_cache()
@@ -88,7 +91,8 @@ class DeviceBudget:
 
     def reserve(self, need_bytes: int) -> None:
         """Claim bytes for the training that follows."""
-        claimed_bytes = need_bytes + self.device.worker_bytes  # the training may have no context yet
+        # The training may have no context yet, unless our own steps have made it.
+        claimed_bytes = need_bytes if self.is_inline else need_bytes + self.device.worker_bytes
         self._wait_until(lambda: self.lock.reserve(claimed_bytes, self._held_bytes()), need_bytes)
 
     def _held_bytes(self) -> int:

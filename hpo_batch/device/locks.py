@@ -17,7 +17,8 @@ import filelock
 import psutil
 
 from hpo_batch.device.base import Device
-from hpo_batch.errors import DeviceBusy
+from hpo_batch.errors import DeviceBusy, tolerating
+from hpo_batch.paths import parse_path
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +75,8 @@ class DeviceLock:
                 "host": socket.gethostname(),
             }
             path = self._folder / f"{self._name}.{uuid.uuid4().hex}.json"
-            try:
+            with tolerating(OSError, doing="writing a reservation"):
                 setattr(_this_thread, self._name, _Reservation(path, record))
-            except OSError as error:
-                logger.debug("Going on without a reservation: %r", error)
         return True
 
     def release(self) -> None:
@@ -88,8 +87,11 @@ class DeviceLock:
         free_bytes = pool_bytes = self._device.free_bytes()
         reserved_bytes = 0
         own = getattr(_this_thread, self._name, None)
-        for path in self._folder.glob(f"{self._name}.*.json"):
-            try:
+        paths = []
+        with tolerating(OSError, doing="listing the reservations"):
+            paths = list(self._folder.glob(f"{self._name}.*.json"))
+        for path in paths:
+            with tolerating(OSError, ValueError, LookupError, TypeError, doing=f"reading {path}"):
                 record = json.loads(path.read_text())
                 is_dead = record["host"] == socket.gethostname() and not psutil.pid_exists(record["pid"])
                 if is_dead or time.time() - path.stat().st_mtime > _RESERVATION_SECONDS:
@@ -97,8 +99,6 @@ class DeviceLock:
                 elif own is None or path != own.path:
                     reserved_bytes += int(record["bytes"])
                     pool_bytes = max(pool_bytes, int(record["pool"]))
-            except (OSError, ValueError, LookupError, TypeError) as error:
-                logger.debug("Skipping the reservation %s: %r", path, error)
         return max(min(free_bytes, pool_bytes - reserved_bytes), 0), pool_bytes
 
     @contextmanager
@@ -124,12 +124,12 @@ def turn_wait_s(timeout_s: float) -> float:
 
 def _lock_folder() -> Path:
     if chosen := os.environ.get("HPO_BATCH_LOCK_DIR"):
-        return Path(chosen)
+        return parse_path(chosen, "HPO_BATCH_LOCK_DIR")
     # Not $TMPDIR, which a scheduler sets for each job.
     return Path("/tmp" if os.name == "posix" else tempfile.gettempdir(), "hpo-batch-locks")
 
 
 def _remove(path: Path, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # not from a forked data loader
-        with suppress(OSError):  # another process may have found it stale
+        with tolerating(OSError, doing="removing a reservation"):
             path.unlink()

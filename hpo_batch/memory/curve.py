@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 
 from hpo_batch.memory.allocator import peak_live, peak_reserved
 from hpo_batch.records import Breakdown, Observation
@@ -161,6 +162,8 @@ class Curve:
             freed = [event for event in curve.events if event < 0]
             if len(freed) != len(set(freed)):
                 raise ValueError("an allocation is freed twice")
+            if any(first >= second for first, second in pairwise((0, *(size for size, _ in curve.anchors)))):
+                raise ValueError("its anchors are not at rising batch sizes")
             curve.live_bytes(2)
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"not a memory curve: {error}") from error

@@ -28,7 +28,7 @@ from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.growth import steps_to_the_epochs_end
 from hpo_batch.workload.loop import TrainingLoop, build_model
-from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.rng import seed_generators, states_of
 from hpo_batch.workload.tasks import HostBatches, Task, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
 
@@ -191,31 +191,42 @@ class _Steps:
         return self.device.measure(run, reading)
 
     def _start_training(self, end_step: Callable[[], None], kinds: Sequence[bool] = ()) -> None:
-        watch = VariationWatch(self.loop)
+        job, later = self.job, self._steps_of(kinds, self.training)
+        if self.conditions.is_untraced and job.task.mode != "eval":
+            self._start_untraced(end_step, later)
+        else:
+            start_training(
+                self.loop, job.task, job.size, self.training, self.conditions.quantiles, end_step, later
+            )
+        self.is_started = True
+
+    def _start_untraced(self, end_step: Callable[[], None], later: list[Step]) -> None:
+        """Real steps must show what a trace would have: whether a counter or chance makes some heavier."""
+        watch, batches = VariationWatch(self.loop), self.training.full
+        torch_state = states_of([torch.default_generator])
 
         def end_watched_step() -> None:
             end_step()
             watch.end_step()
 
-        def later_steps() -> Iterator[Step]:
-            if is_watched:
-                # What the trace would have shown: which of the steps that differ is the heaviest.
-                draws_in_torch = not torch.equal(torch_state, torch.get_rng_state())
-                batches = self.training.full
-                quantiles = survey_quantiles(
-                    len(batches), watch.keeps_count(), watch.draws_on_host(), draws_in_torch
-                )
-                yield from self.loop.first_steps(batches, quantiles) if quantiles else ()
-            yield from self._steps_of(kinds, self.training)
+        def survey() -> Iterator[Step]:
+            draws_in_torch = states_of([torch.default_generator]) != torch_state
+            quantiles = survey_quantiles(
+                len(batches), watch.keeps_count(), watch.draws_on_host(), draws_in_torch
+            )
+            yield from self.loop.first_steps(batches, quantiles) if quantiles else ()
+            yield from later
 
-        is_watched = self.conditions.is_untraced and self.job.task.mode != "eval"
-        torch_state = torch.get_rng_state()
         watch.start()
-        job, ending = self.job, end_watched_step if is_watched else end_step
         start_training(
-            self.loop, job.task, job.size, self.training, self.conditions.quantiles, ending, later_steps()
+            self.loop,
+            self.job.task,
+            self.job.size,
+            self.training,
+            self.conditions.quantiles,
+            end_watched_step,
+            survey(),
         )
-        self.is_started = True
 
     def _take_turns(self, phases: Sequence[Phase], result: Attempt) -> None:
         """The result gets the peak of all phases, and the tensors of validation's."""

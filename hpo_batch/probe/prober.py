@@ -179,7 +179,9 @@ class Prober:
             # On a GPU even a trace takes memory, and another probe would skew what is free.
             lock.turn(turn_wait_s(self._timeout_s)) if device.worker_bytes else nullcontext(),
         ):
-            budget = DeviceBudget(device, lock, executor.writer.held_on(device), self._timeout_s)
+            budget = DeviceBudget(
+                device, lock, executor.writer.held_on(device), self._timeout_s, self._inline
+            )
             budget.measure(self._budget, self._margin)
             try:
                 yield Probe(executor, budget, ProbeCache(self._store))

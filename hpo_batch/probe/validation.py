@@ -263,7 +263,9 @@ class _InTurns(_ValidationSearch):
         beside = seen.variant.removeprefix(self._prefix)
         if not beside.isdecimal() or int(beside) <= self.training_size:
             return beside == str(self.training_size)
-        is_modelled = not self.probe.device.caching or self.executor.traced_steps(self.task, seen.batch_size)
+        is_modelled = not self.probe.device.caching or bool(
+            self.executor.traced_steps(self.task, seen.batch_size)
+        )
         return seen.outcome == "fits" and (is_modelled or seen.batch_size <= self.side_by_side())
 
     def _needs_its_own_attempt(self, result: SearchResult) -> bool:

@@ -92,12 +92,18 @@ class ProbeCache:
             found.append(stored)
         return measurements_from(
             (row for rows in found for row in rows[curves.name]),
-            (row for rows in found for row in rows[observations.name]),
+            (_with_doubts(row) for rows in found for row in rows[observations.name]),
         )
 
     def _spooled(self, signature: str) -> Iterator[Rows]:
         spool = self._failsafe.spool
         return filter(None, map(spool.read, spool.names(signature)))
+
+
+def _with_doubts(observation: Row) -> Row:
+    """Version 0.1.0 also stored failures that a bad sample, a passing error or a ulimit had caused."""
+    is_doubtful = observation["version"] == "0.1.0" and observation["outcome"] in ("oom", "kernel")
+    return {**observation, "exact": False} if is_doubtful else observation
 
 
 def _select(connection: Connection, signature: str, environment: Row) -> Rows:

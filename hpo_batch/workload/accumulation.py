@@ -49,7 +49,10 @@ def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:
     count = sample_count(batch)
     if count <= most:
         return [batch]
-    bounds = np.cumsum([0, *chunk_sizes(count, most)]).tolist()
+    unit = work.multiple_of if count % work.multiple_of == 0 else 1
+    bounds = np.cumsum(
+        [0, *(unit * size for size in chunk_sizes(count // unit, max(most // unit, 1)))]
+    ).tolist()
     return [_slice(batch, count, slice(*pair)) for pair in pairwise(bounds)]
 
 

@@ -74,7 +74,7 @@ class Workload:
             _require_function("model", self.model, "", "an nn.Module or ")
         if not is_data_object(self.data):
             _require_function("data", self.data, "batch_size", "a DataLoader, a Dataset or ")
-        if not (self.eval_data is None or is_data_object(self.eval_data)):
+        if not (self.eval_data is None or is_data_object(self.eval_data, "eval_data")):
             _require_function("eval_data", self.eval_data, "batch_size", "a DataLoader, a Dataset or ")
         self._check_functions()
         self._check_optimizer()

@@ -193,7 +193,8 @@ def test_the_users_own_cap_bounds_the_budget(budget):
 def test_a_budget_above_the_gpu_is_refused_and_all_of_the_gpu_is_what_is_free():
     with pytest.raises(UsageError, match=r"more than the Null RTX3090 has \(8.0 GiB\)"):
         inline(budget="9GiB").probe(workload())
-    assert 6.5 * GIB < inline(budget="100%", margin=0).probe(workload(), 2).budget_bytes <= truth.free_bytes()
+    plan = hb.check(None, workload(), 65_536, "shrink", inline(budget="100%", margin=0, timeout=WAIT_S))
+    assert 6.5 * GIB < plan.limit.peak_bytes <= plan.limit.budget_bytes <= truth.free_bytes()
 
 
 @pytest.mark.parametrize(

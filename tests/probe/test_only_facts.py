@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
 from hpo_batch.errors import UsageError
-from tests.models import MIB, classify, labelled, mlp, workload
+from tests.models import MIB, classify, failing_above, labelled, mlp, workload
 from tests.oracle import training_peak
 
 BUDGET = 4 * MIB
@@ -84,6 +84,15 @@ def test_a_ulimit_bounds_this_answer_alone():
     assert tight.max_batch < 8192
     assert "ulimit" in tight.message
     assert prober.probe(work, 8192).max_batch == 8192
+
+
+@pytest.mark.parametrize(("version", "later_limit"), [("0.1.0", 64), (hb.__version__, 20)])
+def test_a_failure_that_the_first_release_stored_is_a_hint(monkeypatch, version, later_limit):
+    with monkeypatch.context() as older:
+        older.setattr("hpo_batch.store.rows.__version__", version)
+        assert probe(failing_above(20, lambda: 1 / 0), 64).max_batch == 20
+    assert [row.max_batch for row in hb.Store().results()] == [20]
+    assert probe(workload(), 64).max_batch == later_limit
 
 
 def test_a_tracer_that_is_killed_once_changes_nothing(tmp_path):
