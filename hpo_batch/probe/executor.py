@@ -25,7 +25,8 @@ from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.tracer import Trace, trace
 from hpo_batch.trace.varying_steps import heaviest_trace
 from hpo_batch.worker.launch import warm_up
-from hpo_batch.worker.payload import Payload, PayloadWriter
+from hpo_batch.worker.payload import Payload
+from hpo_batch.worker.payload_writer import PayloadWriter
 from hpo_batch.worker.runner import InlineRunner, ProcessRunner, TimedOut
 from hpo_batch.worker.scratch import scratch_file
 from hpo_batch.workload.batches import batch_source

@@ -78,6 +78,24 @@ def test_a_table_that_the_loss_reads_too_stays_on_the_gpu():
     assert trains(work, limit.max_batch)
 
 
+def test_a_table_that_the_loss_can_reach_and_does_not_read_is_counted_too():
+    class Task:
+        def __init__(self):
+            self.table = torch.empty(1300 * MIB // 4096, 256, 4, device="cuda")  # there is no room for two
+
+        def data(self, size):
+            return self.table[:size]
+
+        def loss(self, model, batch):
+            return mean_output(model, batch)
+
+    hb.Prober().probe(workload())  # the same steps without the table
+    expected, task = limit_beside(1300 * MIB), Task()
+    limit = hb.Prober().probe(work := workload(data=task.data, loss=task.loss))
+    assert limit.max_batch >= 0.9 * expected > 0
+    assert trains(work, limit.max_batch)
+
+
 def test_a_teacher_in_a_closure_takes_its_bytes_once():
     expected = limit_beside(GIB)
     teacher = nn.Embedding(GIB // 16, 4, device="cuda").requires_grad_(False)

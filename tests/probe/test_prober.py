@@ -237,7 +237,7 @@ def test_training_gives_the_same_bits_with_no_probe_a_cold_cache_and_a_warm_one(
 
 
 def test_a_hit_copies_no_weights(monkeypatch):
-    from hpo_batch.worker.payload import PayloadWriter
+    from hpo_batch.worker.payload_writer import PayloadWriter
 
     work, prober = workload(mlp(16, 1024, 1024, 4)), hb.Prober(budget="64MiB")
     prober.probe(work, up_to=8)

@@ -1,0 +1,173 @@
+"""Pack a workload for a worker, and know which of the caller's tensors the worker gets copies of."""
+
+import logging
+import pickle
+import threading
+from collections.abc import Container
+from dataclasses import fields
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hpo_batch._torch_compat import (
+    global_hooks,
+    storage_id,
+)
+from hpo_batch.device.base import Device
+from hpo_batch.device.storages import storages_of
+from hpo_batch.errors import InvalidWorkload
+from hpo_batch.worker.payload import FIX, Payload, StorageSpec, memory_of
+from hpo_batch.worker.pickler import (
+    StepPickler,
+    StorageTable,
+    Unsendable,
+    is_plain,
+)
+from hpo_batch.workload.batches import BatchSource, DatasetSource
+from hpo_batch.workload.loop import optimizer_tensors
+from hpo_batch.workload.references import reachable
+from hpo_batch.workload.tasks import Sources
+from hpo_batch.workload.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+# cloudpickle's list of the modules that go by value is global.
+_pickling = threading.RLock()
+
+
+class PayloadWriter:
+    """The caller's side of a payload. It keeps hold of the weights."""
+
+    def __init__(self, work: Workload, sources: Sources, *, inline: bool) -> None:
+        self.work, self.sources = work, sources
+        self._shared: dict[int, object] | None = {} if inline else None
+        self._table = StorageTable()
+        self._on_device: set[int] = set()
+
+    def pack(self) -> Payload:
+        work, table = self.work, self._table
+        self._on_device = {table.index(tensor) for tensor in own_tensors(work) if is_plain(tensor)}
+        for optimizer in _instances(work):
+            for tensor in optimizer_tensors(optimizer):
+                if is_plain(tensor) and not tensor.ndim and tensor.is_cpu:
+                    table.index(tensor, with_values=True)  # the update reads its step count
+        names = [part.name for part in fields(work) if part.name not in ("data", "eval_data")]
+        settings = {name: getattr(work, name) for name in names}
+        training, validation = self.sources
+        outlines = training.outline(), None if validation is training else validation.outline()
+        pickler = self._pickle(table, [(outlines, True), (settings, False)])
+        on_gpu = {index for index, storage in enumerate(table.storages) if storage.device.type != "cpu"}
+        data_on_gpu = self._only_for_data(on_gpu & table.with_values, settings)
+        self._on_device |= on_gpu - data_on_gpu
+        table.with_values -= on_gpu - data_on_gpu  # a tracer has no room for them, so they are fakes there
+        frameworks = sorted(pickler.user_code.frameworks)
+        storages = _specs(table, self._on_device)
+        return Payload(pickler.buffer.getvalue(), storages, self._shared, frameworks, bool(data_on_gpu))
+
+    def held_on(self, device: Device) -> list[torch.UntypedStorage]:
+        """The caller's storages on the device that a worker has copies of, and that may wait on the host."""
+        own = own_tensors(self.work)
+        gradients = [tensor.grad for tensor in own if tensor.is_leaf and tensor.grad is not None]
+        storages = storages_of([*own, *gradients])
+        shared = [self._table.storages[index] for index in sorted(self._on_device)]
+        if any(map(device.holds, shared)) and device.may_move_shared_tensors():
+            storages |= {storage_id(storage): storage for storage in shared}
+        return [storage for storage in storages.values() if device.holds(storage)]
+
+    def write_tensor_data(self, file: IO[bytes]) -> None:
+        """What only real steps need: the weights, and samples with varied values."""
+        pickled = {id(source): self._pickle_samples(source) for source in self.sources}
+        pickle.dump([pickled[id(source)] for source in self.sources], file, protocol=5)
+        for index, storage in enumerate(self._table.storages):
+            if index not in self._table.with_values:
+                on_host = storage.cpu()
+                file.write(memory_of(on_host))
+        file.flush()
+
+    def _only_for_data(self, indices: set[int], settings: dict[str, Any]) -> set[int]:
+        """Those of the data's storages that the steps cannot reach."""
+        if not indices:
+            return indices
+        for_steps = StorageTable()
+        self._pickle(for_steps, [(settings, False)])
+        reached = {storage_id(storage) for storage in for_steps.storages}
+        return {index for index in indices if storage_id(self._table.storages[index]) not in reached}
+
+    def _pickle_samples(self, source: BatchSource) -> tuple[bytes, list[StorageSpec]] | None:
+        if not isinstance(source, DatasetSource):
+            return None
+        table = StorageTable()
+        return self._pickle(table, [(source.orders, True)]).buffer.getvalue(), _specs(table, set())
+
+    def _pickle(self, table: StorageTable, items: list[tuple[Any, bool]]) -> StepPickler:
+        with _pickling:
+            while True:
+                pickler = StepPickler(table, self._shared)
+                try:
+                    for item, pickler.with_values in items:
+                        pickler.dump((item,))
+                        self._pickle_globals(pickler)
+                except Unsendable as error:
+                    if self._shared is None:
+                        message = f"{error} cannot be sent to a worker ({error.__cause__}). {FIX}"
+                        raise InvalidWorkload(f"In the workload, {message}") from None
+                    if id(error.culprit) in self._shared or _holds_training_state(error.culprit):
+                        message = (
+                            f"{error} cannot be copied ({error.__cause__}), and a probe would change it."
+                        )
+                        raise InvalidWorkload(
+                            f"In the workload, {message} Build it in a model function."
+                        ) from None
+                    self._shared[id(error.culprit)] = error.culprit  # a lock or a file: the copy shares it
+                else:
+                    pickler.dump(())
+                    return pickler
+
+    def _pickle_globals(self, pickler: StepPickler) -> None:
+        values = global_hooks()
+        while self._shared is None and (values := values or pickler.user_code.new_values()):
+            for record in values:
+                # What cannot travel (a lock, an open file) is left as the worker's own import makes it.
+                if _can_pickle(record[2]):
+                    pickler.dump(record)
+            values = []
+
+
+def own_tensors(work: Workload) -> list[torch.Tensor]:
+    """The tensors of a model and optimizers that were passed as instances, which `.to(device)` would move."""
+    if not isinstance(work.model, nn.Module):
+        return []
+    state = [t for optimizer in _instances(work) for t in optimizer_tensors(optimizer) if t.ndim]
+    return [*work.model.parameters(), *work.model.buffers(), *state]
+
+
+def _instances(work: Workload) -> list[Optimizer]:
+    given = work.optimizer if isinstance(work.optimizer, list | tuple) else [work.optimizer]
+    return [optimizer for optimizer in given if isinstance(optimizer, Optimizer)]
+
+
+def _holds_training_state(item: object) -> bool:
+    return any(isinstance(near, nn.Module | torch.Tensor | Optimizer) for near in reachable(item))
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        if not isinstance(value, int | float | str | None):
+            StepPickler(StorageTable(), None).dump(value)
+    except Unsendable as error:
+        logger.debug("A global is left as the worker's own import makes it: %r", error.__cause__)
+        return False
+    return True
+
+
+def _specs(table: StorageTable, on_device: Container[int]) -> list[StorageSpec]:
+    specs = []
+    for index, storage in enumerate(table.storages):
+        values = None
+        if index in table.with_values:
+            on_host = storage.cpu()
+            values = bytes(memory_of(on_host))
+        specs.append(StorageSpec(storage.nbytes(), index not in on_device, values))
+    return specs
