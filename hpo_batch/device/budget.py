@@ -40,7 +40,7 @@ class DeviceBudget:
     allowed_bytes: int = 0
     is_squeezed: bool = False
     _idle_bytes: int = 0
-    _whole_bytes: int = 0
+    _budget_bytes: int = 0
 
     def measure(self, budget: Budget | None, margin: float) -> None:
         """Set `allowed_bytes` from the user's budget or, without one, from what is free."""
@@ -59,16 +59,19 @@ class DeviceBudget:
         self.allowed_bytes = max(int(budget_bytes * (1 - margin)), 1)
         idle_room_bytes = min(device.capacity_bytes() - 2 * device.worker_bytes, own_cap_bytes)
         self._idle_bytes = int(device.default_budget(int(idle_room_bytes)) * (1 - margin))
-        self._whole_bytes = device.default_budget(int(min(room_bytes, own_cap_bytes)))
+        self._budget_bytes = budget_bytes
         self.is_squeezed = budget is None and device.is_crowded(room_bytes)
 
     def caps(self) -> list[int]:
-        """The limits that training may meet: the budget, and the whole device beside a context of any size.
+        """The limits that training may meet: with and without the margin, and beside a smaller context.
 
         More room is not always safer, since the allocator then releases its cache at other moments.
         """
         context_bytes = self.device.worker_bytes
-        return [self.allowed_bytes, *(self._whole_bytes + context_bytes * halves // 2 for halves in range(3))]
+        return [
+            self.allowed_bytes,
+            *(self._budget_bytes + context_bytes * halves // 2 for halves in range(3)),
+        ]
 
     def room_bytes(self) -> int:
         """What a worker could take now."""

@@ -7,7 +7,7 @@ tensors out of other steps' segments, and such a segment can neither be reused w
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise, product
 from typing import NamedTuple
 
 from hpo_batch.memory.allocator import Allocator, Block, OverCap
@@ -16,6 +16,8 @@ from hpo_batch.memory.curve import Curve
 FULL, SHORT = False, True
 # The size of the last batch is the data set's business, and rows are shared. This one divides few others.
 SHORT_SHARE = 5 / 8
+# A replay costs little, so each further cap is tried with another last batch.
+_REPLAYED_SHARES = (SHORT_SHARE, 1 / 3, 7 / 8, 1 / 10)
 
 
 class Phase(NamedTuple):
@@ -86,17 +88,18 @@ def fits_epochs(
     validation: TracedSteps | None = None,
     eval_size: int = 0,
     *,
-    cap_bytes: int,
+    caps: Sequence[int],
     empties_cache: bool = False,
-    short_share: float = SHORT_SHARE,
 ) -> bool:
-    """Whether the allocator model serves every phase under the cap, with training first and with validation.
+    """Whether the allocator model serves every phase under each cap, whichever of the two comes first.
 
     Args:
         validation: Its first two steps were traced before any training, and its last two after.
+        caps: In bytes. The first is replayed just as a real attempt runs.
         empties_cache: Whether the loop calls `empty_cache()` at each switch between the two.
     """
-    for phases in [TRAINING_FIRST, VALIDATION_FIRST] if validation else [TRAINING_FIRST[:1]]:
+    orders = [TRAINING_FIRST, VALIDATION_FIRST] if validation else [TRAINING_FIRST[:1]]
+    for (cap_bytes, short_share), phases in product(zip(caps, cycle(_REPLAYED_SHARES)), orders):
         allocator = Allocator(cap_bytes)
         trainer = _Replay(training, allocator, batch_size, short_share)
         validator = validation and _Replay(validation, allocator, eval_size, short_share)

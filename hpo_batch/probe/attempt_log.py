@@ -155,7 +155,7 @@ class AttemptLog:
             return self._executor.trace(self._task, other).error.partition(":")[0] == kind
 
         for multiple in _LIKELY_MULTIPLES:
-            above = size - size % multiple + multiple
+            above = max(size - size % multiple + multiple, 2 * multiple)
             if size % multiple and not raises(multiple) and raises(multiple + 1) and not raises(above):
                 return multiple
         return 1

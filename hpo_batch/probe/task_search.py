@@ -110,7 +110,8 @@ class TaskSearch:
             search = self._search(guide, [*facts, *self.log.observations], up_to, only)
             if size := search.next_size(attempts):
                 sizes_first = self._sizes_to_try_first(curve, hints, up_to)
-                first = next((n for n in sizes_first if search.best < n <= search.ceiling), None)
+                open_sizes = range(search.best + self.log.multiple, search.ceiling + 1, self.log.multiple)
+                first = next((n for n in sizes_first if n in open_sizes), None)
                 size = size if only else first or self._steer(size, search.best, up_to)
             # A stored row counts only once a trace at its size gives its digest.
             result = search.result()
@@ -146,7 +147,7 @@ class TaskSearch:
         if self._is_roomy(size) or (steps := self.traced_steps(size)) is None:
             return True
         caps = [cap - max(self.untraced_bytes(size), 0) for cap in self.probe.budget.caps()]
-        if not all(fits_epochs(steps, size, cap_bytes=cap) for cap in caps):
+        if not fits_epochs(steps, size, caps=caps):
             return False
         return self._companion is None or self._companion.fits_beside(self, size)
 

@@ -1,7 +1,7 @@
 """Find the validation size that is safe beside a training size."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from hpo_batch.errors import WorkerLost
 from hpo_batch.memory import evidence
@@ -218,10 +218,10 @@ class _InTurns(_ValidationSearch):
         if training is None or validation is None:
             return True
         untraced_bytes = max(self.training.untraced_bytes(self.training_size), 0)
-        fits = partial(fits_epochs, empties_cache=self.validation.empties_cache)
-        return all(
-            fits(training, self.training_size, validation, size, cap_bytes=cap - untraced_bytes)
-            for cap in self.probe.budget.caps()
+        caps = [cap - untraced_bytes for cap in self.probe.budget.caps()]
+        empties_cache = self.validation.empties_cache
+        return fits_epochs(
+            training, self.training_size, validation, size, caps=caps, empties_cache=empties_cache
         )
 
     def _is_roomy(self, size: int) -> bool:

@@ -92,7 +92,7 @@ def test_a_table_that_the_loss_can_reach_and_does_not_read_is_counted_too():
     hb.Prober().probe(workload())  # the same steps without the table
     expected, task = limit_beside(1300 * MIB), Task()
     limit = hb.Prober().probe(work := workload(data=task.data, loss=task.loss))
-    assert limit.max_batch >= 0.9 * expected > 0
+    assert limit.max_batch >= 0.8 * expected > 0  # the margin is now a share of the table too
     assert trains(work, limit.max_batch)
 
 
