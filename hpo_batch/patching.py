@@ -1,7 +1,9 @@
 """Replace an attribute of someone else's object for the length of a block."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -22,3 +24,15 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before)
         else:
             delattr(owner, name)
+
+
+def patched_in_this_thread(
+    owner: object, name: str, function: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Other threads, which may be training, go on calling the original function."""
+    thread, original = threading.get_ident(), getattr(owner, name)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (function if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return patched(owner, name, choose)

@@ -63,7 +63,7 @@ class DeviceBudget:
         self.is_squeezed = budget is None and device.is_crowded(room_bytes)
 
     def caps(self) -> list[int]:
-        """The limits that training may meet: with and without the margin, and beside a smaller context.
+        """The limits that training may meet: with and without the margin, and with a smaller context.
 
         More room is not always safer, since the allocator then releases its cache at other moments.
         """

@@ -6,7 +6,7 @@ import platform
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -21,7 +21,7 @@ from hpo_batch.device.host import host_memory
 from hpo_batch.device.storages import storage_bytes, storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.errors import DeviceBusy, WorkerLost
-from hpo_batch.patching import patched
+from hpo_batch.patching import patched, patched_in_this_thread
 from hpo_batch.records import Environment
 from hpo_batch.units import GIB, MIB, format_bytes
 
@@ -67,6 +67,9 @@ class Cpu(Device):
     def is_crowded(self, room_bytes: int) -> bool:
         return room_bytes < self.capacity_bytes() // 8
 
+    def tracing(self) -> AbstractContextManager[object]:
+        return _without_cuda()
+
     def kernel_memory(
         self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory
     ) -> None:
@@ -81,7 +84,8 @@ class Cpu(Device):
         if own_process and growth_bytes < ulimit_bytes:
             _limit_growth(growth_bytes)
         try:
-            yield
+            with _without_cuda():
+                yield
         except Exception as error:
             kind = classify(error)
             if kind is Failure.HOST_MEMORY and free_bytes < allowed_bytes:
@@ -166,6 +170,11 @@ class _Counter(TorchDispatchMode):
             self.live_bytes -= size
 
         return forget
+
+
+def _without_cuda() -> AbstractContextManager[object]:
+    """Where CUDA is available, an optimizer's step asks it about graph capture, which makes a context."""
+    return patched_in_this_thread(torch.cuda, "is_available", lambda: False)
 
 
 def _bytes_under_ulimit() -> float:
