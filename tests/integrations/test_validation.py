@@ -88,6 +88,25 @@ def test_a_list_that_validation_step_fills_is_counted_to_the_epochs_end(inline):
         lightning.check(None, ours, Collecting(), *data, prober=inline(2 * MIB))
 
 
+def test_the_copy_that_joins_such_a_list_at_the_epochs_end_is_counted_too(inline):
+    class Joining(Tagger):
+        def on_validation_epoch_start(self):
+            self.features = []
+
+        def validation_step(self, batch):
+            self.features.append(self.net[0](batch[0]))
+
+        def on_validation_epoch_end(self):
+            torch.cat(self.features)
+            self.features.clear()
+
+    ours, data = lightning_models.trainer(), (loader(2, count=6), loader(8, count=256))
+    real = peak_of(lambda: lightning_models.trainer().fit(Joining(), *data))
+    assert lightning.check(None, ours, Joining(), *data, prober=inline(int(real * 1.1))).eval_batch_size == 8
+    with pytest.warns(HpoBatchWarning, match="Not even one"), pytest.warns(match="for its 256 samples"):
+        lightning.check(None, ours, Joining(), *data, prober=inline(int(real * 0.95)))
+
+
 def trainer(folder, eval_size=8, arguments=(), **options):
     sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": eval_size, "max_steps": 2}
     return transformers_models.trainer(folder, gpt(), arguments=sizes | dict(arguments), **options)

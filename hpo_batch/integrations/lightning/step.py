@@ -1,7 +1,7 @@
 """Lightning's own step, as the worker runs it."""
 
 import dis
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from types import CodeType
 from typing import Any
 
@@ -14,6 +14,7 @@ from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.integrations.lightning.accumulation import per_sample
 from hpo_batch.integrations.lightning.runner import Runner, overrides
 from hpo_batch.integrations.lightning.setup import Fit
+from hpo_batch.workload.accumulation import sample_count
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.loop import model_tensors
 
@@ -21,6 +22,8 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")
 _PARTS_OF_A_LOADER = {"dataset", "sampler", "batch_sampler"}
 _BATCH_INDEX_POSITIONS = {"training_step": 2, "on_train_batch_start": 2, "on_train_batch_end": 3}
+_STEP_METHODS = ("forward", "training_step", "validation_step")
+_CONCATENATIONS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dim_zero_cat"}
 _MOST_SKIPPED = 16
 
 
@@ -43,8 +46,13 @@ class LightningStep(Step):
         names = _names_used_by(module)
         has_hooks = any(overrides(pl, fit.datamodule, hook) for hook in _TRANSFER_HOOKS)
         self._datamodule = fit.datamodule if has_hooks or "datamodule" in names else None
-        self._validation_sets = len(fit.validation)
-        validation = fit.validation[0] if self._validation_sets == 1 else fit.validation
+        datasets = (getattr(loader, "dataset", None) for loader in fit.validation)
+        self._validation_lengths = [len(data) if isinstance(data, Sized) else 0 for data in datasets]
+        self._concatenates = any(
+            code.co_name not in _STEP_METHODS and _CONCATENATIONS.intersection(code.co_names)
+            for code in _users_code(module)
+        )
+        validation = fit.validation[0] if len(fit.validation) == 1 else fit.validation
         self._loaders = {
             name: loader
             for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", validation))
@@ -69,7 +77,7 @@ class LightningStep(Step):
             part.training = name not in self._in_eval_mode
         self._runner = Runner(self._settings, model, self._datamodule, self.device)
         optimizers: list[Optimizer] = self._runner.start(
-            self._batch_size, self._loaders, self._validation_sets
+            self._batch_size, self._loaders, len(self._validation_lengths)
         )
         if self.has_plain_backward:
             return with_methods(optimizers[0], step=self._update, zero_grad=self._zero_grad)
@@ -94,10 +102,16 @@ class LightningStep(Step):
             self._end()
 
     def evaluate(self, loader_index: int, model: nn.Module, batch: Any) -> None:
+        lists = [(items, len(items)) for items in _lists_in(model)] if self._concatenates else []
         with self.without_autocast():
-            has_several = self._validation_sets > 1
+            has_several = len(self._validation_lengths) > 1
             self._runner.validate_batch(batch, self._validated, loader_index if has_several else None)
         self._validated += 1
+        added = tensors_of([items[length:] for items, length in lists])
+        if size_bytes := sum(tensor.nbytes for tensor in added if tensor.device == self.device):
+            # The probe follows the lists to the epoch's end. There they are copied into one tensor.
+            size_bytes = size_bytes * self._validation_lengths[loader_index] // sample_count(batch)
+            torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
@@ -141,6 +155,13 @@ class LightningStep(Step):
 
         self._runner.optimizer_step(self._trained, closure)
         self._end()
+
+
+def _lists_in(model: nn.Module) -> Iterator[list[Any]]:
+    """Those in which a module or a metric may collect its outputs."""
+    for value in (value for part in model.modules() for value in vars(part).values()):
+        members = value.values() if isinstance(value, dict) else [value]
+        yield from (member for member in members if isinstance(member, list))
 
 
 def _names_used_by(module: nn.Module) -> set[str]:

@@ -35,7 +35,7 @@ _LEFT_BEHIND = (
 
 
 class TrainerAdapter(Adapter):
-    """`model` is the one that will train. `is_prepared` is that of :class:`TrainerStep`."""
+    """A Trainer, with the model that it will train. `is_prepared` is that of :class:`TrainerStep`."""
 
     def __init__(self, trainer: Trainer, model: nn.Module, *, is_prepared: bool = False) -> None:
         super().__init__(trainer, trainer.args.device)

@@ -16,7 +16,7 @@ _NO_SUCH_TOKEN = 2**30
 
 
 class Evaluation:
-    """It is made from the user's trainer, and run on the copy in the worker.
+    """The evaluation of one data set. It is made from the user's trainer, and run on the worker's copy.
 
     Args:
         rows: The rows of predictions in an epoch; 0 if that is unknown.
