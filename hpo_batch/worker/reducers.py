@@ -15,9 +15,12 @@ from torch.utils.data import DataLoader
 
 from hpo_batch import _torch_compat
 from hpo_batch.worker.snapshot import TrialSnapshot, is_trial
+from hpo_batch.workload.loggers import reduce_logger
 
 
 def reduce_special(obj: Any) -> tuple[Any, ...] | None:
+    if reduced := reduce_logger(obj):
+        return reduced
     if isinstance(obj, FunctionType):
         return (_apply, parts) if (parts := _torch_compat.compiled_parts(obj)) else None
     if isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):

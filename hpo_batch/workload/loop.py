@@ -127,7 +127,9 @@ class TrainingLoop:
         with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
             if train := self.work.train:
                 with autocast_for(self.work, self.device):
-                    loader.drive("train", self.model, lambda: train(self.model, loader, self._given))
+                    loader.drive(
+                        "train", partial(train, self.model, loader, self._given), self.model, self.device
+                    )
             elif micro_batch_size:
                 _run_each(partial(self._split_step, micro_batch_size), loader)
             else:
@@ -149,7 +151,7 @@ class TrainingLoop:
             self._switch_optimizers("eval")
             if validate := self.work.validate:
                 with autocast_for(self.work, self.device):
-                    loader.drive("validate", self.model, lambda: validate(self.model, loader))
+                    loader.drive("validate", partial(validate, self.model, loader), self.model, self.device)
             else:
                 _run_each(evaluate, loader)
 

@@ -2,22 +2,25 @@
 
 import logging
 import math
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
 
 from hpo_batch.device.failures import Failure, classify
-from hpo_batch.errors import Error, InvalidWorkload
-from hpo_batch.patching import patched
+from hpo_batch.errors import Error, InvalidWorkload, tolerating
 from hpo_batch.workload.containers import copy_to
 from hpo_batch.workload.fixed_draws import Quantile, fixed_draws
+from hpo_batch.workload.loggers import muted_outputs, replaced_in_this_thread
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +28,6 @@ logger = logging.getLogger(__name__)
 _BATCHES_WITHOUT_A_LENGTH = 1000
 # Before its first batch and after its last, a loop may validate or update. So many calls show its needs.
 _MOST_CALLS_WITHOUT_A_BATCH = 16
-# By module: the functions with which a loop saves checkpoints and reports to an experiment logger.
-_MUTED = {
-    "torch": ("save",),
-    "wandb": ("log", "save", "watch", "log_artifact", "log_model", "alert", "finish"),
-    "mlflow": ("log_metric", "log_metrics", "log_param", "log_params", "log_artifact", "log_artifacts"),
-    "mlflow.pytorch": ("log_model", "log_state_dict"),
-    "trackio": ("log", "finish"),
-    "ray.tune": ("report",),
-    "ray.train": ("report",),
-}
 
 
 class _EndOfLoop(BaseException):
@@ -79,12 +72,13 @@ class ShortLoader:
         self, steps: Iterable[Step], batch_size: int, sample_count: int | None, end_step: Callable[[], None]
     ) -> None:
         self.batch_size = batch_size
-        self.dataset = range(sample_count or batch_size * _BATCHES_WITHOUT_A_LENGTH)
+        self.dataset = _Dataset(sample_count or batch_size * _BATCHES_WITHOUT_A_LENGTH)
         self.sampler = self.batch_sampler = _Sampler(len(self.dataset))
         self.is_followed_to_the_end = True
         self._steps, self._end_step = iter(steps), end_step
         self._current: Step | None = None
         self._draws = ExitStack()
+        self._batch_device = torch.device("cpu")
         self._taken = 0
         self._is_finished = False
 
@@ -101,9 +95,22 @@ class ShortLoader:
         while step := self._advance():
             yield step
 
-    def drive(self, name: str, model: nn.Module, run_epoch: Callable[[], object]) -> None:
-        """Call the user's function, which iterates over this loader, until it has taken every step."""
-        with muted_outputs(), closing(self._draws), self._ending_endless_loops(model):
+    def drive(
+        self, name: str, run_epoch: Callable[[], object], model: nn.Module, device: torch.device
+    ) -> None:
+        """Call the user's function, which iterates over this loader, until it has taken every step.
+
+        A loop does not move batches that its loader has moved, as Accelerate's does. So one that raises at a
+        first batch on the host gets it on the device. If that is no better, it raises its first error again.
+        """
+        other_devices = [] if device == self._batch_device else [device, self._batch_device]
+        with (
+            muted_outputs(run_epoch),
+            _schedules_without_an_end(),
+            _averages_past_their_first_update(),
+            closing(self._draws),
+            self._ending_endless_loops(model),
+        ):
             while not self._is_finished:
                 taken = self._taken
                 try:
@@ -111,6 +118,11 @@ class ShortLoader:
                 except _EndOfLoop:
                     logger.debug("%s was ended from outside", name)
                 except Exception as error:
+                    if other_devices and self._taken == 1 and self._current and _is_ordinary(error):
+                        logger.debug("%s raised %r at a batch on %s", name, error, self._batch_device)
+                        self._steps = chain([self._current], self._steps)
+                        self._current, self._taken, self._batch_device = None, 0, other_devices.pop(0)
+                        continue
                     self._excuse(error)
                 if taken == self._taken and not self._is_finished:
                     raise InvalidWorkload(
@@ -123,7 +135,7 @@ class ShortLoader:
             if (step := self._advance()) is None:
                 return
             self._draws.enter_context(nullcontext() if step.quantile is None else fixed_draws(step.quantile))
-            yield copy_to(step.batch, "cpu")
+            yield copy_to(step.batch, self._batch_device)
 
     def _advance(self) -> Step | None:
         self._draws.close()
@@ -163,13 +175,23 @@ class ShortLoader:
             yield
 
 
-class _Sampler:
-    def __init__(self, length: int) -> None:
-        self._length = length
+@dataclass(frozen=True)
+class _Sized:
+    _length: int
 
     def __len__(self) -> int:
         return self._length
 
+
+class _Dataset(_Sized):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"While the loop is probed, loader.dataset has only a length. Read {name!r} from the data set "
+            "itself, or pass it to the function."
+        )
+
+
+class _Sampler(_Sized):
     def set_epoch(self, epoch: int) -> None:
         """The worst-case batches are the same in every epoch."""
 
@@ -182,19 +204,31 @@ def models_in(module: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def muted_outputs() -> Iterator[None]:
-    """Checkpoints and experiment logs of a probe's steps go nowhere. Other threads' go where they did."""
-    thread = threading.get_ident()
+def _schedules_without_an_end() -> Iterator[None]:
+    """A probe may take more steps than a schedule has. No learning rate changes what a step allocates."""
+    step = LRScheduler.step
 
-    def muted(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: None if threading.get_ident() == thread else function(*args, **kwargs)
+    def step_if_possible(*args: Any, **kwargs: Any) -> None:
+        with tolerating(ValueError, IndexError, doing="stepping a schedule past its end"):
+            step(*args, **kwargs)
 
-    with ExitStack() as stack:
-        for module_name, names in _MUTED.items():
-            module = sys.modules.get(module_name)
-            for name in names:
-                if function := getattr(module, name, None):
-                    stack.enter_context(patched(module, name, muted(function)))
+    with (
+        replaced_in_this_thread(LRScheduler, "step", step_if_possible),
+        replaced_in_this_thread(ReduceLROnPlateau, "step", lambda *args, **kwargs: None),  # it reads the loss
+    ):
+        yield
+
+
+@contextmanager
+def _averages_past_their_first_update() -> Iterator[None]:
+    """An `AveragedModel` only copies until its count says otherwise, and a trace cannot read that buffer."""
+    update = AveragedModel.update_parameters
+
+    def update_as_later(average: AveragedModel, model: nn.Module) -> None:
+        average.n_averaged = torch.tensor(1, device="cpu")
+        update(average, model)
+
+    with replaced_in_this_thread(AveragedModel, "update_parameters", update_as_later):
         yield
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import optuna
 import pytest
@@ -71,6 +72,67 @@ def test_a_loop_hits_and_leaves_the_model_alone():
     first, second = (prober().probe(workload(model, DATA, train=epoch), up_to=64) for _ in range(2))
     assert (first.attempts, second.attempts) == ((64,), ())
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+
+
+def usual_epoch(model, loader, optimizer, scaler, after_update):
+    total, device = 0.0, next(model.parameters()).device
+    for step, (inputs, labels) in enumerate(bar := tqdm(loader), 1):
+        loss = F.cross_entropy(model(inputs.to(device, non_blocking=True)), labels.to(device))
+        scaler.scale(loss / 2).backward()
+        if step % 2 == 0:
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            after_update(loss)
+        total += loss.item() * len(inputs)
+        bar.set_postfix(loss=loss.item())
+    return total / len(loader.dataset)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.null_gpu(mib=2048))])
+def test_a_loop_with_an_average_a_scaler_and_schedules_from_outside_hits(device):
+    def attempts(rate):
+        model = mlp(16, 4).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        average = torch.optim.swa_utils.AveragedModel(model)
+        short = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=2)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+
+        def after_update(loss):
+            short.step()
+            plateau.step(loss.item())
+            average.update_parameters(model)
+
+        train = partial(usual_epoch, scaler=torch.amp.GradScaler(device), after_update=after_update)
+        work = workload(model, DATA, train=train, optimizer=optimizer)
+        limit = hb.Prober(budget="256MiB", isolation="inline").probe(work, up_to=64)
+        assert (average.n_averaged.item(), short.last_epoch) == (0, 0)
+        return limit.attempts
+
+    assert [attempts(0.1), attempts(0.2)] == [(64,), ()]
+
+
+@pytest.mark.null_gpu(mib=2048)
+def test_a_loop_that_leaves_the_moving_to_its_loader_gets_batches_on_the_gpu():
+    def probe(train):
+        work = workload(mlp(), lambda size: [part.cuda() for part in labelled(size)], train=train)
+        return hb.Prober(budget="256MiB", isolation="inline").probe(work, up_to=8)
+
+    def with_a_bug(model, loader, optimizer):
+        for inputs, _ in loader:
+            raise ValueError(f"A bug at a batch on {inputs.device}")
+
+    assert probe(epoch).max_batch == 8
+    with pytest.raises(hb.WorkloadError, match="A bug at a batch on cpu"):
+        probe(with_a_bug)
+
+
+def test_reading_more_than_the_data_sets_length_says_what_to_do():
+    def train(model, loader, optimizer):
+        epoch(model, loader, optimizer if loader.dataset.classes else None)
+
+    with pytest.raises(hb.WorkloadError, match="Read 'classes' from the data set itself"):
+        prober().probe(workload(mlp(), DATA, train=train), up_to=8)
 
 
 def endless(model, loader, optimizer):
