@@ -84,9 +84,10 @@ class _Config(dict[str, Any]):
 def reduce_logger(obj: Any) -> tuple[Any, ...] | None:
     """How to pickle a logger, one of its methods, or a function that `from torch import save` has bound."""
     if isinstance(obj, FunctionType):
+        name = obj.__name__
         for path, names in _WRITERS.items():
-            if obj.__name__ in names.split() and getattr(sys.modules.get(path), obj.__name__, None) is obj:
-                return partial, (_call_by_name, path, obj.__name__)
+            if name in names.split() and getattr(sys.modules.get(path), name, None) is obj:
+                return partial, (_call_by_name, path, name)
     elif isinstance(obj, MethodType) and _is_logger(obj.__self__):
         return SilentLogger, ()
     elif (type(obj).__module__, type(obj).__name__) == ("wandb.sdk.wandb_config", "Config"):
@@ -112,9 +113,8 @@ def muted_outputs(function: object) -> Iterator[None]:
             owner = _loaded(*path.split(":"))
             for name in names.split():
                 if hasattr(owner, name):
-                    stack.enter_context(
-                        replaced_in_this_thread(owner, name, _start_run if name == "init" else SilentLogger())
-                    )
+                    muted = _start_run if name == "init" else SilentLogger()
+                    stack.enter_context(replaced_in_this_thread(owner, name, muted))
         for kind in {kind for path, name in _LOGGERS.items() for kind in _family(_loaded(path, name))}:
             stack.enter_context(replaced_in_this_thread(kind, "__init__", _become_silent))
             # An inline probe reaches the real logger through the user's modules.
@@ -145,13 +145,15 @@ def _loaded(module_name: str, class_name: str | None = None) -> Any:
     return getattr(module, class_name, None) if class_name else module
 
 
-def _family(kind: type | None) -> list[type]:
+def _family(kind: Any) -> list[type]:
+    """The class and all of its subclasses."""
     return [kind, *(member for child in kind.__subclasses__() for member in _family(child))] if kind else []
 
 
 def _become_silent(logger: object, /, *args: object, **kwargs: object) -> None:
-    """In place of `__init__`, which opens files and connections."""
-    logger.__class__ = SilentLogger
+    """In place of `__init__`, which opens files and connections. Only a subclass has a layout that fits."""
+    silent = {"__getattribute__": lambda _, name: getattr(SilentLogger(), name)}
+    logger.__class__ = type(type(logger).__name__, (type(logger),), silent)
 
 
 def _start_run(*args: object, config: Any = None, **kwargs: object) -> SilentLogger:

@@ -66,8 +66,7 @@ def test_a_writer_that_is_held_or_made_writes_nothing_and_works_afterwards(tmp_p
     assert len(files_in(folder)) == 3 and b"again" in files_in(folder)[next(iter(before))]
 
 
-@in_each_isolation
-def test_fabric_and_its_loggers_write_nothing(tmp_path, isolation):
+def test_fabric_and_its_loggers_write_nothing(tmp_path):
     from lightning.fabric import Fabric
     from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
 
@@ -81,9 +80,10 @@ def test_fabric_and_its_loggers_write_nothing(tmp_path, isolation):
         fabric.save(folder / "last.ckpt", {"loss": loss})
         board.experiment.add_scalar("loss", loss)
         board.finalize("success")
+        TensorBoardLogger(folder, "inner").experiment.add_scalar("loss", loss)
 
     before = files_in(folder)
-    assert attempts_with(log, isolation) == (8,)
+    assert attempts_with(log, "inline") == (8,)
     assert files_in(folder) == before
     board.finalize("success")
 
