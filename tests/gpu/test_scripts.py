@@ -9,13 +9,19 @@ from tests import manual, null_gpu
 
 pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)
 
-# These pages' examples only predict for a GPU, or probe the CPU.
-PAGES = [page for page in manual.PAGES_WITH_EXAMPLES if page.name not in ("cli.md", "estimate.md")]
+PAGES = {page.name: page for page in manual.PAGES_WITH_EXAMPLES}
+WITHOUT_A_GPU = ("cli.md", "estimate.md")  # they probe the CPU, or only predict
+TRAINERS = ("lightning.md", "transformers.md")  # slow to import, and test_trainers.py has them on each GPU
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_of_the_manual_runs(gpu, page, tmp_path):
-    assert manual.run(page, tmp_path)
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in (*WITHOUT_A_GPU, *TRAINERS)])
+def test_a_page_of_the_manual_runs(gpu, name, tmp_path):
+    assert manual.run(PAGES[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trainers_page_runs(name, tmp_path):
+    assert manual.run(PAGES[name], tmp_path)
 
 
 def test_the_demo_fits_shrinks_and_prunes_with_no_oom_in_training():
