@@ -155,8 +155,13 @@ class TrainingLoop:
             else:
                 _run_each(evaluate, loader)
 
-    def _step(self, batch: Any) -> None:
+    def _take(self, batch: Any) -> None:
+        if not self.work._keeps_batch:
+            self._batch = self._loss = None
         self._batch = copy_to(batch, self.device)
+
+    def _step(self, batch: Any) -> None:
+        self._take(batch)
         if self.work.step:
             with autocast_for(self.work, self.device):
                 self.work.step(self.model, self._batch, self._given)
@@ -168,7 +173,7 @@ class TrainingLoop:
         self._update()
 
     def _split_step(self, size: int, batch: Any) -> None:
-        self._batch = copy_to(batch, self.device)
+        self._take(batch)
         self._zero_gradients()
         # The first micro-batch is the heaviest. Run again beside its own gradients, it is the worst of any.
         chunk = leading_chunk(self.work, self._batch, size)

@@ -66,6 +66,8 @@ class Workload:
     weight: Callable[[Any], Any] | None = None
     split: Callable[[Any, int], Iterable[Any]] | None = None
     name: str | None = None
+    # False for a trainer whose loop is known to free a step's batch and loss before it moves the next batch.
+    _keeps_batch: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

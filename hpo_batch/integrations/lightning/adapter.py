@@ -40,6 +40,7 @@ class LightningAdapter(Adapter):
             step=None if step.has_plain_backward else step.step,
             optimizer=step.start,
             keeps_outputs=False,
+            _keeps_batch=False,
             autocast=fit.settings.autocast,
             **options,
         )
