@@ -1,1 +1,1 @@
-"""All that differs between the CPU and a CUDA card."""
+"""All that differs between the CPU and a CUDA GPU."""

@@ -78,7 +78,7 @@ class DeviceBudget:
         return max(self.lock.room_bytes() + self._held_bytes() - self.device.worker_bytes, 0)
 
     def is_refused_by_others(self, need_bytes: int) -> bool:
-        """Whether an idle device would have room for what this budget has none for."""
+        """Whether a need that this budget refuses would fit if the device were idle."""
         return self.is_squeezed and need_bytes <= self._idle_bytes
 
     @contextmanager

@@ -9,7 +9,7 @@ from hpo_batch.device.cpu import Cpu
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.errors import UsageError
 
-_CURE = 'Pass device="cpu" to probe the CPU, or use hb.estimate() to predict for a card that is not here.'
+_FIX = 'Pass device="cpu" to probe the CPU, or use hb.estimate() to predict for a GPU that is not here.'
 
 
 def open_device(device: str | int | torch.device | None = None) -> Device:
@@ -27,11 +27,11 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
     if parsed.type == "cpu":
         return Cpu()
     if parsed.type != "cuda":
-        raise UsageError(f"{given} is not supported: only the CPU and CUDA cards are.")
+        raise UsageError(f"{given} is not supported: only the CPU and CUDA GPUs are.")
     # Unlike `is_available`, this does not start CUDA, so a process that has made a prober can still fork.
     if not (count := torch.cuda.device_count()):
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA, so no GPU"
-        raise UsageError(f"{given} is not available: {cause}. {_CURE}")
+        raise UsageError(f"{given} is not available: {cause}. {_FIX}")
     index = _current_index() if parsed.index is None else parsed.index
     if index >= count:
         raise UsageError(f"{given} is not available: the visible GPUs are cuda:0 to cuda:{count - 1}.")

@@ -34,6 +34,7 @@ from hpo_batch.workload.user_loop import Step
 
 # Another axis may have the batch's length by chance, so a batch of this size is tried too.
 _SECOND_SIZE_TO_SPLIT = 5
+_NOT_COMPARED = "its gradients could not be compared with the whole batch's, since {}"
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ class _Steps:
             self._start_training(end_step, TRAINING_FIRST[0].batches if self.device.has_cache else ())
         result.resident = self.loop.resident
         if job.eval_size:
+            if job.task.mode == "split":  # if validation fails, the comparison is not reached
+                result.message = _NOT_COMPARED.format("there is no room")
             result.validation = Attempt(reading=replace(result.reading, tensor_bytes=0))
             self._take_turns(TRAINING_FIRST[1:], result.validation)
             del self.loop, self.sources, self.touched
@@ -150,7 +153,7 @@ class _Steps:
             self.tensor_data, name, self.conditions.touched
         )
         if job.task.mode == "split":
-            for size in (job.task.other_size, _SECOND_SIZE_TO_SPLIT):
+            for size in (job.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
                 require_splittable(work, self.sources.training.batch(size), size)
         self.loop = TrainingLoop(work, build_model(work).to(name), name, self.conditions.follows_data)
         self.is_started = False
@@ -162,7 +165,9 @@ class _Steps:
         self.validation = self._batches(self.sources.validation, eval_size)
         if work.eval_data is None:  # the training data's length is not validation's
             self.validation = replace(self.validation, sample_count=None)
-        if job.halves:
+        if job.halves and eval_size:
+            self.validation = self._halves(self.validation)
+        elif job.halves:
             self.training = self._halves(self.training)
         self.device.release_cache()  # a data function may have made its batches on the GPU
 
@@ -268,7 +273,7 @@ class _Steps:
     def _compare_split(self) -> str:
         loop = self.loop
         loop.forget_optimizers()  # their state makes room for the whole batch
-        chunk = 2 if self.job.size >= 2 and self.job.task.other_size >= 4 else 1
+        chunk = 2 if self.job.size >= 2 and self.job.task.loader_batch_size >= 4 else 1
         chunk = max(chunk, loop.work.multiple_of)
         batch = self.sources.training.varied_batch(2 * chunk)
         loop.model.train()
@@ -281,7 +286,7 @@ class _Steps:
         except Exception as error:
             cause = f"a batch of {2 * chunk} met {headline(error)}"
             cause = "there is no room" if is_out_of_memory(error) else cause
-            return f"its gradients could not be compared with the whole batch's, since {cause}"
+            return _NOT_COMPARED.format(cause)
 
 
 def _on_host(batch: Any) -> Any:

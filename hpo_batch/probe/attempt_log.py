@@ -22,6 +22,7 @@ class AttemptLog:
     """What this call has run of one task.
 
     Attributes:
+        stored: The stored rows that are taken as facts.
         tracebacks: By size, those of the errors that may be bugs.
         multiple: Only multiples of this can run: the workload says so, or its errors have shown it.
         first_traced_error: The smallest size at which the trace raises, once that has been looked for.
@@ -30,6 +31,7 @@ class AttemptLog:
 
     def __init__(self, executor: Executor, task: Task, key: TaskKey, allowed_bytes: int) -> None:
         self.observations: list[Observation] = []
+        self.stored: list[Observation] = []
         self.tracebacks: dict[int, str] = {}
         has_own_data = task.mode == "eval" and executor.work.eval_data is not None
         self.multiple = 1 if has_own_data else executor.work.multiple_of
@@ -77,8 +79,8 @@ class AttemptLog:
         self.observations.append(seen)
 
     def facts(self) -> list[Observation]:
-        """An error is a limit only above a size that ran, and a mere hint unless the size is to blame."""
-        ran = [seen.batch_size for seen in self.observations if seen.tensor_bytes]
+        """The observations to store. Errors count only above a size that ran, and as hints if in doubt."""
+        ran = [seen.batch_size for seen in (*self.observations, *self.stored) if seen.tensor_bytes]
         facts = []
         for seen in self.observations:
             size = seen.batch_size
@@ -87,7 +89,7 @@ class AttemptLog:
                 facts.append(replace(seen, exact=False) if self._is_doubted(seen) else seen)
         return facts
 
-    def may_be_passing(self, size: int, attempt: Attempt | WorkerLost) -> bool:
+    def may_be_transient(self, size: int, attempt: Attempt | WorkerLost) -> bool:
         """Whether this is a first error that a second try may not meet: a full disk, a lost connection."""
         if isinstance(attempt, WorkerLost) or attempt.failure in (None, *_MEMORY_FAILURES):
             return False
@@ -113,14 +115,14 @@ class AttemptLog:
         failure = result.first_failure
         if failure is None or isinstance(failure, Lost) or failure not in self.observations:
             return 0
-        is_checkable = result.max_batch >= 2 and self.multiple == 1 and self._task.mode == "train"
+        is_checkable = result.max_batch >= 2 and self.multiple == 1 and self._task.mode != "split"
         return failure.batch_size if is_checkable and self._is_doubted(failure) else 0
 
     def conclude_from_halves(self, size: int, halves: Attempt) -> None:
         """A half of the batch that failed is smaller than one that ran. If it fails too, the data is bad."""
         if halves.failure is None:
             self._is_size_to_blame = True
-        elif halves.failure not in _MEMORY_FAILURES:
+        elif halves.is_error:
             self._forget_errors()
             raise WorkloadError(
                 f"The workload raised on a sample among the first {size}, whatever the batch size. "
@@ -166,7 +168,7 @@ class AttemptLog:
 
     def _is_doubted(self, seen: Observation) -> bool:
         is_explained = self._is_size_to_blame or self._is_foreseen(seen.batch_size, seen.message)
-        return seen.outcome == "kernel" and not is_explained
+        return seen.batch_size in self.tracebacks and not is_explained
 
     def _forget_errors(self) -> None:
         self.observations = [seen for seen in self.observations if seen.batch_size not in self.tracebacks]

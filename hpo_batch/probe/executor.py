@@ -60,8 +60,10 @@ def open_executor(
     kind = torch.device(target.name).type
     if work.autocast is None and torch.is_autocast_enabled(kind):
         work = replace(work, autocast=torch.get_autocast_dtype(kind))  # the caller trains in this block
-    training = batch_source(work.data)
-    sources = Sources(training, training if work.eval_data is None else batch_source(work.eval_data))
+    training = validation = batch_source(work.data)
+    if work.eval_data is not None:
+        validation = replace(batch_source(work.eval_data), is_validation=True)
+    sources = Sources(training, validation)
     writer = PayloadWriter(work, sources, inline=inline)
     payload = writer.pack()
     traces = {} if memo is None else memo.setdefault(payload.fingerprint(), {})

@@ -86,13 +86,12 @@ class _Choice(NamedTuple):
 
 def decide(probe: Probe, work: Workload, request: Request) -> Decision:
     """Find the limit for whole batches, choose the size to train at, and say why."""
-    try:
-        return _Planner(probe, work, request).decide()
-    except ShortBatch as short:
-        raise InvalidWorkload(
-            f"data returns only {short.available} samples when it is asked for more, so a larger batch "
-            "cannot be run. Let it repeat its samples, or pass a Dataset."
-        ) from None
+    planner = _Planner(probe, work, request)
+    while True:
+        try:
+            return planner.decide()
+        except ShortBatch as short:
+            planner.keep_within_data(short)
 
 
 def check_request(work: Workload, request: Request) -> None:
@@ -116,9 +115,9 @@ class _Planner:
         self._sizes = request.sizes or range(multiple, up_to + 1, multiple)
         self._wanted = self._sizes[-1]
         self._validation = self._describe_validation() if has_validation(work) else None
-        self._companion = self._validation if probe.device.has_cache else None
-        self._whole = TaskSearch(probe, Task(), self._companion)
-        self._split = TaskSearch(probe, Task("split", self._wanted), self._companion)
+        self._joint_validation = self._validation if probe.device.has_cache else None
+        self._whole = TaskSearch(probe, Task(), self._joint_validation)
+        self._split = TaskSearch(probe, Task("split", self._wanted), self._joint_validation)
 
     def decide(self) -> Decision:
         whole, chosen = self._choose(self._wanted)
@@ -142,42 +141,61 @@ class _Planner:
         self._warn_of_validation(chosen)
         return self._accept(decision, whole.result, chosen)
 
+    def keep_within_data(self, short: ShortBatch) -> None:
+        """A data function that runs out of samples lowers a ceiling, unless the user asked for that size."""
+        validation, sizes = self._validation, self._sizes
+        if validation and short.is_validation and 0 < short.available < validation.up_to:
+            validation.up_to = short.available
+        elif self._request.sizes is None and sizes[0] <= short.available < self._wanted:
+            self._sizes = sizes[: bisect_right(sizes, short.available)]
+            self._wanted = self._sizes[-1]
+            if validation and self._work.eval_data is None:
+                validation.up_to = min(validation.up_to, self._wanted)
+        else:
+            raise InvalidWorkload(
+                f"data returns only {short.available} samples when it is asked for more, so a batch of "
+                f"{self._wanted} cannot be run. Let it repeat its samples, or pass a Dataset."
+            ) from None
+
     def _choose(self, most: int) -> tuple[_Choice, _Choice | None]:
         """The limit for whole batches, and how to train, with at most so many samples in a forward pass."""
-        is_required = self._request.sizes is not None
-        limit = self._whole.find(most) if is_required else self._whole.find_within_data(most)
-        if most < self._wanted and limit.bound == "ceiling":
-            limit = replace(limit, bound="memory")
-        whole = _Choice(self._whole, limit)
-        if limit.max_batch == self._wanted or not is_required:
-            chosen = whole if limit.max_batch else None
+        has_requested_sizes = self._request.sizes is not None
+        found = self._whole.find(most)
+        if most < self._wanted and found.bound == "ceiling":
+            found = replace(found, bound="memory")
+        whole = _Choice(self._whole, found)
+        if found.max_batch == self._wanted or not has_requested_sizes:
+            chosen = whole if found.max_batch else None
         elif self._request.split:
-            chosen = self._largest_micro_batch(limit)
+            chosen = self._largest_micro_batch(found)
         else:
-            chosen = self._largest_acceptable(limit, most)
-            if chosen and chosen.result.max_batch > limit.max_batch:
+            chosen = self._largest_acceptable(found, most)
+            if chosen and chosen.result.max_batch > found.max_batch:
                 whole = chosen._replace(result=replace(chosen.result, bound="memory"))
-        return self._with_validation(whole), chosen and self._with_validation(chosen)
+        whole, chosen = self._with_validation(whole), chosen and self._with_validation(chosen)
+        if chosen and chosen.eval_size == 0 and not chosen.search.confirm(chosen.result.max_batch):
+            return self._choose(most)  # in its turns with validation, training itself has failed
+        return whole, chosen
 
-    def _largest_acceptable(self, limit: SearchResult, most: int) -> _Choice | None:
+    def _largest_acceptable(self, found: SearchResult, most: int) -> _Choice | None:
         sizes, multiple = self._sizes, self._whole.log.multiple
-        count = bisect_right(sizes, limit.max_batch)
-        if count and sizes[count - 1] == limit.max_batch:
-            return _Choice(self._whole, limit)
+        count = bisect_right(sizes, found.max_batch)
+        if count and sizes[count - 1] == found.max_batch:
+            return _Choice(self._whole, found)
         # A search stops a little short of the limit, and an error at a size not offered proves nothing.
-        failure = limit.first_failure
-        is_stray_error = limit.bound == "kernel" and failure and failure.batch_size not in sizes
+        failure = found.first_failure
+        is_stray_error = found.bound == "kernel" and failure and failure.batch_size not in sizes
         above = [size for size in sizes[count : None if is_stray_error else count + 1] if size <= most]
-        promising = [size for size in above if limit.curve.fits(size, self._allowed_bytes)][-1:]
+        promising = [size for size in above if found.curve.fits(size, self._allowed_bytes)][-1:]
         for size in (*promising, *reversed(sizes[:count])):
-            if size % multiple == 0 and (result := self._whole.find(size, only=True)).max_batch:
+            if size % multiple == 0 and (result := self._whole.confirm(size)):
                 return _Choice(self._whole, result)
         return None
 
-    def _largest_micro_batch(self, limit: SearchResult) -> _Choice | None:
+    def _largest_micro_batch(self, found: SearchResult) -> _Choice | None:
         """A split holds the gradients and the whole batch throughout, so it is confirmed as a split."""
-        most, multiple = limit.max_batch, self._work.multiple_of
-        fewest = 2 if self._probe.base.has_batch_norm and multiple == 1 else 1
+        most, multiple = found.max_batch, self._work.multiple_of
+        fewest = 2 if self._probe.base_trace.has_batch_norm and multiple == 1 else 1
         while most >= multiple and (count := chunk_size(self._wanted // multiple, most // multiple, fewest)):
             result = self._split.find(count * multiple)
             if result.max_batch == count * multiple:
@@ -224,7 +242,7 @@ class _Planner:
             peak_bytes=result.peak_bytes,
             budget_bytes=self._allowed_bytes,
             breakdown=curve.breakdown(max(result.max_batch, 1), result.peak_bytes),
-            signature=self._probe.base.digest,
+            signature=self._probe.base_trace.digest,
             attempts=tuple(self._probe.attempts),
             message=failure.message if failure and result.bound == "kernel" else "",
             _expandable_batch=expandable_batch
@@ -235,15 +253,15 @@ class _Planner:
     def _bytes_over(self, result: SearchResult, size: int) -> int:
         return max(result.curve.bytes_at(size), self._allowed_bytes + 1)
 
-    def _explain_refusal(self, decision: Decision, limit: SearchResult) -> str:
-        if self._request.split and limit.max_batch:
-            shortfall = messages.shortfall(limit, self._wanted, decision.wanted_bytes, self._allowed_bytes)
-            fix = messages.cannot_be_split(self._probe.base.has_batch_norm)
+    def _explain_refusal(self, decision: Decision, found: SearchResult) -> str:
+        if self._request.split and found.max_batch:
+            shortfall = messages.shortfall(found, self._wanted, decision.wanted_bytes, self._allowed_bytes)
+            fix = messages.cannot_be_split(self._probe.base_trace.has_batch_norm)
         else:
             smallest = 1 if self._request.split else self._sizes[0]
-            shortfall = messages.shortfall(limit, smallest, decision.need_bytes, self._allowed_bytes)
+            shortfall = messages.shortfall(found, smallest, decision.need_bytes, self._allowed_bytes)
             fix = messages.fix(
-                limit, smallest, can_split=self._work.loss is not None, need_bytes=decision.need_bytes
+                found, smallest, can_split=self._work.loss is not None, need_bytes=decision.need_bytes
             )
         return messages.sentences(shortfall, fix, decision.limit._expandable_segments_gain())
 
@@ -278,7 +296,7 @@ class _Planner:
         if chosen.eval_size and validation.may_fragment(chosen.search, size, chosen.eval_size):
             warn(messages.may_fragment(size, chosen.eval_size, self._allowed_bytes))
 
-    def _accept(self, decision: Decision, limit: SearchResult, chosen: _Choice) -> Decision:
+    def _accept(self, decision: Decision, found: SearchResult, chosen: _Choice) -> Decision:
         result, wanted = chosen.result, self._wanted
         assert result.best_pass is not None
         size, smallest = result.max_batch, 1 if self._request.split else self._sizes[0]
@@ -304,10 +322,10 @@ class _Planner:
         )
         if size == wanted or decision.plan is None:
             return decision
-        if wanted % self._work.multiple_of and limit.bound == "ceiling":
+        if wanted % self._work.multiple_of and found.bound == "ceiling":
             shortfall = f"batch {wanted} is not a multiple of {self._work.multiple_of}."
         else:
-            shortfall = messages.shortfall(limit, wanted, decision.wanted_bytes, self._allowed_bytes)
+            shortfall = messages.shortfall(found, wanted, decision.wanted_bytes, self._allowed_bytes)
         gain = decision.limit._expandable_segments_gain()
         if not self._request.split:
             message = messages.sentences(shortfall, f"It trains at {size}.", gain)

@@ -33,7 +33,7 @@ class Probe:
     Attributes:
         attempts: The sizes that were really run.
         curves: Those that this call has fitted.
-        facts: For each task, a function that gives what this call has measured and may share.
+        fact_getters: For each task, a function that gives what this call has measured and may share.
     """
 
     executor: Executor
@@ -41,7 +41,7 @@ class Probe:
     cache: ProbeCache
     attempts: list[int] = field(default_factory=list)
     curves: dict[TaskKey, Curve] = field(default_factory=dict)
-    facts: dict[TaskKey, Callable[[], list[Observation]]] = field(default_factory=dict)
+    fact_getters: dict[TaskKey, Callable[[], list[Observation]]] = field(default_factory=dict)
     has_lost_a_worker: bool = False
     _lease: ExitStack | None = None
 
@@ -50,7 +50,7 @@ class Probe:
         return self.budget.device
 
     @property
-    def base(self) -> Trace:
+    def base_trace(self) -> Trace:
         """The trace whose digest is the signature."""
         return self.executor.base(Task())
 
@@ -60,20 +60,20 @@ class Probe:
 
     @cached_property
     def stored(self) -> Measurements:
-        return self.cache.lookup(self.base.digest, self.environment)
+        return self.cache.lookup(self.base_trace.digest, self.environment)
 
     @cached_property
     def stored_elsewhere(self) -> Measurements:
         """What another kind of GPU has measured."""
-        return self.cache.elsewhere(self.base.digest, self.environment)
+        return self.cache.elsewhere(self.base_trace.digest, self.environment)
 
-    def take_lease(self) -> bool:
+    def lease_and_reload(self) -> bool:
         """Be the one who measures this workload. Returns whether the last holder has left new rows."""
         if self._lease:
             return False
         self._lease, wait_s = ExitStack(), _TIMEOUTS_FOR_A_LEASE * self.budget.timeout_s
-        self._lease.enter_context(self.cache.lease(self.base.digest, self.environment, wait_s))
-        before, self.stored = self.stored, self.cache.lookup(self.base.digest, self.environment)
+        self._lease.enter_context(self.cache.lease(self.base_trace.digest, self.environment, wait_s))
+        before, self.stored = self.stored, self.cache.lookup(self.base_trace.digest, self.environment)
         return set(self.stored.observations) != set(before.observations)
 
     def run(self, job: Job, allowed_bytes: int, need_bytes: int, is_retry: bool = False) -> Attempt:
@@ -99,9 +99,9 @@ class Probe:
         self, origin: Origin, learned: Measurements, limit: Limit | None, seconds: float
     ) -> ProbeReport:
         return ProbeReport(
-            signature=self.base.digest,
+            signature=self.base_trace.digest,
             environment=self.environment,
-            description=self.base.description,
+            description=self.base_trace.description,
             origin=origin,
             learned=learned,
             limit=limit,
@@ -112,7 +112,7 @@ class Probe:
         """Save what was measured, also if there is no answer, and let the lease go."""
         with self._lease or ExitStack():
             limit = None if self.has_lost_a_worker else limit
-            facts = tuple(seen for facts_of_task in self.facts.values() for seen in facts_of_task())
+            facts = tuple(seen for get_facts in self.fact_getters.values() for seen in get_facts())
             measured = {(seen.mode, seen.variant) for seen in facts}
             curves = {key: curve for key, curve in self.curves.items() if limit or key in measured}
             if limit or facts:

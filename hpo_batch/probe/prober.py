@@ -119,9 +119,8 @@ class Prober:
             with self._open(work, memo) as probe:
                 try:
                     decision = planner.decide(probe, work, request)
-                    if decision.micro_batch_size or not probe.budget.is_refused_by_others(
-                        decision.need_bytes
-                    ):
+                    is_final = decision.micro_batch_size or decision.limit.bound == "kernel"
+                    if is_final or not probe.budget.is_refused_by_others(decision.need_bytes):
                         if decision.plan:
                             probe.reserve(decision.peak_bytes)
                         limit = decision.limit
@@ -153,7 +152,7 @@ class Prober:
         return True
 
     def _release(self) -> None:
-        """This thread's trial is over."""
+        """Drop this thread's reservation and empty the cache."""
         device = self._open_device()
         DeviceLock(device).release()
         device.release_cache()

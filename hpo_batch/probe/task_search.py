@@ -15,7 +15,6 @@ from hpo_batch.probe.attempt_log import AttemptLog
 from hpo_batch.probe.probe import Probe, TaskKey
 from hpo_batch.probe.search import Search, SearchResult
 from hpo_batch.records import Observation
-from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
 
 # With no trace, a ceiling above the second of these could exhaust the host. The search starts at the first.
@@ -29,10 +28,10 @@ _TRACE_TOLERANCE = 0.02
 VARIANT_LENGTH = 32
 
 
-class Companion(Protocol):
+class JointValidation(Protocol):
     """Validation, which on CUDA takes turns with training in the same attempts."""
 
-    def fits_beside(self, training: "TaskSearch", size: int) -> bool: ...
+    def fits_in_turns(self, training: "TaskSearch", size: int) -> bool: ...
 
     def join(self, training: "TaskSearch", job: Job) -> Job: ...
 
@@ -40,12 +39,12 @@ class Companion(Protocol):
 
 
 class TaskSearch:
-    """All that one call knows of one task."""
+    """Searches one task's batch sizes, from stored rows and real attempts."""
 
-    def __init__(self, probe: Probe, task: Task, companion: Companion | None = None) -> None:
+    def __init__(self, probe: Probe, task: Task, validation: JointValidation | None = None) -> None:
         self.probe, self.task, self.executor = probe, task, probe.executor
-        self._companion = companion
-        self._trusts_store = True
+        self._joint_validation = validation
+        self.trusts_store = True
         self._unvouched: set[int] = set()  # sizes that no larger pass can speak for
 
     @cached_property
@@ -62,35 +61,20 @@ class TaskSearch:
     def log(self) -> AttemptLog:
         return AttemptLog(self.executor, self.task, self.key, self.allowed_bytes)
 
-    def find(self, up_to: int, *, only: bool = False) -> SearchResult:
-        """The largest safe size or, with `only`, whether `up_to` itself is safe."""
-        search, size = self.consult(up_to, only)
-        if size and self.probe.take_lease():
-            search, size = self.consult(up_to, only)
-        attempts = 0
-        while size:
-            if not self._learns_from_trace(size, up_to):
-                self._measure(size)
-                attempts += 1
-            search, size = self.consult(up_to, only, attempts)
-        result = search.result()
-        if not only:
-            self.log.raise_if_broken(result)
-            self._check_error(result)
+    def find(self, up_to: int) -> SearchResult:
+        """The largest safe size."""
+        result = self._run_until_settled(up_to)
+        self.log.raise_if_broken(result)
+        self._check_error(result)
         return result
 
-    def find_within_data(self, up_to: int) -> SearchResult:
-        """A data function that runs out of samples lowers the ceiling."""
-        while True:
-            try:
-                return self.find(up_to)
-            except ShortBatch as short:
-                if not 0 < short.available < up_to:
-                    raise
-                up_to = short.available
+    def confirm(self, size: int) -> SearchResult | None:
+        """Whether this very size is safe. No other is run."""
+        result = self._run_until_settled(size, only=True)
+        return result if result.max_batch else None
 
     def forecast(self, up_to: int) -> int:
-        """Like `find`, with no real step and so no promise."""
+        """Like `find`, but predicted: no real step is run."""
         stored, base = self._stored(), self.executor.base(self.task)
         if not (base.exact or stored):
             return up_to if base.resident.weights <= self.allowed_bytes else 0
@@ -99,11 +83,12 @@ class TaskSearch:
             if stored or size <= self.executor.base_size or not self._refit(size, up_to):
                 return size
 
-    def consult(self, up_to: int, only: bool = False, attempts: int = 0) -> tuple[Search, int | None]:
+    def next_attempt(self, up_to: int, only: bool = False, attempts: int = 0) -> tuple[Search, int | None]:
         """What is known now, and the size to run next, if the answer is still open."""
         while True:
             stored = self._stored()
             facts = [seen for seen in stored if seen.outcome == "late_oom" or self._is_fact(seen)]
+            self.log.stored = facts
             hints = [seen for seen in stored if seen not in facts]
             curve = self.curve(up_to)
             guide = curve if facts else curve.corrected(hints or self._seen_elsewhere())
@@ -112,12 +97,12 @@ class TaskSearch:
                 sizes_first = self._sizes_to_try_first(curve, hints, up_to)
                 open_sizes = range(search.best + self.log.multiple, search.ceiling + 1, self.log.multiple)
                 first = next((n for n in sizes_first if n in open_sizes), None)
-                size = size if only else first or self._steer(size, search.best, up_to)
+                size = size if only else first or self._lower_to_fit_epochs(size, search.best, up_to)
             # A stored row counts only once a trace at its size gives its digest.
             result = search.result()
             relied_on = self._nearest(facts, size) if size else [result.best_pass, result.first_failure]
             if not all(self._is_confirmed(seen) for seen in facts if seen in relied_on):
-                self._trusts_store = False  # another program has our signature
+                self.trusts_store = False  # another program has our signature
             elif not size and self._needs_its_own_attempt(result):
                 self._unvouched.add(result.max_batch)
             else:
@@ -126,7 +111,7 @@ class TaskSearch:
     def curve(self, up_to: int) -> Curve:
         if fitted := self.probe.curves.get(self.key):
             return fitted
-        is_shared = self._trusts_store and self.executor.base(self.task).exact
+        is_shared = self.trusts_store and self.executor.base(self.task).exact
         if is_shared and (stored := self.probe.stored.curves.get(self.key)):
             return stored
         return self.probe.curves.setdefault(self.key, self.executor.curve(self.task, up_to))
@@ -149,11 +134,23 @@ class TaskSearch:
         caps = [cap - max(self.untraced_bytes(size), 0) for cap in self.probe.budget.caps()]
         if not fits_epochs(steps, size, caps=caps):
             return False
-        return self._companion is None or self._companion.fits_beside(self, size)
+        return self._joint_validation is None or self._joint_validation.fits_in_turns(self, size)
 
     def record(self, size: int, attempt: Attempt | WorkerLost) -> None:
         self.log.add(size, attempt)
-        self.probe.facts[self.key] = self.log.facts
+        self.probe.fact_getters[self.key] = self.log.facts
+
+    def _run_until_settled(self, up_to: int, only: bool = False) -> SearchResult:
+        search, size = self.next_attempt(up_to, only)
+        if size and self.probe.lease_and_reload():
+            search, size = self.next_attempt(up_to, only)
+        attempts = 0
+        while size:
+            if not self._learns_from_trace(size, up_to):
+                self._measure(size)
+                attempts += 1
+            search, size = self.next_attempt(up_to, only, attempts)
+        return search.result()
 
     def _is_roomy(self, size: int) -> bool:
         """Whether no order of steps can fragment the cache enough to matter."""
@@ -164,7 +161,7 @@ class TaskSearch:
 
     def _measure(self, size: int) -> None:
         attempt = self._run(size)
-        if self.log.may_be_passing(size, attempt):
+        if self.log.may_be_transient(size, attempt):
             attempt = self._run(size)
         self.record(size, attempt)
         if size in self.log.tracebacks and not self.log.notice_multiple(size, self._fails):
@@ -172,14 +169,14 @@ class TaskSearch:
 
     def _run(self, size: int) -> Attempt | WorkerLost:
         job = self.job(size)
-        if self._companion:
-            job = self._companion.join(self, job)
+        if self._joint_validation:
+            job = self._joint_validation.join(self, job)
         try:
             attempt = self.probe.run(job, self.allowed_bytes, self.curve(size).bytes_at(size))
         except WorkerLost as lost:
             return lost
-        if self._companion:
-            self._companion.record(self, job, attempt)
+        if self._joint_validation:
+            self._joint_validation.record(self, job, attempt)
         return attempt
 
     def job(self, size: int) -> Job:
@@ -197,7 +194,7 @@ class TaskSearch:
                 halves = self.probe.run(replace(self.job(size), halves=True), self.allowed_bytes, 0)
             except (InvalidWorkload, WorkerLost):  # the batch cannot be halved, so the error stays a hint
                 return
-            self.log.conclude_from_halves(size, halves)
+            self.log.conclude_from_halves(size, halves.validation or halves)
 
     def _learns_from_trace(self, size: int, up_to: int) -> bool:
         """Trace before running. The curve may be wrong at this size, or the step may raise."""
@@ -217,7 +214,7 @@ class TaskSearch:
             self.probe.curves[self.key] = better
         return better is not None
 
-    def _steer(self, size: int, best: int, up_to: int) -> int | None:
+    def _lower_to_fit_epochs(self, size: int, best: int, up_to: int) -> int | None:
         """The size or one just below it, at which the allocator model passes whole epochs."""
         if size == up_to:
             return size  # only a measurement may refuse the size that was asked for
@@ -257,14 +254,14 @@ class TaskSearch:
 
     def _stored(self) -> list[Observation]:
         rows = [seen for seen in self.probe.stored.observations if self._concerns(seen)]
-        return rows if self._trusts_store else list(filter(self._is_confirmed, rows))
+        return rows if self.trusts_store else list(filter(self._is_confirmed, rows))
 
     def _concerns(self, seen: Observation) -> bool:
         return evidence.bears_on(seen, *self.key)
 
     def _seen_elsewhere(self) -> list[Observation]:
         """Another GPU's measurements show what the trace misses, before we have any of our own."""
-        if self.log.observations or not self._trusts_store:
+        if self.log.observations or not self.trusts_store:
             return []
         return [
             seen for seen in self.probe.stored_elsewhere.observations if (seen.mode, seen.variant) == self.key
@@ -285,7 +282,7 @@ class TaskSearch:
         )
 
     def _needs_its_own_attempt(self, result: SearchResult) -> bool:
-        """A step that changes its ways with the size may need more at a smaller one, and so may an epoch."""
+        """Whether `max_batch` must be run although a larger size passed: a smaller one may need more."""
         if not result.best_pass or result.best_pass.batch_size == result.max_batch:
             return False
         smaller = self.executor.trace(self.task, result.max_batch)

@@ -47,11 +47,10 @@ class Validation:
 
     def find(self, training: TaskSearch, size: int) -> int:
         """The largest safe validation size beside training at `size`; 0 if there is none."""
-        search = self._beside(training, size)
-        if self._tries_given_size(search) and search.find(self.up_to, only=True).max_batch:
+        search = self._search_for(training, size)
+        if self._tries_given_size(search) and search.confirm(self.up_to):
             return self.up_to
-        result = search.find_within_data(self._ceiling(search))
-        return result.max_batch
+        return search.find(self._ceiling(search)).max_batch
 
     def curve(self) -> Curve:
         """Validation alone, with all that piles up until its epoch's end."""
@@ -74,7 +73,7 @@ class Validation:
         executor = self.probe.executor
         if not self.probe.device.caching or self.empties_cache:
             return False
-        if eval_size <= self._beside(training, size).side_by_side():
+        if eval_size <= self._search_for(training, size).largest_side_by_side():
             return False
         shapes = {executor.base(task).description.sample_shapes for task in (training.task, self.task)}
         is_larger = max(self.curve().requests(eval_size)) > max(training.curve(size).requests(size))
@@ -89,8 +88,8 @@ class Validation:
     def watches_growth(self) -> bool:
         return bool(self._growth_per_sample or self.probe.executor.base(self.task).error)
 
-    def fits_beside(self, training: TaskSearch, size: int) -> bool:
-        search = self._beside(training, size)
+    def fits_in_turns(self, training: TaskSearch, size: int) -> bool:
+        search = self._search_for(training, size)
         if self._tries_given_size(search) and search.fits_epochs(self.up_to):
             return True
         largest = search.curve(self.up_to).largest(search.allowed_bytes, self._ceiling(search))
@@ -98,24 +97,24 @@ class Validation:
         return not self.fits_alone() or any(map(search.fits_epochs, sorted(sizes, reverse=True)))
 
     def join(self, training: TaskSearch, job: Job) -> Job:
-        search = self._beside(training, job.size)
+        search = self._search_for(training, job.size)
         if self._tries_given_size(search):
-            size = search.consult(self.up_to, only=True)[1]
+            size = search.next_attempt(self.up_to, only=True)[1]
         else:
-            size = search.consult(self._ceiling(search))[1]
+            size = search.next_attempt(self._ceiling(search))[1]
         return search.job(size) if size else job
 
     def record(self, training: TaskSearch, job: Job, attempt: Attempt) -> None:
         # An error in validation is left for validation's own search, which knows what to make of it.
         if attempt.validation and not attempt.validation.is_error:
-            self._beside(training, job.size).record(job.eval_size, attempt.validation)
+            self._search_for(training, job.size).record(job.eval_size, attempt.validation)
 
     @cached_property
     def _growth_per_sample(self) -> float:
         base = self.probe.executor.base(self.task)
         return 0 if base.error else growth_in(held_after_steps(base)) / self.probe.executor.base_size
 
-    def _beside(self, training: TaskSearch, size: int) -> "_ValidationSearch":
+    def _search_for(self, training: TaskSearch, size: int) -> "_ValidationSearch":
         if (training.task, size) not in self._searches:
             kind = _InTurns if self.probe.device.has_cache else _ValidationSearch
             self._searches[training.task, size] = kind(self, training, size)
@@ -125,7 +124,7 @@ class Validation:
         """Without expandable segments, we choose no size above training's, unless both fit side by side."""
         if not self.probe.device.caching or self.up_to <= search.training_size:
             return self.up_to
-        return max(search.training_size, search.side_by_side())
+        return max(search.training_size, search.largest_side_by_side())
 
     def _tries_given_size(self, search: "_ValidationSearch") -> bool:
         if not (self.is_given and self.probe.device.has_cache):
@@ -168,7 +167,7 @@ class _ValidationSearch(TaskSearch):
     def job(self, size: int) -> Job:
         return replace(super().job(size), watches_growth=self.validation.watches_growth)
 
-    def side_by_side(self) -> int:
+    def largest_side_by_side(self) -> int:
         """The largest size whose memory fits beside all that training's cache holds."""
         training = self.training.curve(self.training_size)
         cache_bytes = training.bytes_at(self.training_size) + self.training.untraced_bytes(self.training_size)
@@ -229,7 +228,7 @@ class _InTurns(_ValidationSearch):
 
     @cached_property
     def _roomy_size(self) -> int:
-        return self.side_by_side() // 2
+        return self.largest_side_by_side() // 2
 
     @cached_property
     def _prefix(self) -> str:
@@ -251,7 +250,7 @@ class _InTurns(_ValidationSearch):
         self.record(self.log.multiple, attempt)
         return attempt
 
-    def _steer(self, size: int, best: int, up_to: int) -> int | None:
+    def _lower_to_fit_epochs(self, size: int, best: int, up_to: int) -> int | None:
         multiple = self.log.multiple
         lower = (-(-round(size * share) // multiple) * multiple for share in _SHARES)
         return self._first_that_fits(lower, best) or (None if best else size)
@@ -263,10 +262,16 @@ class _InTurns(_ValidationSearch):
         beside = seen.variant.removeprefix(self._prefix)
         if not beside.isdecimal() or int(beside) <= self.training_size:
             return beside == str(self.training_size)
-        is_modelled = not self.probe.device.caching or bool(
-            self.executor.traced_steps(self.task, seen.batch_size)
-        )
-        return seen.outcome == "fits" and (is_modelled or seen.batch_size <= self.side_by_side())
+        if seen.outcome != "fits" or seen.batch_size in self._unvouched:
+            return False
+        if not self.probe.device.caching or seen.batch_size <= self.largest_side_by_side():
+            return True
+        training = self.training.traced_steps(self.training_size)
+        return bool(training and self.executor.traced_steps(self.task, seen.batch_size))
+
+    def _is_fact(self, seen: Observation) -> bool:
+        """The row's digest is validation's alone, and another program may train differently."""
+        return self.training.trusts_store and super()._is_fact(seen)
 
     def _needs_its_own_attempt(self, result: SearchResult) -> bool:
         is_borrowed = result.best_pass is not None and result.best_pass.variant != self.key[1]

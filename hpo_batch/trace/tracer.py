@@ -230,7 +230,7 @@ def _note_structure(
 ) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         recorder.note(None if is_lazy(tensor) else tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
-    recorder.note(work.autocast, list(source.heaviest_shapes.values()), task.mode, task.other_size)
+    recorder.note(work.autocast, list(source.heaviest_shapes.values()), task.mode, task.loader_batch_size)
     if task.mode == "split":  # its rows also say whether it is the same training, which these decide
         recorder.note(
             *(f and getattr(getattr(f, "__code__", f), "co_code", True) for f in (work.weight, work.split))

@@ -37,9 +37,9 @@ Tiers = list[tuple[int, list[Any]]]  # heaviest first: each tier's count, and sa
 class ShortBatch(Exception):
     """The data function has fewer samples than were asked for, as `X[:size]` does past its end."""
 
-    def __init__(self, available: int) -> None:
-        super().__init__(available)
-        self.available = available
+    def __init__(self, available: int, is_validation: bool) -> None:
+        super().__init__(available, is_validation)
+        self.available, self.is_validation = available, is_validation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,7 @@ class BatchSource(ABC):
 
     length: int | None = None
     heaviest_shapes: Shapes = field(default_factory=dict)
+    is_validation: bool = False
 
     @property
     def may_grow_evenly(self) -> bool:
@@ -192,7 +193,7 @@ class FunctionSource(BatchSource):
             if lengths[:2] == (2, 3)
         ]
         if counts and max(counts) < size:
-            raise ShortBatch(max(counts))
+            raise ShortBatch(max(counts), self.is_validation)
 
 
 def is_data_object(data: object, name: str = "data") -> bool:

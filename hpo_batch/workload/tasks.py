@@ -20,14 +20,18 @@ REPEATS_OF_A_VALIDATION_BATCH = 3
 
 @dataclass(frozen=True)
 class Task:
-    """What is being sized. `other_size` is a split's whole batch, or the update that precedes validation."""
+    """What is being sized.
+
+    Attributes:
+        loader_batch_size: A split's whole batch, or that of the update that precedes validation.
+    """
 
     mode: Mode = "train"
-    other_size: int = 0
+    loader_batch_size: int = 0
 
     def loader_size(self, size: int) -> int:
         """The batch size of the training loader, when this task runs at `size`."""
-        return size if self.mode == "train" else self.other_size
+        return size if self.mode == "train" else self.loader_batch_size
 
 
 class Sources(NamedTuple):

@@ -95,6 +95,24 @@ def test_a_failure_that_the_first_release_stored_is_a_hint(monkeypatch, version,
     assert probe(workload(), 64).max_batch == later_limit
 
 
+def test_a_bad_sample_that_looks_like_a_lack_of_memory_is_the_workloads_error_too():
+    def loss(model, batch):
+        if is_real(batch) and batch[0].isnan().any():
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED")
+        return classify(model, batch)
+
+    inputs, labels = labelled(32)
+    inputs[20] = torch.nan
+    with pytest.raises(hb.WorkloadError, match="bad label or value"):
+        probe(workload(data=lambda size: (inputs[:size], labels[:size]), loss=loss), 32)
+
+
+def test_a_limit_above_a_stored_pass_is_stored_too():
+    work = failing_above(8, lambda: 1 / 0)
+    assert probe(work, 8).max_batch == probe(work, 12).max_batch == 8
+    assert probe(work, 12).attempts == ()
+
+
 def test_a_tracer_that_is_killed_once_changes_nothing(tmp_path):
     def loss(model, batch):
         if once(tmp_path / "killed"):

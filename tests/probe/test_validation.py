@@ -69,6 +69,26 @@ def test_what_piles_up_is_counted_to_the_epochs_end(monkeypatch, seconds_of_real
     assert 0.8 * BUDGET < used <= BUDGET
 
 
+def test_a_bad_validation_sample_is_the_workloads_error():
+    inputs, labels = labelled(64)
+    labels[50] = 99
+    work = workload(evaluate=classify, eval_data=lambda size: (inputs[:size], labels[:size]))
+    with pytest.raises(hb.WorkloadError, match="Target 99 is out of bounds"):
+        check(work, 64, too_big="shrink")
+
+
+def test_a_data_function_that_runs_out_of_samples_lowers_its_own_ceiling():
+    inputs, labels = labelled(50)
+
+    def few(size):
+        return inputs[:size], labels[:size]
+
+    plan = check(workload(evaluate=predict, eval_data=few), 64)
+    assert (plan.batch_size, plan.eval_batch_size) == (64, 50)
+    limit = hb.Prober(budget=BUDGET).probe(workload(data=few, evaluate=predict), 100)
+    assert (limit.max_batch, limit.eval_batch) == (50, 50)
+
+
 def test_a_pile_that_no_size_can_hold_is_refused_with_its_bytes():
     work = workload(mlp(16, 256, 100), validate=collect, eval_data=DataLoader(LONG, 16))
     with pytest.raises(hb.DoesNotFit, match=r"keeps 12.2 MiB for its 4,000 samples.*to the host"):

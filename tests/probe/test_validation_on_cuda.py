@@ -58,6 +58,14 @@ def test_a_pass_beside_larger_training_serves_a_smaller_request():
     assert null_gpu.contexts_made() == contexts + 1, "the tracer's"
 
 
+def test_a_pass_beside_larger_training_is_run_again_where_the_allocator_model_doubts_it(monkeypatch):
+    prober = hb.Prober(budget="1GiB")
+    limit = prober.probe(work := workload(eval_data=validation_set(16)))
+    monkeypatch.setattr("hpo_batch.probe.validation.fits_epochs", lambda *_, **__: False)
+    plan = hb.check(None, work, limit.max_batch - 1, prober=prober)
+    assert (plan.eval_batch_size, plan.limit.attempts) == (16, (limit.max_batch - 1,))
+
+
 def test_validation_is_larger_than_training_only_where_both_fit_side_by_side():
     limit = hb.Prober().probe(workload())
     asked = int(1.5 * limit.max_batch)
