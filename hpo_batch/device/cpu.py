@@ -119,7 +119,7 @@ class _Counter(TorchDispatchMode):
         self.known: dict[int, object] = dict(storages_of(run.on_host))
         self.live_bytes = 0
         self.older_bytes = self._note(run.before)
-        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._leaves = weakref.WeakValueDictionary({id(t): t for t in run.before if t.is_leaf})
 
     @contextmanager
     def outside_backward(self) -> Iterator[None]:

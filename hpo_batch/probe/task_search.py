@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
-from hpo_batch.errors import InvalidWorkload, WorkerLost
+from hpo_batch.errors import InvalidWorkload, WorkerLost, tolerating
 from hpo_batch.memory import evidence
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
@@ -15,6 +15,7 @@ from hpo_batch.probe.attempt_log import AttemptLog
 from hpo_batch.probe.probe import Probe, TaskKey
 from hpo_batch.probe.search import Search, SearchResult
 from hpo_batch.records import Observation
+from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
 
 # With no trace, a ceiling above the second of these could exhaust the host. The search starts at the first.
@@ -190,11 +191,10 @@ class TaskSearch:
     def _check_error(self, result: SearchResult) -> None:
         """An error that no trace foresaw may come from a sample's values, which only a large batch holds."""
         if size := self.log.error_to_check(result):
-            try:
+            # If the batch cannot be halved, the error stays a hint.
+            with tolerating(InvalidWorkload, WorkerLost, doing="running a batch in halves"):
                 halves = self.probe.run(replace(self.job(size), halves=True), self.allowed_bytes, 0)
-            except (InvalidWorkload, WorkerLost):  # the batch cannot be halved, so the error stays a hint
-                return
-            self.log.conclude_from_halves(size, halves.validation or halves)
+                self.log.conclude_from_halves(size, halves.validation or halves)
 
     def _learns_from_trace(self, size: int, up_to: int) -> bool:
         """Trace before running. The curve may be wrong at this size, or the step may raise."""
@@ -276,10 +276,11 @@ class TaskSearch:
         return seen.exact and self.executor.base(self.task).exact
 
     def _is_confirmed(self, seen: Observation) -> bool:
-        return (
-            seen.outcome == "late_oom"
-            or self.executor.trace(self.task, seen.batch_size).digest == seen.digest
-        )
+        if seen.outcome == "late_oom":
+            return True
+        with tolerating(ShortBatch, doing="tracing at a stored size"):
+            return self.executor.trace(self.task, seen.batch_size).digest == seen.digest
+        return False
 
     def _needs_its_own_attempt(self, result: SearchResult) -> bool:
         """Whether `max_batch` must be run although a larger size passed: a smaller one may need more."""
