@@ -22,7 +22,16 @@ import torch
 
 import hpo_batch as hb
 from benchmarks.cuda_loops import clear_gpu
-from benchmarks.scripts import SAMPLES, SCRIPTS, VALIDATION_SAMPLES, hugging_face, libraries, plain  # noqa: F401
+from benchmarks.scripts import (  # noqa: F401  (each module registers its scripts)
+    SAMPLES,
+    SCRIPTS,
+    VALIDATION_SAMPLES,
+    hugging_face,
+    libraries,
+    plain,
+    with_pyg,
+    with_skorch,
+)
 from hpo_batch.errors import HpoBatchWarning
 from tests import null_gpu
 from tests.oracle import peak_of

@@ -1,12 +1,10 @@
-"""Scripts around ignite, skorch, Accelerate, timm, PyG and torchvision's detectors."""
+"""Scripts around ignite, Accelerate, timm and torchvision's detectors."""
 
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from ignite.engine import create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import Accuracy, Loss
-from skorch import NeuralNetClassifier
-from skorch.helper import predefined_split
 from timm.data import Mixup
 from timm.loss import SoftTargetCrossEntropy
 from timm.models import VisionTransformer
@@ -14,16 +12,13 @@ from timm.optim import create_optimizer_v2
 from timm.utils import AverageMeter, ModelEmaV3, accuracy
 from torch import nn
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data
-from torch_geometric.loader import DataLoader as GraphLoader
-from torch_geometric.nn import GCNConv, global_mean_pool
 from torchvision.models.detection import FCOS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
 
 import hpo_batch as hb
 from benchmarks.scripts import ASKED, EPOCHS, images, scale, script
-from benchmarks.scripts.plain import classify, conv_net
+from benchmarks.scripts.plain import conv_net
 
 
 @script(images)
@@ -44,25 +39,6 @@ def ignite_engines(training, validation, device):
     for _ in range(EPOCHS):
         train(model, DataLoader(training, plan.batch_size, shuffle=True), optimizer)
         validate(model, DataLoader(validation, plan.eval_batch_size))
-
-
-@script(images)
-def skorch_fit(training, validation, device):
-    """`fit` makes its own loaders, so the step is described."""
-    model = conv_net(device)
-
-    work = hb.Workload(model, training, loss=classify, evaluate=classify, optimizer=torch.optim.Adam)
-    yield (plan := hb.check(None, work, ASKED, too_big="shrink"))
-
-    NeuralNetClassifier(
-        model,
-        criterion=nn.CrossEntropyLoss,
-        optimizer=torch.optim.Adam,
-        batch_size=plan.batch_size,
-        max_epochs=EPOCHS,
-        train_split=predefined_split(validation),
-        device=device,
-    ).fit(training, training.tensors[1].numpy())
 
 
 @script(images)
@@ -125,48 +101,6 @@ def timm_mixup_ema(training, validation, device):
     for _ in range(EPOCHS):
         train(model, DataLoader(training, plan.batch_size, shuffle=True, drop_last=True), optimizer)
         validate(model, DataLoader(validation, plan.eval_batch_size))
-
-
-def graphs(count):
-    sizes = [22 + index % 5 for index in range(count)]
-    return [
-        Data(torch.randn(nodes, 4), torch.randint(nodes, (2, 3 * nodes)), y=torch.randint(10, (1,)))
-        for nodes in sizes
-    ]
-
-
-class GraphNet(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.conv, self.head = GCNConv(4, width), nn.Linear(width, 10)
-
-    def forward(self, data):
-        return self.head(
-            global_mean_pool(self.conv(data.x, data.edge_index).relu(), data.batch, data.num_graphs)
-        )
-
-
-@script(graphs)
-def pyg(training, validation, device):
-    model = GraphNet(384 * scale(device)).to(device)
-    optimizer = torch.optim.Adam(model.parameters())
-
-    def train(model, loader, optimizer):
-        total = 0.0
-        for data in loader:
-            data = data.to(device)
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(data), data.y)
-            loss.backward()
-            optimizer.step()
-            total += float(loss.detach()) * data.num_graphs
-        return total / len(loader.dataset)
-
-    work = hb.Workload(model, GraphLoader(training), train=train, optimizer=optimizer)
-    yield (plan := hb.check(None, work, ASKED, too_big="shrink"))
-
-    for _ in range(EPOCHS):
-        train(model, GraphLoader(training, plan.batch_size, shuffle=True), optimizer)
 
 
 def scenes(count):
