@@ -123,14 +123,14 @@ class _Planner:
         whole, chosen = self._choose(self._wanted)
         if chosen and chosen.eval_size == 0 and self._validation and self._validation.fits_alone():
             whole, chosen = self._make_room_for_validation(whole, chosen)
-        fits_whole = whole.result.max_batch == self._wanted
+        wanted_bytes = whole.result.peak_bytes
+        if whole.result.max_batch < self._wanted:
+            wanted_bytes = self._bytes_over(whole.result, self._wanted)
         decision = Decision(
             outcome="too_big",
             limit=self._limit(whole),
             need_bytes=self._bytes_over(whole.result, 1 if self._request.split else self._sizes[0]),
-            wanted_bytes=whole.result.peak_bytes
-            if fits_whole
-            else self._bytes_over(whole.result, self._wanted),
+            wanted_bytes=wanted_bytes,
             is_fact=not self._probe.has_lost_a_worker,
             environment=self._probe.environment,
         )
@@ -161,6 +161,9 @@ class _Planner:
         """The limit for whole batches, and how to train, with at most so many samples in a forward pass."""
         has_requested_sizes = self._request.sizes is not None
         found = self._whole.find(most)
+        # The search trusts only what is sure to be resident. For a breakdown, the best guess serves.
+        resident = self._whole.log.resident or self._probe.base_trace.resident
+        found = replace(found, curve=replace(found.curve, resident=resident))
         if most < self._wanted and found.bound == "ceiling":
             found = replace(found, bound="memory")
         whole = _Choice(self._whole, found)
@@ -230,7 +233,7 @@ class _Planner:
 
     def _limit(self, whole: _Choice) -> Limit:
         result, failure = whole.result, whole.result.first_failure
-        curve = replace(result.curve, resident=self._whole.log.resident or result.curve.resident)
+        curve = result.curve
         expandable_batch = 0
         if curve.caching and result.bound == "memory":
             in_pages = replace(curve, caching=False)

@@ -6,7 +6,6 @@ from optuna.samplers import GPSampler, TPESampler
 from optuna.trial import TrialState
 
 import hpo_batch as hb
-from hpo_batch.study import trial_probe
 from tests.study import space
 from tests.study.space import HUGE, SMALL, outcomes, suggest_width, work
 
@@ -89,8 +88,8 @@ class TestTpe:
         assert self.learns_from(moved_to_the_small_card, checking(roomy))
 
     def test_nor_from_a_worker_that_was_killed(self, prober, monkeypatch):
-        decide = trial_probe.decide
-        monkeypatch.setattr(trial_probe, "decide", lambda *a, **k: replace(decide(*a, **k), is_fact=False))
+        decide = hb.Prober._decide
+        monkeypatch.setattr(hb.Prober, "_decide", lambda *a, **k: replace(decide(*a, **k), is_fact=False))
         assert not self.learns_from(checking(prober), checking(prober))
 
 
