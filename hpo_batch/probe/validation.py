@@ -1,5 +1,6 @@
 """Find the validation size that is safe beside a training size."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,6 +21,8 @@ from hpo_batch.workload.tasks import Task
 # only if none of the first three passes: a validation batch of half the size costs little time.
 _SHARES_BEFORE_TRAINING = (1, 3 / 4, 1 / 2)
 _SHARES = (*(sixteenths / 16 for sixteenths in range(16, 7, -1)), *(2.0**-power for power in range(2, 8)))
+# Two such steps reach half of the size, which is near enough.
+_SHARE_AFTER_FRAGMENTATION = 0.71
 # A size that was asked for and may be lowered is tried if it is predicted this near.
 _NEAR = 1.03
 
@@ -251,6 +254,17 @@ class _InTurns(_ValidationSearch):
         return attempt
 
     def _lower_to_fit_epochs(self, size: int, best: int, up_to: int) -> int | None:
+        known = [*self.log.stored, *self.log.observations]
+        curve = self.curve(size).corrected(known)
+        failed = [seen.batch_size for seen in known if seen.outcome == "oom"]
+        # Where the tensors fit and the cache did not, a size nearby is mere chance, and not worth attempts.
+        if fragmented := [count for count in failed if curve.fits(count, self.allowed_bytes)]:
+            half = math.ceil(min(up_to, self.training_size) / 2)
+            if best >= half:
+                return None
+            if not best:
+                next_size = math.ceil(min(fragmented) * _SHARE_AFTER_FRAGMENTATION)
+                size = min(size, max(next_size, half) if min(fragmented) > half else next_size)
         multiple = self.log.multiple
         lower = (-(-round(size * share) // multiple) * multiple for share in _SHARES)
         return self._first_that_fits(lower, best) or (None if best else size)

@@ -23,7 +23,7 @@ _OUR_OWN_IMPORTS = {"hpo_batch", "numpy", "optuna", "torch"}
 FRAMEWORKS = {
     *_OUR_OWN_IMPORTS,
     *("accelerate", "datasets", "diffusers", "einops", "lightning", "peft", "pytorch_lightning", "timm"),
-    *("torch_geometric", "torchaudio", "torchmetrics", "torchvision", "transformers"),
+    *("torchaudio", "torchmetrics", "torchvision", "transformers"),
     *("hypothesis", "pandas", "PIL", "pytest", "scipy", "sklearn"),
 }
 
