@@ -1,6 +1,12 @@
+import gc
+
 import pytest
 
 pytest_plugins = ["tests.servers", "tests.null_gpu.plugin"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection in a test walks all the frameworks that any test file imports
 
 
 @pytest.fixture(autouse=True)

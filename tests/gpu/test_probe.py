@@ -42,8 +42,16 @@ def assert_safe_and_near_the_limit(work, limit, budget_bytes, steps=3):
     assert limit.max_batch >= 0.85 * truth.true_limit(work, limit.max_batch, budget_bytes, limit.eval_batch)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "gpt2_bf16", "lstm"])
-def test_the_answer_trains_and_validates_is_near_the_limit_and_is_remembered(gpu, name):
+def test_a_transformer_whose_kernels_differ_by_gpu_is_sized_on_each(gpu):
+    assert_trains_validates_and_is_remembered("gpt2_bf16")
+
+
+@pytest.mark.parametrize("name", ["resnet50", "lstm"])
+def test_the_answer_trains_and_validates_is_near_the_limit_and_is_remembered(name):
+    assert_trains_validates_and_is_remembered(name)
+
+
+def assert_trains_validates_and_is_remembered(name):
     is_small, budget_bytes = sized_for_this_gpu()
     work, prober = CASES[name].with_validation(is_small), hb.Prober(budget=budget_bytes)
     limit, again = prober.probe(work), prober.probe(work)

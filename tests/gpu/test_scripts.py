@@ -11,16 +11,16 @@ pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)
 
 PAGES = {page.name: page for page in manual.PAGES_WITH_EXAMPLES}
 WITHOUT_A_GPU = ("cli.md", "estimate.md")  # they probe the CPU, or only predict
-TRAINERS = ("lightning.md", "transformers.md")  # slow to import, and test_trainers.py has them on each GPU
+ON_EACH_GPU = ("README.md", "first-study.md", "gradient-accumulation.md", "validation.md")
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if name not in (*WITHOUT_A_GPU, *TRAINERS)])
-def test_a_page_of_the_manual_runs(gpu, name, tmp_path):
+@pytest.mark.parametrize("name", ON_EACH_GPU)
+def test_a_page_of_the_manual_runs_on_each_gpu(gpu, name, tmp_path):
     assert manual.run(PAGES[name], tmp_path)
 
 
-@pytest.mark.parametrize("name", TRAINERS)
-def test_a_trainers_page_runs(name, tmp_path):
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in (*WITHOUT_A_GPU, *ON_EACH_GPU)])
+def test_a_page_of_the_manual_runs(name, tmp_path):
     assert manual.run(PAGES[name], tmp_path)
 
 
@@ -37,6 +37,7 @@ def test_the_demo_learns():
     assert digits.main(["--short"]).best_trial.user_attrs["accuracy"] > 0.2
 
 
+@pytest.mark.null_gpu(shared=False)  # it measures what the process holds
 def test_the_benchmark_meets_its_targets_and_says_where_it_ran(capsys):
     has_missed = benchmark.main(["--small", "resnet50"])
     printed = capsys.readouterr().out

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 
@@ -8,12 +6,10 @@ import hpo_batch as hb
 
 @pytest.fixture(autouse=True)
 def quick_small_models():
-    """Threads that wait for each other, and the Trainer's many collections, cost more than the training."""
+    """Threads that wait for each other cost more than the training."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
-    gc.freeze()
     yield
-    gc.unfreeze()
     torch.set_num_threads(before)
 
 
