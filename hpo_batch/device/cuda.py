@@ -133,8 +133,11 @@ class Cuda(Device):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._in_use(), like_real_tensors(torch.device(self.name).type):
-            yield
+        with self._in_use():
+            # Before Ampere, autocast finds this out once with a tensor, which only a first trace would show.
+            torch.cuda.is_bf16_supported()
+            with like_real_tensors(torch.device(self.name).type):
+                yield
 
     def kernel_memory(
         self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory

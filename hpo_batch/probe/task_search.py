@@ -126,7 +126,7 @@ class TaskSearch:
         """What real steps were seen to need beyond their trace."""
         curve = self.curve(size)
         measured = curve.corrected([*self._stored(), *self.log.observations])
-        return measured.live_bytes(size) - peak_live(curve.requests(size))
+        return measured.live_bytes(size) - curve.live_bytes(size)
 
     def fits_epochs(self, size: int) -> bool:
         """Whether the allocator model passes whole epochs, under the budget and on the whole GPU."""

@@ -53,7 +53,9 @@ class Validation:
         search = self._search_for(training, size)
         if self._tries_given_size(search) and search.confirm(self.up_to):
             return self.up_to
-        return search.find(self._ceiling(search)).max_batch
+        found = search.find(self._ceiling(search)).max_batch
+        # Real steps may have shown that the two do not fit side by side after all.
+        return found if found <= self._ceiling(search) else search.find(self._ceiling(search)).max_batch
 
     def curve(self) -> Curve:
         """Validation alone, with all that piles up until its epoch's end."""
@@ -175,7 +177,8 @@ class _ValidationSearch(TaskSearch):
         training = self.training.curve(self.training_size)
         cache_bytes = training.bytes_at(self.training_size) + self.training.untraced_bytes(self.training_size)
         left_bytes = self.probe.budget.allowed_bytes - cache_bytes + sum(training.resident.values())
-        return self.validation.curve().largest(left_bytes, self.validation.up_to)
+        curve = self.validation.curve().corrected([*self.log.stored, *self.log.observations])
+        return curve.largest(left_bytes, self.validation.up_to)
 
     def passes(self) -> list[Observation]:
         known = [*self.log.observations, *self._stored()]
