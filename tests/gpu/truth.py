@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 STEPS_IN_AN_EPOCH = 25
+LAST_SHARES = (1 / 3, 0.6, 0.9)  # of the batch size, in the last batch of an epoch
 SIGNS_OF_NO_MEMORY = ("out of memory", "ALLOC", "unable to find an engine")
 
 
@@ -38,17 +39,21 @@ def capped(budget_bytes):
         clear_gpu()
 
 
-def train(work, size, steps, eval_size=None):
-    """Train a copy of the model. With `eval_size`, validate first and after each epoch."""
+def train(work, size, steps, eval_size=None, last_share=None):
+    """Train a copy of the model. With `eval_size`, validate first and after each epoch.
+
+    With that or `last_share`, each epoch ends on a short batch.
+    """
     model = copy.deepcopy(work.model) if isinstance(work.model, torch.nn.Module) else work.model()
     optimizer = work.optimizer(model.cuda().parameters())
     epochs = [min(steps - done, STEPS_IN_AN_EPOCH) for done in range(0, steps, STEPS_IN_AN_EPOCH)]
     if eval_size:
         _validate(work, model, eval_size)
-        if len(epochs) == 1:
-            epochs *= 2  # training must also fit in what validation leaves of its cache
+        last_share = last_share or LAST_SHARES[0]
+    if last_share and len(epochs) == 1:
+        epochs *= 2  # training must also fit in what a short batch and validation leave of its cache
     for length in epochs:
-        _train_epoch(work, model, optimizer, _batches(work, size, length, ends_short=bool(eval_size)))
+        _train_epoch(work, model, optimizer, _batches(work, size, length, last_share))
         if eval_size:
             _validate(work, model, eval_size)
     torch.cuda.synchronize()
@@ -71,15 +76,15 @@ def _train_epoch(work, model, optimizer, batches):
 
 def _validate(work, model, size):
     model.eval()
-    for batch in _batches(work, size, 2, ends_short=True):
+    for batch in _batches(work, size, 2, LAST_SHARES[0]):
         with torch.no_grad(), _autocast(work):
             work.evaluate(model, batch)
 
 
-def _batches(work, size, count, ends_short):
+def _batches(work, size, count, last_share):
     on_host = [work.data(size)] * count
-    if ends_short:
-        on_host.append(work.data(max(size // 3, min(size, 2))))  # batch normalization needs two samples
+    if last_share:
+        on_host.append(work.data(max(int(size * last_share), min(size, 2))))  # BatchNorm needs two samples
     for batch in on_host:
         yield batch.cuda() if torch.is_tensor(batch) else [part.cuda() for part in batch]
 
@@ -88,12 +93,12 @@ def _autocast(work):
     return torch.autocast("cuda", work.autocast, enabled=work.autocast is not None)
 
 
-def peak_within(work, size, budget_bytes, steps=3, eval_size=None):
+def peak_within(work, size, budget_bytes, steps=3, eval_size=None, last_share=None):
     """The peak reserved bytes of real training, or None if it does not stay within the budget."""
     with capped(budget_bytes):
         before = torch.cuda.memory_reserved()
         try:
-            train(work, size, steps, eval_size)
+            train(work, size, steps, eval_size, last_share)
         except RuntimeError as error:
             if not any(sign in str(error) for sign in SIGNS_OF_NO_MEMORY):
                 raise
@@ -102,10 +107,10 @@ def peak_within(work, size, budget_bytes, steps=3, eval_size=None):
 
 
 def true_limit(work, start, budget_bytes, eval_size=None):
-    """Bisect upwards from a size that trains, to within 1%."""
+    """Bisect upwards from a size that trains, to within 1%. A size counts if any data set's epochs run."""
 
     def trains(size):
-        return peak_within(work, size, budget_bytes, eval_size=eval_size) is not None
+        return all(peak_within(work, size, budget_bytes, 3, eval_size, share) for share in LAST_SHARES)
 
     low, high = start, start + start // 8 + 1
     while trains(high):
