@@ -16,7 +16,7 @@ cluster: $(VENV)/.studies
 
 # The CUDA tests run on the null GPU, which needs a CUDA build of torch and a C compiler.
 test: $(VENV)/.dev
-	$(PY) -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PY) -m pytest -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.dev
 	$(PY) -m pytest --real-gpu tests/gpu tests/device/test_recordings.py
