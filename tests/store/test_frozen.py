@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,8 @@ def old_store(request, tmp_path):
 
 
 def test_an_old_store_still_answers(old_store):
-    observations = (observation(40), observation(64), observation(64, "late_oom"), observation(70, "oom"))
+    hint = replace(observation(70, "oom"), exact=False)  # a ulimit may have caused it in that version
+    observations = (observation(40), observation(64), observation(64, "late_oom"), hint)
     cache = ProbeCache(old_store)
     assert cache.lookup(SIGNATURE, A100) == Measurements(
         curves={("train", ""): curve()}, observations=observations
