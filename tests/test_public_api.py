@@ -37,7 +37,7 @@ def members(name, item):
         if is_result:
             yield from (f"{name}.{f.name}" for f in dataclasses.fields(item) if not f.name.startswith("_"))
         else:
-            yield from parameters(name, item.__init__)
+            yield from (line for line in parameters(name, item.__init__) if "keyword: _" not in line)
         for member, value in vars(item).items():
             if not member.startswith("_") and inspect.isfunction(value):
                 yield from parameters(f"{name}.{member}", value)
