@@ -2,19 +2,19 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from hpo_batch.errors import InvalidWorkload, UsageError, warn
-from hpo_batch.probe import messages
+from hpo_batch.probe import messages, refusal
+from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.probe import Probe
 from hpo_batch.probe.search import SearchResult
 from hpo_batch.probe.task_search import TaskSearch
 from hpo_batch.probe.validation import Validation
-from hpo_batch.records import Environment, Limit, Origin
-from hpo_batch.store.exchange import Measurements, ProbeReport
+from hpo_batch.records import Limit, Origin
+from hpo_batch.store.exchange import Measurements
 from hpo_batch.workload.accumulation import chunk_size
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
@@ -25,55 +25,6 @@ _SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
 # Expandable segments are worth a word if they would give this much more. They map memory in pages.
 _GAIN_WORTH_TELLING = 1.05
 _PAGE_SLACK_BYTES = 44 * 2**20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What is asked of a prober.
-
-    Attributes:
-        sizes: The acceptable batch sizes, ascending. The last is the one wanted. None asks for the limit.
-        up_to: The ceiling of that limit. The default follows from the data.
-        split: Whether the wanted size may be trained in micro-batches.
-        may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
-        trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
-    """
-
-    sizes: Sequence[int] | None = None
-    up_to: int | None = None
-    split: bool = False
-    may_lower_validation: bool = True
-    trainer_eval_size: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Decision:
-    """A prober's answer.
-
-    Attributes:
-        plan: None when the batch is too big, or when only the limit was asked for.
-        micro_batch_size: The samples in one forward pass; 0 exactly when too big.
-        need_bytes: At the smallest size that would be accepted; over the budget exactly when too big.
-        peak_bytes: What the training will take.
-        is_fact: False if the bound came from a worker that crashed, hung or was killed.
-        late_oom: What to store if the plan runs out of memory after all.
-    """
-
-    outcome: Literal["fits", "shrunk", "split", "too_big"]
-    plan: Plan | None = None
-    micro_batch_size: int = 0
-    limit: Limit
-    need_bytes: int
-    wanted_bytes: int
-    peak_bytes: int = 0
-    message: str = ""
-    is_fact: bool
-    environment: Environment
-    late_oom: ProbeReport | None = field(default=None, repr=False)
-
-    @property
-    def constraint(self) -> float:
-        return math.log(max(self.need_bytes, 1) / self.limit.budget_bytes)
 
 
 class _Choice(NamedTuple):
@@ -135,9 +86,10 @@ class _Planner:
             environment=self._probe.environment,
         )
         if chosen is None:
-            return replace(decision, message=self._explain_refusal(decision, whole.result))
-        if refusal := self._refuse_for_validation(decision, chosen):
-            return refusal
+            message = refusal.for_training(self._probe, self._request, self._sizes, decision, whole.result)
+            return replace(decision, message=message)
+        if refused := self._refuse_for_validation(decision, chosen):
+            return refused
         self._warn_of_validation(chosen)
         return self._accept(decision, whole.result, chosen)
 
@@ -256,18 +208,6 @@ class _Planner:
     def _bytes_over(self, result: SearchResult, size: int) -> int:
         return max(result.curve.bytes_at(size), self._allowed_bytes + 1)
 
-    def _explain_refusal(self, decision: Decision, found: SearchResult) -> str:
-        if self._request.split and found.max_batch:
-            shortfall = messages.shortfall(found, self._wanted, decision.wanted_bytes, self._allowed_bytes)
-            fix = messages.cannot_be_split(self._probe.base_trace.has_batch_norm)
-        else:
-            smallest = 1 if self._request.split else self._sizes[0]
-            shortfall = messages.shortfall(found, smallest, decision.need_bytes, self._allowed_bytes)
-            fix = messages.fix(
-                found, smallest, can_split=self._work.loss is not None, need_bytes=decision.need_bytes
-            )
-        return messages.sentences(shortfall, fix, decision.limit._expandable_segments_gain())
-
     def _refuse_for_validation(self, decision: Decision, chosen: _Choice) -> Decision | None:
         """Only validation with data of its own refuses a trial. A trainer's adapter decides for itself."""
         validation, request = self._validation, self._request
@@ -282,9 +222,7 @@ class _Planner:
         if (chosen.eval_size or 0) >= needed:
             return None
         need_bytes = max(validation.curve().bytes_at(needed), self._allowed_bytes + 1)
-        message = messages.validation_shortfall(
-            needed, need_bytes, self._allowed_bytes, chosen.eval_size or 0, validation.growth_in_words()
-        )
+        message = refusal.for_validation(self._probe, validation, needed, need_bytes, chosen.eval_size or 0)
         return replace(decision, need_bytes=need_bytes, wanted_bytes=need_bytes, message=message)
 
     def _warn_of_validation(self, chosen: _Choice) -> None:

@@ -18,8 +18,8 @@ from hpo_batch.device.locks import DeviceLock, turn_wait_s
 from hpo_batch.device.select import open_device
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.probe import planner
+from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.executor import TraceMemo, open_executor, require_workload
-from hpo_batch.probe.planner import Decision, Request
 from hpo_batch.probe.probe import Probe
 from hpo_batch.probe.task_search import TaskSearch
 from hpo_batch.records import Limit, Origin

@@ -8,8 +8,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, UsageError
+from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.planner import Decision, Request
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import OUTCOME

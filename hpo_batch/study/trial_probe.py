@@ -15,9 +15,9 @@ from optuna.trial import TrialState
 
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, warn
+from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.plan import Plan
-from hpo_batch.probe.planner import Decision, Request
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.study import history

@@ -1,0 +1,59 @@
+"""What is asked of a prober, and what it answers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hpo_batch.probe.plan import Plan
+from hpo_batch.records import Environment, Limit
+from hpo_batch.store.exchange import ProbeReport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What is asked of a prober.
+
+    Attributes:
+        sizes: The acceptable batch sizes, ascending. The last is the one wanted. None asks for the limit.
+        up_to: The ceiling of that limit. The default follows from the data.
+        split: Whether the wanted size may be trained in micro-batches.
+        may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
+        trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
+    """
+
+    sizes: Sequence[int] | None = None
+    up_to: int | None = None
+    split: bool = False
+    may_lower_validation: bool = True
+    trainer_eval_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """A prober's answer.
+
+    Attributes:
+        plan: None when the batch is too big, or when only the limit was asked for.
+        micro_batch_size: The samples in one forward pass; 0 exactly when too big.
+        need_bytes: At the smallest size that would be accepted; over the budget exactly when too big.
+        peak_bytes: What the training will take.
+        is_fact: False if the bound came from a worker that crashed, hung or was killed.
+        late_oom: What to store if the plan runs out of memory after all.
+    """
+
+    outcome: Literal["fits", "shrunk", "split", "too_big"]
+    plan: Plan | None = None
+    micro_batch_size: int = 0
+    limit: Limit
+    need_bytes: int
+    wanted_bytes: int
+    peak_bytes: int = 0
+    message: str = ""
+    is_fact: bool
+    environment: Environment
+    late_oom: ProbeReport | None = field(default=None, repr=False)
+
+    @property
+    def constraint(self) -> float:
+        return math.log(max(self.need_bytes, 1) / self.limit.budget_bytes)
