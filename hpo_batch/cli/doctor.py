@@ -74,13 +74,17 @@ def _run(name: str, check: Callable[[], CheckResult]) -> AttrDict:
 
 
 def _device(name: str | None) -> CheckResult:
-    from hpo_batch.device.select import open_device
+    from hpo_batch.device.select import named_device, open_device
+    from hpo_batch.device.unused_gpu import find_unused_gpu
 
     device = open_device(name)
     environment = device.environment()
     title = device.name if environment.kind == "cpu" else f"{device.name} ({environment.device})"
     memory = f"{format_bytes(device.free_bytes())} free of {format_bytes(device.capacity_bytes())}"
-    return "ok", f"{title}, {memory}, torch {environment.settings['torch']}", None
+    detail = f"{title}, {memory}, torch {environment.settings['torch']}"
+    if device.name == "cpu" and named_device(name)[0] != "cpu" and (unused := find_unused_gpu()):
+        return "warning", f"{detail}\n{unused.found}", unused.fix
+    return "ok", detail, None
 
 
 def _nvml(name: str | None) -> CheckResult:

@@ -19,6 +19,7 @@ from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.trace_target import KernelMemory
+from hpo_batch.device.unused_gpu import find_unused_gpu
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment
@@ -54,6 +55,8 @@ class Cuda(Device):
             "allocator": self._allocator_settings,
             "cublas_workspace": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""),
         }
+        if torch.version.hip:  # where "cuda" is None, whatever the version
+            settings["hip"] = torch.version.hip
         # Neither changes what a GPU needs, and both differ between nodes that should share rows.
         del settings["threads"], settings["default_device"]
         name, capacity_bytes = self._properties().name, self.capacity_bytes()
@@ -259,7 +262,13 @@ class Cuda(Device):
         return bool(getattr(self._properties(), "is_integrated", False))
 
     def _properties(self) -> Any:
-        return torch.cuda.get_device_properties(self.index)
+        try:
+            return torch.cuda.get_device_properties(self.index)
+        except RuntimeError as error:
+            # torch counts GPUs through NVML, so it counts those of a driver that it cannot use.
+            if not torch.cuda.is_available() and (unused := find_unused_gpu()):
+                raise UsageError(f"{self.name} is not available. {unused.found} {unused.fix}") from error
+            raise
 
 
 def _rounded(room_bytes: int) -> int:
