@@ -5,8 +5,20 @@ import pytest
 pytest_plugins = ["tests.servers", "tests.null_gpu.plugin"]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every collection in a test walks all the frameworks that any test file imports
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing the frameworks makes millions of objects and next to no garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """The package calls `gc.collect` often. It need not walk what imports and earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
