@@ -1,4 +1,4 @@
-# A worker, and the page. PyTorch's wheels bring CUDA; the host supplies the driver.
+# A worker, and the dashboard. PyTorch's wheels bring CUDA; the host supplies the driver.
 # Build from the repository's root: docker build -f docker/Dockerfile -t hpo-batch .
 FROM python:3.12-slim
 
@@ -8,14 +8,26 @@ ENV PYTHONUNBUFFERED=1 \
     HPO_BATCH_LOCK_DIR=/var/lib/hpo-batch/locks \
     XDG_CACHE_HOME=/var/lib/hpo-batch/cache
 
+# Triton compiles a launcher for each kernel.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+# 13 needs driver 580, and drops the V100.
+ARG TORCH_CUDA=12
 # A layer of its own, so that a change to the source does not fetch it again.
-RUN pip install "torch>=2.11"
+RUN case "$TORCH_CUDA" in \
+        12 | 12.8 | cu128) pip install "torch>=2.8,<2.11" ;; \
+        13 | 13.0 | cu130) pip install "torch>=2.11" ;; \
+        *) echo "TORCH_CUDA must be 12 or 13, not $TORCH_CUDA" >&2; exit 1 ;; \
+    esac
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY hpo_batch /src/hpo_batch
+# The folder stays empty: Docker copies its contents into a new volume, and two such copies collide.
 RUN pip install "/src[postgres,mysql,web,studies]" \
     && useradd --create-home --uid 10001 worker \
-    && install -d -o worker -g worker /var/lib/hpo-batch/locks /var/lib/hpo-batch/cache
+    && install -d -o worker -g worker /var/lib/hpo-batch
 
 USER 10001
 WORKDIR /home/worker

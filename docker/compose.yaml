@@ -1,10 +1,12 @@
-# PostgreSQL, GPU workers and the page, on one host. See docs/lab.md.
+# PostgreSQL, GPU workers and the dashboard, on one host. See docs/lab.md.
 name: hpo-batch
 
 x-client: &client
   build:
     context: ..
     dockerfile: docker/Dockerfile
+    args:
+      TORCH_CUDA: ${TORCH_CUDA:-12}
   init: true
   environment:
     HPO_BATCH_STORE: postgresql://lab@db/lab
@@ -31,6 +33,9 @@ services:
   create:
     <<: *client
     command: [python, -m, studies.cluster, --create]
+    volumes:
+      # Likewise, the first container to mount an empty volume sets it up.
+      - node:/var/lib/hpo-batch
     depends_on:
       db:
         condition: service_healthy
@@ -43,7 +48,7 @@ services:
         condition: service_completed_successfully
     shm_size: 1gb
     volumes:
-      # Workers on one card take turns through this folder. It also holds what waits out an outage.
+      # Workers on one GPU take turns through this folder. It also holds what waits out an outage.
       - node:/var/lib/hpo-batch
     deploy:
       replicas: ${WORKERS:-2}

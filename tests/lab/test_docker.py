@@ -45,6 +45,21 @@ def test_compose_builds_from_files_that_exist_and_publishes_on_loopback_alone():
     assert services["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     lock_folder = Path(re.search(r"HPO_BATCH_LOCK_DIR=(\S+)", DOCKERFILE)[1])
     assert lock_folder.is_relative_to(services["worker"]["volumes"][0]["target"])
+    # One container mounts the volume before the workers do.
+    assert services["create"]["volumes"] == services["worker"]["volumes"]
+    assert "create" in services["worker"]["depends_on"]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "asked"),
+    [("", "torch>=2.8,<2.11"), ("13", "torch>=2.11"), ("cu130", "torch>=2.11"), ("11.8", None)],
+)
+def test_the_build_argument_chooses_torch(cuda, asked):
+    services = json.loads(compose_config(POSTGRES_PASSWORD="x", TORCH_CUDA=cuda).stdout)["services"]
+    step = re.search(r"^ARG TORCH_CUDA.*?^RUN (.*?esac)", DOCKERFILE, re.M | re.S)[1]
+    command = ["/bin/sh", "-c", f'pip() {{ echo "$2"; }}; {step}']
+    run = subprocess.run(command, env=services["worker"]["build"]["args"], capture_output=True, text=True)
+    assert (run.returncode, run.stdout.strip()) == ((0, asked) if asked else (1, ""))
 
 
 def test_the_image_copies_what_exists_and_does_not_run_as_root():
