@@ -5,8 +5,10 @@ VENV ?= .venv
 TORCH ?=
 BIN := $(VENV)/bin
 PY := $(BIN)/python
+OLDEST ?= $(VENV)-oldest
+OLD_DEPS ?= $(VENV)-old-deps
 
-.PHONY: demo test test-gpu test-slurm lint benchmarks benchmark-gpu cluster
+.PHONY: demo test test-gpu test-slurm test-oldest test-old-deps lint benchmarks benchmark-gpu cluster
 
 demo: $(VENV)/.studies
 	$(PY) -m studies.digits
@@ -23,6 +25,14 @@ test-gpu: $(VENV)/.dev
 
 test-slurm: $(VENV)/.dev
 	$(PY) -m tests.lab.slurm
+
+# The lowest declared version of every dependency. To run a part: make test-oldest TESTS=tests/store
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+# For CI: the same but for torch, on the tests that use those dependencies.
+test-old-deps: $(OLD_DEPS)/.installed
+	OMP_NUM_THREADS=1 $(OLD_DEPS)/bin/python -m pytest -n 2 --dist loadfile @tests/old_deps.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -45,4 +55,24 @@ $(PY):
 # A stamp for each extra that is installed.
 $(VENV)/.studies $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(PY)
 	$(PY) -m pip install --quiet --disable-pip-version-check $(foreach requirement,$(TORCH),'$(requirement)') --editable '.[$*]'
+	touch $@
+
+# Each "name>=version" of pyproject.toml, as name==version.
+LOWEST = grep -oE '"[][A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/'
+INSTALL_LOWEST = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+	--requirement $(@D)/lowest.txt --editable '.[dev]'
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(LOWEST) > $(@D)/lowest.txt
+	$(INSTALL_LOWEST)
+	touch $@
+
+# It sees the packages of $(VENV) behind its own, so torch is not installed twice.
+SITE = -c 'import site; print(site.getsitepackages()[0])'
+$(OLD_DEPS)/.installed: $(VENV)/.dev
+	$(PY) -m venv --without-pip $(@D)
+	$(PY) $(SITE) > "$$($(@D)/bin/python $(SITE))/shared.pth"
+	$(LOWEST) | grep -v '^torch==' > $(@D)/lowest.txt
+	$(INSTALL_LOWEST)
 	touch $@

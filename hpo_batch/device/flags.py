@@ -55,6 +55,7 @@ def apply_flags(flags: Mapping[str, Any]) -> None:
 def _read(name: str) -> Any:
     try:
         return _SWITCHES[name][0]()
-    except RuntimeError as error:  # the older precision switches refuse once the newer ones are set
+    # The older precision switches refuse once the newer ones are set, and torch 2.8 lacks the newer ones.
+    except (RuntimeError, AttributeError) as error:
         logger.debug("The switch %s cannot be read: %s", name, error)
         return None
