@@ -26,13 +26,17 @@ if TYPE_CHECKING:
     from hpo_batch.study.pruner import MemoryPruner as MemoryPruner
     from hpo_batch.study.sampler import MemorySampler as MemorySampler
     from hpo_batch.study.summary import summary as summary
+    from hpo_batch.workload.parallel import DDP as DDP
+    from hpo_batch.workload.parallel import FSDP as FSDP
     from hpo_batch.workload.workload import Workload as Workload
 
 _HOMES = {
+    "DDP": "workload.parallel",
     "DeviceBusy": "errors",
     "DoesNotFit": "errors",
     "Error": "errors",
     "Estimate": "probe.estimate",
+    "FSDP": "workload.parallel",
     "Limit": "records",
     "MemoryPruner": "study.pruner",
     "MemorySampler": "study.sampler",

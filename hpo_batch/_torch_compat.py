@@ -265,8 +265,8 @@ def foreach_on_fakes(device_type: str) -> Iterator[None]:
     optimizers, clipping = sys.modules["torch.optim.optimizer"], sys.modules["torch.utils._foreach_utils"]
     with ExitStack() as stack:
         for module in (optimizers, clipping):
-            types = [*module._foreach_supported_types, FakeTensor]
-            stack.enter_context(patched(module, "_foreach_supported_types", types))
+            module._foreach_supported_types.append(FakeTensor)  # in place, as DTensor's import adds itself
+            stack.callback(module._foreach_supported_types.remove, FakeTensor)
         devices = [*optimizers._get_foreach_kernels_supported_devices(), device_type]
         stack.enter_context(patched(optimizers, "_get_foreach_kernels_supported_devices", lambda: devices))
         yield

@@ -7,13 +7,15 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import psutil
 import torch
 
-from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations, without_modes
+from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations, storage_id, without_modes
+from hpo_batch._torch_distributed import watching_resizes
 from hpo_batch.device.base import Device, Reading, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
 from hpo_batch.device.failures import Failure, OverBudget, classify
@@ -118,6 +120,7 @@ class _Counter(TorchDispatchMode):
         self.stop_bytes = run.allowed_bytes * _STOP_AT
         self.known: dict[int, object] = dict(storages_of(run.on_host))
         self.live_bytes = 0
+        self._sizes: dict[int, int] = {}
         self.older_bytes = self._note(run.before)
         self._leaves = weakref.WeakValueDictionary({id(t): t for t in run.before if t.is_leaf})
 
@@ -137,6 +140,7 @@ class _Counter(TorchDispatchMode):
         with (
             patched(torch.autograd, "backward", unwatched(torch.autograd.backward)),
             patched(torch.autograd, "grad", unwatched(torch.autograd.grad)),
+            watching_resizes(self._resized),
             self,
         ):
             yield
@@ -158,18 +162,20 @@ class _Counter(TorchDispatchMode):
         added = 0
         for key, storage in storages_of(tensor for tensor in tensors if tensor.is_cpu).items():
             if key not in self.known:
-                size = storage.nbytes()
-                self.known[key] = weakref.ref(storage, self._forgetter(key, size))
+                size = self._sizes[key] = storage.nbytes()
+                self.known[key] = weakref.ref(storage, partial(self._forget, key))
                 self.live_bytes += size
                 added += size
         return added
 
-    def _forgetter(self, key: int, size: int) -> Callable[[object], None]:
-        def forget(_: object) -> None:
-            del self.known[key]
-            self.live_bytes -= size
+    def _resized(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage_id(storage)) in self._sizes:
+            self.live_bytes += storage.nbytes() - self._sizes[key]
+            self._sizes[key] = storage.nbytes()
 
-        return forget
+    def _forget(self, key: int, _: object) -> None:
+        del self.known[key]
+        self.live_bytes -= self._sizes.pop(key)
 
 
 def _without_cuda() -> AbstractContextManager[object]:

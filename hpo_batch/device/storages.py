@@ -8,6 +8,7 @@ import tenacity
 import torch
 
 from hpo_batch._torch_compat import sparse_parts, storage_id
+from hpo_batch._torch_distributed import is_offloaded, local_part
 
 # A neighbour may take the room that a parked model has left. To give up would lose the model.
 _until_there_is_room = tenacity.Retrying(
@@ -21,9 +22,9 @@ _until_there_is_room = tenacity.Retrying(
 def storages_of(tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
     found = {}
     for tensor in tensors:
-        if torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor) or is_offloaded(tensor):
             continue
-        for dense in [tensor] if tensor.layout is torch.strided else sparse_parts(tensor):
+        for dense in [local_part(tensor)] if tensor.layout is torch.strided else sparse_parts(tensor):
             storage = dense.untyped_storage()
             found[storage_id(storage)] = storage
     return found

@@ -10,6 +10,8 @@ from hpo_batch.units import MIB
 
 # A CUDA context lies outside the allocator. Reported sizes run from under 300 MiB to about this.
 CONTEXT_BYTES = 640 * MIB
+# So does NCCL. A group is reported to take up to 690 MB, and its first collective 512 MiB more.
+NCCL_BYTES = 1280 * MIB
 VOLTA = (7, 0)  # the first capability with tensor cores
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
 

@@ -27,7 +27,7 @@ from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.growth import steps_to_the_epochs_end
-from hpo_batch.workload.loop import TrainingLoop, build_model
+from hpo_batch.workload.loop import TrainingLoop, build_model, placed
 from hpo_batch.workload.rng import seed_generators, states_of
 from hpo_batch.workload.tasks import HostBatches, Task, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
@@ -94,6 +94,7 @@ def attempt(payload: Payload, *, device: Device, job: Job, conditions: Condition
     data = conditions.tensor_data
     try:
         with (
+            payload.ranks(),
             device.enforce(conditions.allowed_bytes, own_process=conditions.own_process),
             open(data, "rb") if isinstance(data, str) else io.BytesIO(data) as tensor_data,
             no_collections(),
@@ -155,7 +156,9 @@ class _Steps:
         if job.task.mode == "split":
             for size in (job.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
                 require_splittable(work, self.sources.training.batch(size), size)
-        self.loop = TrainingLoop(work, build_model(work).to(name), name, self.conditions.follows_data)
+        self.loop = TrainingLoop(
+            work, placed(work, build_model(work), name), name, self.conditions.follows_data
+        )
         self.is_started = False
 
     def _make_batches(self) -> None:
@@ -280,7 +283,7 @@ class _Steps:
         for norm in loop.frozen_norms:
             norm.eval()
         try:
-            return split_difference(loop.work, loop.model, batch, chunk, loop.device)
+            return split_difference(loop.work, loop.wrapped, batch, chunk, loop.device)
         except Error:
             raise
         except Exception as error:

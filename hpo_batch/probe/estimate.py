@@ -124,7 +124,7 @@ def estimate(
 
     Args:
         gpu: A GPU of the catalogue, such as ``"A100-40GB"``. The step may use what a ``Prober`` would
-            allow it there: the capacity, less a CUDA context and 5%.
+            allow it there: the capacity, less a CUDA context, NCCL's reserve on several GPUs, and 5%.
         budget: Bytes or ``"24GiB"``, all of which the step may use. Beside ``gpu`` it can be ``"80%"``.
         up_to: By default the data set's length, and at most 65,536.
 
@@ -133,7 +133,7 @@ def estimate(
     """
     require_workload(work)
     model = None if gpu is None else find_gpu(gpu)
-    budget_bytes = _budget_bytes(model, budget)
+    budget_bytes = _budget_bytes(model, budget, work.parallel._reserve_bytes() if work.parallel else 0)
     chosen = None if up_to is None else positive_int(up_to, "up_to")
     target = EmulatedGpu(model or find_gpu(_GPU_FOR_A_BUDGET))
     with open_executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S) as executor:
@@ -265,11 +265,11 @@ def _needed(trace: Trace) -> list[int]:
     return [0 if event >= 0 and next(numbers) in trace.optional else event for event in trace.events]
 
 
-def _budget_bytes(model: Gpu | None, budget: float | str | None) -> int:
+def _budget_bytes(model: Gpu | None, budget: float | str | None, nccl_bytes: int = 0) -> int:
     if budget is None:
         if model is None:
             raise UsageError('Name a GPU or a budget, as in gpu="A100-40GB" or budget="24GiB".')
-        return usable_bytes(model.capacity_bytes)
+        return usable_bytes(model.capacity_bytes - nccl_bytes)
     parsed = parse_budget(budget)
     if model is None:
         if parsed.is_share:
@@ -281,7 +281,7 @@ def _budget_bytes(model: Gpu | None, budget: float | str | None) -> int:
             f"budget={budget!r} is more than the {model.name} has ({format_bytes(model.capacity_bytes)}). "
             "Lower it, or leave gpu out."
         )
-    return min(budget_bytes, usable_bytes(model.capacity_bytes, margin=0))
+    return min(budget_bytes, usable_bytes(model.capacity_bytes - nccl_bytes, margin=0))
 
 
 def _doubts(work: Workload, model: Gpu | None, is_whole: bool) -> Iterator[str]:
@@ -289,6 +289,8 @@ def _doubts(work: Workload, model: Gpu | None, is_whole: bool) -> Iterator[str]:
         yield "The step may use the whole budget here, while hb.Prober leaves a margin of it unused."
     if model and model.capability < AMPERE and work.autocast is torch.bfloat16:
         yield f"The {model.name} has no bfloat16 kernels, so this step may not run on it. Try float16."
+    if work.parallel:
+        yield from work.parallel._caveats(has_gpu=model is not None)
     if torch.backends.cudnn.benchmark:
         yield "cudnn.benchmark picks the fastest kernels, whose workspaces can fill what is free."
     if settings := allocator_settings():

@@ -23,6 +23,7 @@ from hpo_batch._torch_compat import (
     storage_id,
     unscale_gradients,
 )
+from hpo_batch._torch_distributed import is_sharded, local_part
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
@@ -90,7 +91,7 @@ class Recorder(UncompiledMode, KernelMemory):
 
     def count(self, tensors: Iterable[torch.Tensor], true_bytes: int | None = None) -> None:
         """Record an allocation for each storage that is new to us, and its free when that comes."""
-        for tensor in tensors:
+        for tensor in map(local_part, tensors):
             if tensor.layout is not torch.strided:
                 self.guesses += 1  # a fake sparse tensor has no entries
                 continue
@@ -99,6 +100,11 @@ class Recorder(UncompiledMode, KernelMemory):
                 size = storage.nbytes() if true_bytes is None else true_bytes
                 self._numbers[key] = self.allocate(size)
                 self._live[key] = weakref.ref(storage, partial(self._freed, key))
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage_id(storage)) in self._numbers:
+            self._frees.append(~self._numbers[key])
+            self._numbers[key] = self.allocate(storage.nbytes())
 
     def allocate(self, size_bytes: int, *, in_signature: bool = True) -> int:
         self._settle_frees()
@@ -109,7 +115,8 @@ class Recorder(UncompiledMode, KernelMemory):
         return self._allocations - 1
 
     def counts(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout is torch.strided and device_of(tensor).type == self._device_type
+        is_dense = tensor.layout is torch.strided and not is_sharded(tensor)
+        return is_dense and device_of(tensor).type == self._device_type
 
     def overwrite(self, argument: torch.Tensor, result: torch.Tensor) -> None:
         old, new = argument.untyped_storage(), result.untyped_storage()

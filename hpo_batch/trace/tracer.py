@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +12,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from hpo_batch._torch_compat import batch_norms, compiler_switched_off
+from hpo_batch._torch_distributed import watching_resizes
 from hpo_batch.device.failures import Failure, classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.epochs import VALIDATION_FIRST
+from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
@@ -25,7 +27,7 @@ from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop
+from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop, placed
 from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.tasks import HostBatches, Sources, Task, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
@@ -93,7 +95,7 @@ def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quant
 def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
     seed_generators(0)
     target, recorder, error = tracer.target, tracer.recorder, ""
-    with target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
+    with payload.ranks(), target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
         work, sources, fakes = payload.open_fake(fake_mode(), target.name)
         try:
             tracer.build(work, sources, fakes)
@@ -130,6 +132,8 @@ class _Tracer:
         model = self.faker.model(work)
         source = sources.validation if task.mode == "eval" else sources.training
         _note_structure(recorder, work, source, model, task)
+        if work.parallel:
+            placed(work, model, self.target.name)
         self.is_unsure = source.draws_sizes
         self.training = self._batches(sources.training, task.loader_size(self.size))
         if task.mode == "eval":
@@ -151,6 +155,7 @@ class _Tracer:
             compiler_switched_off(partial(setattr, self, "compiled", True)),
             self.faker.lazy_modules(),
             self.numbers.tracking(*functions_of(loop.work)),
+            self._following_wrappers(),
             fake_mode(),
             self.recorder,
         ):
@@ -189,6 +194,14 @@ class _Tracer:
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
         )
+
+    def _following_wrappers(self) -> ExitStack:
+        stack = ExitStack()
+        if self.loop and self.loop.work.parallel:
+            stack.enter_context(watching_resizes(self.recorder.resized))
+            # Its kernels need a GPU and values. It keeps what a plain one does.
+            stack.enter_context(patched(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
+        return stack
 
     def _batches(self, source: BatchSource, size: int) -> HostBatches:
         return HostBatches(size, {size: self.faker.batches(source, size)}, source.length)
@@ -231,6 +244,10 @@ def _note_structure(
     for tensor in (*model.parameters(), *model.buffers()):
         recorder.note(None if is_lazy(tensor) else tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
     recorder.note(work.autocast, list(source.heaviest_shapes.values()), task.mode, task.loader_batch_size)
+    if work.parallel:
+        recorder.note(
+            repr(work.parallel), [isinstance(norm, nn.SyncBatchNorm) for norm in batch_norms(model)]
+        )
     if task.mode == "split":  # its rows also say whether it is the same training, which these decide
         recorder.note(
             *(f and getattr(getattr(f, "__code__", f), "co_code", True) for f in (work.weight, work.split))

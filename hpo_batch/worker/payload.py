@@ -7,6 +7,7 @@ import pickle
 import traceback
 import weakref
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, Any
@@ -22,6 +23,7 @@ from hpo_batch._torch_compat import (
     fake_view,
     unset_fake_temporarily,
 )
+from hpo_batch._torch_distributed import as_first_rank
 from hpo_batch.errors import Error, InvalidWorkload
 from hpo_batch.worker.pickler import (
     StepUnpickler,
@@ -57,6 +59,8 @@ class Payload:
     Attributes:
         shared: For a copy within this process: the objects that are not copied, by id.
         has_data_on_gpu: Whether the caller keeps its data on a GPU. The worker's copy is on the host.
+        world_size: The number of ranks that the worker stands for, or 0 for a single device.
+        to_be_sharded: The storages that FSDP moves to the device, a layer at a time.
     """
 
     pickled: bytes
@@ -64,6 +68,8 @@ class Payload:
     shared: dict[int, object] | None
     frameworks: list[str]
     has_data_on_gpu: bool = False
+    world_size: int = 0
+    to_be_sharded: frozenset[int] = frozenset()
     _data: dict[int, torch.UntypedStorage] = field(default_factory=dict)
     _loaded: dict[int, weakref.ref[torch.UntypedStorage]] = field(default_factory=dict)
 
@@ -73,6 +79,10 @@ class Payload:
             digest.update(repr((storage.size_bytes, storage.on_host)).encode())
             digest.update(storage.values or b"")
         return digest.digest()
+
+    def ranks(self) -> AbstractContextManager[None]:
+        """Entered before it is opened, since the pickle may name the process group."""
+        return as_first_rank(self.world_size) if self.world_size else nullcontext()
 
     def open_fake(self, mode: FakeTensorMode, device: str) -> tuple[Workload, Sources, FakeWeights]:
         """Rebuild it with fake weights."""
@@ -109,7 +119,8 @@ class Payload:
             if storage is None:
                 storage = torch.UntypedStorage(spec.size_bytes, device="cpu")
                 tensor_data.readinto(memory_of(storage))  # type: ignore[attr-defined]
-                storage = storage.to(device=torch.device("cpu" if spec.on_host else device))
+                stays = spec.on_host or index in self.to_be_sharded
+                storage = storage.to(device=torch.device("cpu" if stays else device))
             else:
                 tensor_data.seek(spec.size_bytes, io.SEEK_CUR)
             loaded[index], self._loaded[index] = storage, weakref.ref(storage)

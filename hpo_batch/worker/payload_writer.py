@@ -27,9 +27,10 @@ from hpo_batch.worker.pickler import (
 )
 from hpo_batch.workload.batches import BatchSource, DatasetSource
 from hpo_batch.workload.loop import optimizer_tensors
+from hpo_batch.workload.parallel import FSDP
 from hpo_batch.workload.references import reachable
 from hpo_batch.workload.tasks import Sources
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.workload import Workload, optimizer_instances
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ class PayloadWriter:
     def pack(self) -> Payload:
         work, table = self.work, self._table
         self._on_device = {table.index(tensor) for tensor in own_tensors(work) if is_plain(tensor)}
-        for optimizer in _instances(work):
+        to_be_sharded = frozenset(self._on_device if isinstance(work.parallel, FSDP) else ())
+        for optimizer in optimizer_instances(work):
             for tensor in optimizer_tensors(optimizer):
                 if is_plain(tensor) and not tensor.ndim and tensor.is_cpu:
                     table.index(tensor, with_values=True)  # the update reads its step count
@@ -64,7 +66,15 @@ class PayloadWriter:
         table.with_values -= on_gpu - data_on_gpu  # a tracer has no room for them, so they are fakes there
         frameworks = sorted(pickler.user_code.frameworks)
         storages = _specs(table, self._on_device)
-        return Payload(pickler.buffer.getvalue(), storages, self._shared, frameworks, bool(data_on_gpu))
+        return Payload(
+            pickler.buffer.getvalue(),
+            storages,
+            self._shared,
+            frameworks,
+            bool(data_on_gpu),
+            work.parallel.world_size if work.parallel else 0,
+            to_be_sharded,
+        )
 
     def held_on(self, device: Device) -> list[torch.UntypedStorage]:
         """The caller's storages on the device that a worker has copies of, and that may wait on the host."""
@@ -139,13 +149,8 @@ def own_tensors(work: Workload) -> list[torch.Tensor]:
     """The tensors of a model and optimizers that were passed as instances, which `.to(device)` would move."""
     if not isinstance(work.model, nn.Module):
         return []
-    state = [t for optimizer in _instances(work) for t in optimizer_tensors(optimizer) if t.ndim]
+    state = [t for optimizer in optimizer_instances(work) for t in optimizer_tensors(optimizer) if t.ndim]
     return [*work.model.parameters(), *work.model.buffers(), *state]
-
-
-def _instances(work: Workload) -> list[Optimizer]:
-    given = work.optimizer if isinstance(work.optimizer, list | tuple) else [work.optimizer]
-    return [optimizer for optimizer in given if isinstance(optimizer, Optimizer)]
 
 
 def _holds_training_state(item: object) -> bool:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from hpo_batch import _torch_compat
+from hpo_batch.errors import InvalidWorkload
 from hpo_batch.worker.snapshot import TrialSnapshot, is_trial
 from hpo_batch.workload.loggers import reduce_logger
 
@@ -31,6 +32,8 @@ def reduce_special(obj: Any) -> tuple[Any, ...] | None:
         return reduced
     if isinstance(obj, Optimizer):
         return _restored(type(obj), _torch_compat.optimizer_state(obj), _torch_compat.restore_optimizer)
+    if isinstance(obj, torch.distributed.ProcessGroup):
+        return _default_group, ()
     if isinstance(obj, contextvars.ContextVar):
         return _context_variable, (obj.name, *_values_of(obj))
     if _torch_compat.is_loader_iterator(obj):  # a loader keeps one for its persistent workers
@@ -88,6 +91,12 @@ def _reduce_script(script: Any) -> tuple[Any, ...]:
 
 def _restored(kind: type, state: object, restore: Callable[[Any, Any], None]) -> tuple[Any, ...]:
     return _blank, (kind,), state, None, None, restore
+
+
+def _default_group() -> object:
+    if not torch.distributed.is_initialized():
+        raise InvalidWorkload("The workload uses a process group. Give it parallel=hb.DDP(n) or hb.FSDP(n).")
+    return torch.distributed.group.WORLD
 
 
 def _values_of(variable: contextvars.ContextVar[Any]) -> list[object]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -15,14 +15,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from hpo_batch._torch_compat import batch_norms, fill_lbfgs_history
+from hpo_batch._torch_distributed import is_zero_redundancy, take_largest_partition
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.records import Breakdown
 from hpo_batch.workload.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles, run_with_fixed_draws
-from hpo_batch.workload.user_loop import ShortLoader, Step, models_in
-from hpo_batch.workload.workload import Workload, parameters_of, refuse_distributed
+from hpo_batch.workload.parallel import models_in, refuse_wrapped
+from hpo_batch.workload.user_loop import ShortLoader, Step
+from hpo_batch.workload.workload import Workload, optimizer_instances, parameters_of
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,15 @@ def build_model(work: Workload) -> nn.Module:
     model = work.model if isinstance(work.model, nn.Module) else work.model()
     if not isinstance(model, nn.Module):
         raise InvalidWorkload(f"model() must return an nn.Module, and it returned {type(model).__name__}.")
-    refuse_distributed(model)
+    refuse_wrapped(model)
+    return model
+
+
+def placed(work: Workload, model: nn.Module, device: str) -> nn.Module:
+    """The model on the device: all of it, or this rank's shards."""
+    if work.parallel is None:
+        return model.to(device)
+    work.parallel._place(model, torch.device(device), optimizer_instances(work))
     return model
 
 
@@ -82,6 +92,8 @@ class TrainingLoop:
         self.optimizers = list(self._given) if isinstance(self._given, list | tuple) else [self._given]
         if work.loss and (needy := next(filter(_needs_closure, self.optimizers), None)):
             raise InvalidWorkload(f"{type(needy).__name__}.step needs a closure. Give the update as step=.")
+        for optimizer in filter(is_zero_redundancy, self.optimizers):
+            take_largest_partition(optimizer)
         self.resident = Breakdown(weights=storage_bytes(model_tensors(model)))
         self._every_parameter = every_parameter
         self._owners = {id(p): index for index, o in enumerate(self.optimizers) for p in parameters_of(o)}
@@ -90,6 +102,11 @@ class TrainingLoop:
         self._outputs = _KeptOutputs()
         self._batch: Any = None
         self._loss: Any = None
+
+    @cached_property
+    def wrapped(self) -> nn.Module:
+        """The model as the user's functions get it. DDP's buckets are made within the first measurement."""
+        return self.work.parallel._wrap(self.model, self.device) if self.work.parallel else self.model
 
     def tensors(self) -> list[torch.Tensor]:
         owned = [t for o in self.optimizers for t in (*parameters_of(o), *optimizer_tensors(o))]
@@ -123,35 +140,35 @@ class TrainingLoop:
     def train(self, loader: ShortLoader, micro_batch_size: int = 0) -> None:
         """Train on the loader's steps: whole, or in micro-batches."""
         self._switch_optimizers("train")
+        model = self.wrapped
         # The global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps on its behalf.
         with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
             if train := self.work.train:
                 with autocast_for(self.work, self.device):
-                    loader.drive(
-                        "train", partial(train, self.model, loader, self._given), self.model, self.device
-                    )
+                    loader.drive("train", partial(train, model, loader, self._given), model, self.device)
             elif micro_batch_size:
                 _run_each(partial(self._split_step, micro_batch_size), loader)
             else:
                 keeps_outputs = self.work.loss and self.work.keeps_outputs
-                with self._outputs.of(models_in(self.model) if keeps_outputs else []):
+                with self._outputs.of(models_in(model) if keeps_outputs else []):
                     _run_each(self._step, loader)
 
     def validate(self, loader: ShortLoader) -> None:
         """Validate on the loader's steps, beside all that training has left alive."""
         alive: dict[str, Any] = {}
+        model = self.wrapped
 
         def evaluate(batch: Any) -> None:
             assert self.work.evaluate is not None
             alive["batch"] = copy_to(batch, self.device)
             with torch.no_grad(), autocast_for(self.work, self.device):
-                alive["result"] = self.work.evaluate(self.model, alive["batch"])
+                alive["result"] = self.work.evaluate(model, alive["batch"])
 
-        with _eval_mode(self.model):
+        with _eval_mode(model):
             self._switch_optimizers("eval")
             if validate := self.work.validate:
                 with autocast_for(self.work, self.device):
-                    loader.drive("validate", partial(validate, self.model, loader), self.model, self.device)
+                    loader.drive("validate", partial(validate, model, loader), model, self.device)
             else:
                 _run_each(evaluate, loader)
 
@@ -164,10 +181,10 @@ class TrainingLoop:
         self._take(batch)
         if self.work.step:
             with autocast_for(self.work, self.device):
-                self.work.step(self.model, self._batch, self._given)
+                self.work.step(self.wrapped, self._batch, self._given)
             return
         with self._outputs.replaced():
-            self._loss = checked_loss(self.work, self.model, self._batch, self.device)
+            self._loss = checked_loss(self.work, self.wrapped, self._batch, self.device)
         self._zero_gradients()
         self._loss.backward()
         self._update()
@@ -177,7 +194,7 @@ class TrainingLoop:
         self._zero_gradients()
         # The first micro-batch is the heaviest. Run again beside its own gradients, it is the worst of any.
         chunk = leading_chunk(self.work, self._batch, size)
-        self._loss = backward_in_chunks(self.work, self.model, [chunk, chunk], [0.5, 0.5], self.device)
+        self._loss = backward_in_chunks(self.work, self.wrapped, [chunk, chunk], [0.5, 0.5], self.device)
         self._update()
 
     def _zero_gradients(self) -> None:
@@ -212,6 +229,8 @@ class TrainingLoop:
         for index in {self._owners[id(p)] for p in ours}:
             self._updates[index] += 1
         gradients = storage_bytes(p.grad for p in self.model.parameters() if p.grad is not None)
+        if self.work.parallel:
+            gradients += self.work.parallel._bucket_bytes(self.model)
         state = storage_bytes(t for o in (*self.optimizers, optimizer) for t in optimizer_tensors(o))
         self.resident = replace(
             self.resident,

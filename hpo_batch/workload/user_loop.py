@@ -21,6 +21,7 @@ from hpo_batch.errors import Error, InvalidWorkload, tolerating
 from hpo_batch.workload.containers import copy_to
 from hpo_batch.workload.fixed_draws import Quantile, fixed_draws
 from hpo_batch.workload.loggers import muted_outputs, replaced_in_this_thread
+from hpo_batch.workload.parallel import models_in
 
 logger = logging.getLogger(__name__)
 
@@ -194,13 +195,6 @@ class _Dataset(_Sized):
 class _Sampler(_Sized):
     def set_epoch(self, epoch: int) -> None:
         """The worst-case batches are the same in every epoch."""
-
-
-def models_in(module: nn.Module) -> list[nn.Module]:
-    """The module or, if it is only a container such as a `ModuleDict`, the models in it."""
-    if getattr(module.forward, "__func__", None) is not nn.Module.forward:
-        return [module]
-    return [model for child in module.children() for model in models_in(child)]
 
 
 @contextmanager

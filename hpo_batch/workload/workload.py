@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hpo_batch._torch_distributed import is_zero_redundancy
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.units import positive_int
 from hpo_batch.workload.batches import is_data_object
-
-_DISTRIBUTED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+from hpo_batch.workload.parallel import Parallel, refuse_wrapped
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +36,8 @@ class Workload:
         keeps_outputs: With ``loss``: whether your loop holds the model's outputs through backward and the
             next forward, as ``output = model(x)`` does.
         multiple_of: Only multiples of this are tried, answered or used as micro-batches.
+        parallel: ``hb.DDP(n)`` or ``hb.FSDP(n, wrap=...)``, for training on several GPUs. Leave the model
+            unwrapped: your functions get it wrapped. Every size is then for one rank.
         autocast: The dtype to which all of these functions are autocast.
         weight: ``batch ->`` its share of the loss's mean (tokens, say). The default is its sample count.
         split: ``(batch, size) ->`` chunks of at most that many samples, for batches that cannot be sliced
@@ -62,6 +64,7 @@ class Workload:
     eval_data: Any = None
     keeps_outputs: bool = True
     multiple_of: int = 1
+    parallel: Parallel | None = None
     autocast: torch.dtype | None = None
     weight: Callable[[Any], Any] | None = None
     split: Callable[[Any, int], Iterable[Any]] | None = None
@@ -71,7 +74,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):
-            refuse_distributed(self.model)
+            refuse_wrapped(self.model)
         else:
             _require_function("model", self.model, "", "an nn.Module or ")
         if not is_data_object(self.data):
@@ -87,6 +90,10 @@ class Workload:
         if not isinstance(self.keeps_outputs, bool):
             raise InvalidWorkload(f"keeps_outputs must be True or False, not {self.keeps_outputs!r}.")
         object.__setattr__(self, "multiple_of", positive_int(self.multiple_of, "multiple_of"))
+        if not isinstance(self.parallel, Parallel | None):
+            raise InvalidWorkload(
+                f"parallel must be hb.DDP(n), hb.FSDP(n, wrap=...) or None, not {self.parallel!r}."
+            )
         if not isinstance(self.name, str | None):
             raise InvalidWorkload(f"name must be a string, not {self.name!r}.")
 
@@ -133,6 +140,12 @@ class Workload:
         for optimizer in given:
             if not isinstance(optimizer, Optimizer):
                 _require_function("optimizer", optimizer, "parameters", "an optimizer or ")
+            elif is_zero_redundancy(optimizer):
+                raise InvalidWorkload(
+                    "A ZeroRedundancyOptimizer holds its process group. Pass a function that makes one: "
+                    "optimizer=lambda parameters: ZeroRedundancyOptimizer(parameters, torch.optim.AdamW), "
+                    "with parallel=hb.DDP(n)."
+                )
             elif not isinstance(self.model, nn.Module):
                 raise InvalidWorkload(
                     "optimizer is an instance and model is a function, so it holds another model's "
@@ -153,20 +166,13 @@ def functions_of(work: Workload) -> tuple[object, ...]:
     return work.loss, work.step, work.train, work.evaluate, work.validate
 
 
+def optimizer_instances(work: Workload) -> list[Optimizer]:
+    given = work.optimizer if isinstance(work.optimizer, list | tuple) else [work.optimizer]
+    return [optimizer for optimizer in given if isinstance(optimizer, Optimizer)]
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def refuse_distributed(model: nn.Module) -> None:
-    for module in model.modules():
-        wrappers = _DISTRIBUTED.intersection(kind.__name__ for kind in type(module).__mro__)
-        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-            wrappers = {"DataParallel"}
-        if wrappers:
-            raise InvalidWorkload(
-                f"The model is wrapped in {wrappers.pop()}. DDP, FSDP and other steps over several devices "
-                "are not supported. Probe the plain module, and leave a margin for the wrapper's buffers."
-            )
 
 
 def _require_function(name: str, function: Any, arguments: str, alternative: str = "") -> None:

@@ -31,13 +31,3 @@ from tests.models import ADAM, classify, labelled, mlp, workload
 def test_a_mistake_is_named_when_the_workload_is_made(options, cause):
     with pytest.raises(hb.Error, match=cause):
         workload(**options)
-
-
-def test_a_real_ddp_wrapper_is_refused_at_once(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
-    try:
-        with pytest.raises(hb.Error, match=r"DistributedDataParallel.*not supported"):
-            hb.Workload(nn.parallel.DistributedDataParallel(mlp()), labelled, loss=classify, optimizer=ADAM)
-    finally:
-        torch.distributed.destroy_process_group()
