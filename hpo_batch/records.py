@@ -11,6 +11,7 @@ from hpo_batch.units import format_bytes
 Bound = Literal["memory", "ceiling", "kernel"]
 Mode = Literal["train", "split", "eval"]
 Outcome = Literal["fits", "oom", "kernel", "late_oom"]
+TrialOutcome = Literal["fits", "shrunk", "split", "too_big", "device_busy", "late_oom"]
 DeviceKind = Literal["cpu", "cuda"]
 
 

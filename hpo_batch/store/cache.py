@@ -16,10 +16,18 @@ from hpo_batch.records import Environment
 from hpo_batch.store import leases
 from hpo_batch.store.database import jitter
 from hpo_batch.store.environments import is_equivalent, stored_environments
-from hpo_batch.store.exchange import Measurements, ProbeReport
+from hpo_batch.store.exchange import Measurements, ProbeReport, TrialRecord
 from hpo_batch.store.failsafe import FailsafeDatabase, failsafe_for, in_background
 from hpo_batch.store.results import Model
-from hpo_batch.store.rows import Row, Rows, environment_row, measurements_from, rows_of, select_rows
+from hpo_batch.store.rows import (
+    Row,
+    Rows,
+    environment_row,
+    measurements_from,
+    rows_of,
+    rows_of_trial,
+    select_rows,
+)
 from hpo_batch.store.schema import curves, environments, observations
 from hpo_batch.store.store import Store
 
@@ -79,6 +87,10 @@ class ProbeCache:
     def save(self, report: ProbeReport) -> None:
         """Store a report, whole. If the store cannot take it now, it waits on this machine."""
         self._failsafe.save(rows_of(report))
+
+    def save_trial(self, record: TrialRecord) -> None:
+        """Store how a trial stands, or keep that on this machine likewise."""
+        self._failsafe.save(rows_of_trial(record))
 
     @property
     def _failsafe(self) -> FailsafeDatabase:

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DataError, DBAPIError, SQLAlchemyError
 
 from hpo_batch.errors import StoreError, tolerating
 from hpo_batch.store import engines
-from hpo_batch.store.schema import REVISIONS, VERSION_TABLE
+from hpo_batch.store.schema import REVISIONS, VERSION_TABLE, trials
 from hpo_batch.store.url import Address
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Conflict(StoreError):
 
 
 class Rejected(StoreError):
-    """The server works, but cannot hold one of the values."""
+    """The server works, but cannot hold one of the values, or has no table for it."""
 
 
 class Database:
@@ -146,6 +146,30 @@ class Database:
             return Conflict(message)
         is_rejected = isinstance(error, DataError) or code == _MYSQL_PACKET_TOO_LARGE
         return Rejected(message) if is_rejected else StoreError(message)
+
+
+def has_trials_table(connection: Connection) -> bool:
+    """A store that only earlier releases have written to has none."""
+    return inspect(connection).has_table(trials.name)
+
+
+def add_trials_table(connection: Connection) -> None:
+    """Call this first in a transaction that writes trials."""
+    if has_trials_table(connection):
+        return
+    from hpo_batch.store import migrations
+
+    connection.rollback()
+    try:
+        migrations.upgrade(connection)
+    except DBAPIError as error:
+        if error.connection_invalidated:
+            raise
+        reason = str(error.orig).partition("\n")[0]
+        raise Rejected(
+            f"The store has no table for the dashboard's trials, and it could not be added: {reason}. "
+            "Run one trial with a login that may create tables."
+        ) from None
 
 
 def jitter(seconds: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Description, Environment, Limit, Mode, Observation, Origin
@@ -26,3 +27,33 @@ class ProbeReport:
     learned: Measurements  # only what is new; empty on a hit
     limit: Limit | None  # the answer given; None for a late OOM, or when the call gave no answer
     seconds: float  # how long the call took
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """The batch that a trial asked for, and the one that it got. A refusal gets sizes and a peak of 0."""
+
+    signature: str
+    name: str | None
+    device: str
+    asked_batch: int
+    batch_size: int
+    micro_batch_size: int
+    asked_bytes: int  # estimated, unless that batch fits
+    peak_bytes: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialRecord:
+    """How a trial stands. A later record of the same trial replaces it."""
+
+    study: str
+    trial: int
+    started: str  # tells it from its namesake in another study of this name
+    params: Mapping[str, Any]
+    grant: Grant | None  # None if the prober gave no answer
+    outcome: str = ""
+    message: str = ""
+    retry_of: int | None = None
+    trained_bytes: int | None = None  # the peak of the training itself

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Table, func, select
 
 from hpo_batch.errors import StoreError, UsageError
 from hpo_batch.paths import parse_path
 from hpo_batch.store import jsonl, results, schema, upsert
-from hpo_batch.store.database import Database, NoStore
+from hpo_batch.store.database import Database, NoStore, add_trials_table, has_trials_table
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.results import Model, is_model
 
@@ -37,7 +37,7 @@ def export(database: Database, destination: File) -> AttrDict:
             # One snapshot, or a busy store gives answers whose model is not in the file.
             connection.rollback()
             connection.execution_options(isolation_level="REPEATABLE READ")
-        for name, table in jsonl.TABLES.items():
+        for name, table in _tables_in(connection).items():
             query = select(table).order_by(*table.primary_key).execution_options(yield_per=_at_once(name))
             with connection.execute(query) as rows:
                 fields = list(rows.keys())
@@ -81,7 +81,7 @@ class _Staged:
         for number, name, row in jsonl.read_lines(stream, source):
             if name == "environments":
                 self._environments.add(row["id"])
-            else:
+            elif name != "trials":  # a trial's row stands alone
                 self.first_use.setdefault((row["signature"], row["environment"]), (source, number))
             if name == "models":
                 self._models.add((row["signature"], row["environment"]))
@@ -112,6 +112,8 @@ class _Staged:
 
 
 def _merge(connection: Connection, staged: _Staged) -> int:
+    if staged.counts["trials"]:
+        add_trials_table(connection)
     before = _row_count(connection)
     for name, table in jsonl.TABLES.items():
         for rows in staged.batches(name):
@@ -122,8 +124,16 @@ def _merge(connection: Connection, staged: _Staged) -> int:
 
 
 def _row_count(connection: Connection) -> int:
-    counts = (select(func.count()).select_from(table) for table in upsert.DATA_TABLES)
+    counts = (select(func.count()).select_from(table) for table in _tables_in(connection).values())
     return sum(connection.scalar(count) or 0 for count in counts)
+
+
+def _tables_in(connection: Connection) -> dict[str, Table]:
+    return {
+        name: table
+        for name, table in jsonl.TABLES.items()
+        if name != "trials" or has_trials_table(connection)
+    }
 
 
 def _is_stored(database: Database, *conditions: Any) -> bool:

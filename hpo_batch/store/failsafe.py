@@ -21,8 +21,8 @@ from sqlalchemy import Connection
 
 from hpo_batch.errors import StoreError, tolerating, warn
 from hpo_batch.store import migrations as migrations  # so that no deadline is spent importing Alembic
-from hpo_batch.store import mounts, upsert
-from hpo_batch.store.database import Database, NoStore, OlderSchema, Rejected
+from hpo_batch.store import mounts, schema, upsert
+from hpo_batch.store.database import Database, NoStore, OlderSchema, Rejected, add_trials_table
 from hpo_batch.store.environments import under_stored_environment
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.spool import Spool
@@ -243,7 +243,11 @@ class FailsafeDatabase:
 
 
 def _save(connection: Connection, rows: Rows) -> None:
-    upsert.save(connection, under_stored_environment(connection, rows))
+    if schema.trials.name in rows:
+        add_trials_table(connection)
+        upsert.merge(connection, schema.trials, rows[schema.trials.name])
+    else:
+        upsert.save(connection, under_stored_environment(connection, rows))
 
 
 def _send_at_exit() -> None:

@@ -10,13 +10,14 @@ from sqlalchemy import Connection, Table, and_, bindparam, case, delete, select,
 
 from hpo_batch.memory.evidence import pass_for
 from hpo_batch.store import results
+from hpo_batch.store.database import has_trials_table
 from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance
 from hpo_batch.store.queries.results import same_model
 from hpo_batch.store.results import Model
 from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
-from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters
+from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters, trials
 
 COUNTS = ("observations", "answers", "curves")
 _DESCRIBED = ("signature", "name", "model_class", "device")
@@ -64,6 +65,12 @@ def forget(
         affected[signature].add((signature, environment))
     signatures = sorted(affected)
     found: list[AttrDict] = []
+    if not dry_run and has_trials_table(connection):
+        its_model = matching.join(environments, environments.c.id == models.c.environment).where(
+            models.c.signature == trials.c.signature, environments.c.device == trials.c.device
+        )
+        of_trials = [*written.conditions(trials), *([its_model.exists()] if of_models else [])]
+        connection.execute(delete(trials).where(*of_trials))
     for start in range(0, len(signatures), _SIGNATURES_AT_ONCE):
         group = {
             model

@@ -9,21 +9,21 @@ from sqlalchemy import Column
 
 from hpo_batch.errors import StoreError
 from hpo_batch.memory.curve import Curve
-from hpo_batch.records import Bound, DeviceKind, Mode, Outcome
+from hpo_batch.records import Bound, DeviceKind, Mode, Outcome, TrialOutcome
 from hpo_batch.store import schema, text
 from hpo_batch.store.upsert import DATA_TABLES
 from hpo_batch.units import MIB, format_bytes
 
-FORMAT = 1
 # Many times the curve of a large model, which is the longest row there is.
 LONGEST_LINE = 32 * MIB
-TABLES = {table.name.removeprefix(schema.PREFIX): table for table in DATA_TABLES}
+TABLES = {table.name.removeprefix(schema.PREFIX): table for table in (*DATA_TABLES, schema.trials)}
+# Each table has its own, so a release reads a later one's export as long as it knows all that is in it.
+FORMATS = dict.fromkeys(TABLES, 1) | {"trials": 2}
 
 # Parsed, each takes some thirty times its length. A curve has one for each distinct size of tensor.
 _MOST_BRACKETS = 1_000_000
 _CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
 _JSON_COLUMNS = {"settings": dict, "params": dict, "attempts": list}
-_LEAST = {"batch_size": 1, "trial": -text.LARGEST_INT}
 _GREATEST = {"created_us": 253_370_764_800 * 10**6}  # the year 9999
 
 
@@ -33,7 +33,9 @@ def bad_line(source: str, number: int, reason: object) -> StoreError:
 
 def write_line(table_name: str, row: Mapping[Any, Any]) -> str:
     """A row as a line. It is all ASCII, so that no editor's choice of encoding changes a name."""
-    return json.dumps({"format": FORMAT, "table": table_name, **row}, separators=(",", ":")) + "\n"
+    return (
+        json.dumps({"format": FORMATS[table_name], "table": table_name, **row}, separators=(",", ":")) + "\n"
+    )
 
 
 def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
@@ -67,10 +69,10 @@ def _read_line(line: str) -> tuple[str, dict[str, Any]]:
         ) from None
     if not isinstance(row, dict) or "format" not in row or "table" not in row:
         raise ValueError('it is no object with a "format" and a "table", as `hpo-batch export` writes them')
-    if (found := row.pop("format")) != FORMAT:
-        fix = ". Upgrade hpo-batch" if isinstance(found, int) and found > FORMAT else ""
-        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {FORMAT}{fix}")
     name = row.pop("table")
+    if (found := row.pop("format")) != (known := FORMATS.get(str(name), 1)):
+        fix = ". Upgrade hpo-batch" if isinstance(found, int) and found > known else ""
+        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {known}{fix}")
     if not isinstance(name, str) or name not in TABLES:
         raise ValueError(f"its table {_brief(name)} is none of {', '.join(TABLES)}")
     columns = TABLES[name].c
@@ -92,19 +94,22 @@ def _checked(column: Column[Any], value: Any) -> Any:
     if value is None and column.nullable:
         return None
     if kind is str:
-        return _string(column.name, value, getattr(column.type, "length", None) or text.TEXT_LENGTH)
+        return _string(column, value)
     if kind is bool:
         if type(value) is not bool:
             raise ValueError("must be true or false")
         return value
-    least, greatest = _LEAST.get(column.name, 0), _GREATEST.get(column.name, text.LARGEST_INT)
+    least = -text.LARGEST_INT if column.name == "trial" else int(column is schema.observations.c.batch_size)
+    greatest = _GREATEST.get(column.name, text.LARGEST_INT)
     if type(value) not in (int, float) or not least <= value <= greatest or (kind is int and value % 1):
         raise ValueError(f"must be a {'whole ' if kind is int else ''}number from {least} to {greatest}")
     return kind(value)
 
 
-def _string(name: str, value: Any, length: int) -> str:
-    if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
+def _string(column: Column[Any], value: Any) -> str:
+    name, length = column.name, getattr(column.type, "length", None) or text.TEXT_LENGTH
+    choices = get_args(TrialOutcome if column is schema.trials.c.outcome else _CHOICES.get(name))
+    if choices and value not in choices:
         raise ValueError(f"must be one of {', '.join(choices)}")
     if not isinstance(value, str):
         raise ValueError("must be a string")

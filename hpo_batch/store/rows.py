@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
+from numbers import Real
 from typing import Any, get_args
 
 from sqlalchemy import Connection, Table, select, type_coerce
@@ -19,7 +20,7 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.evidence import bears_on
 from hpo_batch.records import Environment, Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
-from hpo_batch.store.exchange import Measurements, ProbeReport
+from hpo_batch.store.exchange import Grant, Measurements, ProbeReport, TrialRecord
 from hpo_batch.version import __version__
 
 Row = Mapping[str, Any]
@@ -34,12 +35,7 @@ def rows_of(report: ProbeReport) -> Rows:
     """The rows of a report, with this process's provenance and the present time."""
     environment, description = report.environment, report.description
     model = {"signature": report.signature, "environment": environment.key}
-    stamp = {
-        "host": text.label(socket.gethostname()),
-        "username": text.label(_username()),
-        "version": __version__,
-        "created_us": time.time_ns() // 1000,
-    }
+    stamp = _stamp()
     trial = {
         "study": text.optional_label(report.origin.study),
         "trial": None if report.origin.trial is None else text.whole_number(report.origin.trial),
@@ -65,6 +61,22 @@ def rows_of(report: ProbeReport) -> Rows:
         ],
         schema.answers.name: [stamp | trial | _answer(report, report.limit)] if report.limit else [],
     }
+
+
+def rows_of_trial(record: TrialRecord) -> Rows:
+    facts = {field.name: getattr(record.grant, field.name, None) for field in fields(Grant)}
+    facts |= {name: getattr(record, name) for name in ("study", "trial", "retry_of", "trained_bytes")}
+    row = {
+        name: text.whole_number(value) if isinstance(value, Real) else text.optional_label(value)
+        for name, value in facts.items()
+    }
+    state = {
+        "id": text.digest(record.started),
+        "params": text.json_text(record.params),
+        "outcome": record.outcome,
+        "message": text.text(record.message),
+    }
+    return {schema.trials.name: [row | state | _stamp()]}
 
 
 def environment_row(environment: Environment) -> Row:
@@ -114,6 +126,15 @@ def measurements_from(curves: Iterable[Row], observations: Iterable[Row]) -> Mea
         other = merged.get(key, seen)
         merged[key] = replace(seen, **{name: max(row[name], getattr(other, name)) for name in MEASUREMENTS})
     return Measurements(curves=newest, observations=tuple(merged[key] for key in sorted(merged)))
+
+
+def _stamp() -> dict[str, Any]:
+    return {
+        "host": text.label(socket.gethostname()),
+        "username": text.label(_username()),
+        "version": __version__,
+        "created_us": time.time_ns() // 1000,
+    }
 
 
 def _observation(seen: Observation, stamp: Row, trial: Row) -> dict[str, Any]:

@@ -11,8 +11,11 @@ from sqlalchemy import BigInteger, Boolean, Column, Double, Index, MetaData, Str
 PREFIX = "hpo_batch_"
 VERSION_TABLE = f"{PREFIX}version"
 VIEW = f"{PREFIX}limits"
-# Oldest first. A store at any other revision was written by a later release.
+# Oldest first. A store at any other revision was written by a later release, which earlier ones leave alone.
 REVISIONS = ("0001",)
+# These only add a table, which shows that they have run. The store's revision stays, so that nodes with an
+# earlier release go on using it.
+ADDITIONS = {"0002": f"{PREFIX}trials"}
 LABEL_LENGTH = 255
 BREAKDOWN_COLUMNS = {
     part: f"{part}_bytes" for part in ("weights", "gradients", "optimizer", "activations", "other")
@@ -161,6 +164,25 @@ results = Table(
     Index(f"{PREFIX}results_model", "signature", "environment"),
     *(Index(f"{PREFIX}results_{name}", name, "created_us") for name in ("name", "environment")),
     *(Index(f"{PREFIX}results_{name}", name) for name in ("created_us", "max_batch", "peak_bytes")),
+)
+
+# One row for each trial, in its latest state. `id` digests its start, since a study's name can be used again.
+# A trial that was never answered, as on a busy GPU, has no signature, sizes or bytes. Revision 0002.
+trials = Table(
+    f"{PREFIX}trials",
+    metadata,
+    Column("study", String(LABEL_LENGTH), primary_key=True),
+    Column("trial", BigInteger, primary_key=True),
+    Column("id", String(32), primary_key=True),
+    _required("params", Text),  # a JSON object
+    _required("outcome", String(16)),
+    _required("message", Text),
+    Column("signature", String(128)),
+    *(Column(name, String(LABEL_LENGTH)) for name in ("name", "device")),
+    *(Column(name, BigInteger) for name in ("asked_batch", "batch_size", "micro_batch_size")),
+    *(Column(f"{name}_bytes", BigInteger) for name in ("asked", "peak", "trained", "budget")),
+    Column("retry_of", BigInteger),
+    *_provenance(),
 )
 
 # Who is probing what. `expires_ms` is by the database's clock. Rows stay after release, and are no data.

@@ -14,8 +14,8 @@ from hpo_batch.store.rows import Rows
 from hpo_batch.store.upsert import DATA_TABLES
 
 # The suffix names the revision that the rows are shaped for. A release leaves alone those it cannot read.
-_SUFFIX = ".0001.json"
-# Hits teach nothing, so look-ups need not read them.
+_REPORT_SUFFIX, _TRIAL_SUFFIX, _ANY_SUFFIX = ".0001.json", ".0002.json", ".000[12].json"
+# Hits and trials teach nothing, so look-ups need not read them.
 _HITS = "hits"
 
 
@@ -32,9 +32,10 @@ class Spool:
         self._memory: dict[str, Rows] = {}
 
     def add(self, rows: Rows) -> None:
-        has_learned = rows[schema.curves.name] or rows[schema.observations.name]
+        has_learned = rows.get(schema.curves.name) or rows.get(schema.observations.name)
         group = text.digest(rows[schema.models.name][0]["signature"]) if has_learned else _HITS
-        name = f"{group}/{time.time_ns()}-{uuid.uuid4().hex}{_SUFFIX}"
+        suffix = _TRIAL_SUFFIX if schema.trials.name in rows else _REPORT_SUFFIX
+        name = f"{group}/{time.time_ns()}-{uuid.uuid4().hex}{suffix}"
         for folder in self._folders:
             with tolerating(OSError, doing="spooling a report"):
                 _write(folder, name, json.dumps(rows))
@@ -47,7 +48,8 @@ class Spool:
         yield from (name for name in list(self._memory) if signature is None or name.startswith(group))
         for folder in filter(_is_ours, self._folders):
             with tolerating(OSError, doing="listing the spool"):
-                yield from (f"{path.parent.name}/{path.name}" for path in folder.glob(f"{group}/*{_SUFFIX}"))
+                paths = folder.glob(f"{group}/*{_ANY_SUFFIX}")
+                yield from (f"{path.parent.name}/{path.name}" for path in paths)
 
     def read(self, name: str) -> Rows | None:
         """A report's rows, or ``None`` if another process has sent it, or if it is damaged."""
@@ -96,7 +98,11 @@ def _is_ours(folder: Path) -> bool:
 def _parse(content: bytes) -> Rows | None:
     with tolerating(ValueError, LookupError, TypeError, RecursionError, doing="parsing a spooled report"):
         rows: Rows = json.loads(content)
-        is_whole = all(set(row) == set(table.c.keys()) for table in DATA_TABLES for row in rows[table.name])
-        if is_whole and len(rows[schema.environments.name]) == len(rows[schema.models.name]) == 1:
+        is_trial = schema.trials.name in rows
+        tables = (schema.trials,) if is_trial else DATA_TABLES
+        is_whole = all(set(row) == set(table.c.keys()) for table in tables for row in rows[table.name])
+        if is_whole and (
+            is_trial or len(rows[schema.environments.name]) == len(rows[schema.models.name]) == 1
+        ):
             return rows
     return None

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Table, case, select
 from hpo_batch.store import results, schema, text
 from hpo_batch.store.rows import MEASUREMENTS, Row, Rows
 
-# What a store consists of, in the order in which to write it. The other tables follow from these.
+# What a probe's report consists of, in the order in which to write it. All else but `trials` follows from it.
 DATA_TABLES = (schema.environments, schema.models, schema.curves, schema.observations, schema.answers)
 
 
@@ -71,7 +71,7 @@ def _changes(table: Table, new: Any) -> list[tuple[str, Any]]:
     names = [column.name for column in old if not column.primary_key and column.name != "created_us"]
     if table is schema.observations:
         wins = {name: new[name] > old[name] for name in (*MEASUREMENTS, "created_us")}
-    elif table is schema.curves:
+    elif table in (schema.curves, schema.trials):
         wins = dict.fromkeys([*names, "created_us"], new.created_us > old.created_us)
     elif table is schema.models:
         wins = dict.fromkeys([*names, "created_us"], new.created_us < old.created_us)

@@ -15,7 +15,7 @@ from optuna.trial import BaseTrial
 from hpo_batch.device.failures import Failure, classify, is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study import history, internals
+from hpo_batch.study import history, internals, trial_log
 from hpo_batch.study.attrs import OUTCOME, RETRY_OF, TrialReport
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.leaks import LeakWatch
@@ -74,6 +74,7 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch) -> An
         raise TrialPruned(_take_back(trial, admitted, leaks, cause, is_host))
     finally:
         admissions.reset(outer)
+        trial_log.save_changes()
         for answer in admitted:
             leaks.follow(answer.prober)
             answer.prober._release()

@@ -131,7 +131,7 @@ class Resampler:
             shrunk = replace(
                 found.decision, outcome="shrunk", wanted_bytes=asked.wanted_bytes, message=message
             )
-            candidate.answer = replace(found, decision=shrunk)
+            candidate.answer = replace(found, decision=shrunk, asked_batch=wanted.asked_batch)
 
     def _draft(self, preferred: dict[str, Any], draw: Draw) -> DraftTrial:
         def answer(name: str, distribution: BaseDistribution) -> Any:

@@ -20,7 +20,8 @@ from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
-from hpo_batch.study import history
+from hpo_batch.store.exchange import Grant
+from hpo_batch.study import history, trial_log
 from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
 from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
@@ -40,11 +41,28 @@ class Answer:
     decision: Decision
     prober: Prober
     origin: Origin
+    name: str | None = None  # the workload's
+    asked_batch: int = 0
 
     @property
     def size(self) -> int:
         """The samples in one forward pass; 0 for a refusal."""
         return self.decision.micro_batch_size
+
+    @property
+    def grant(self) -> Grant:
+        decision = self.decision
+        return Grant(
+            signature=decision.limit.signature,
+            name=self.name,
+            device=decision.environment.device,
+            asked_batch=self.asked_batch,
+            batch_size=self.asked_batch if decision.outcome == "split" else self.size,
+            micro_batch_size=self.size,
+            asked_bytes=decision.wanted_bytes,
+            peak_bytes=decision.peak_bytes,
+            budget_bytes=decision.limit.budget_bytes,
+        )
 
 
 # While a guard runs, the answers that let its trial train. It may have to take the last one back.
@@ -73,7 +91,10 @@ class TrialProbes:
         )
         decision = self._prober._decide(work, request, origin, self.memo)
         self._attempts += len(decision.limit.attempts)
-        return Answer(replace(decision, plan=None), self._prober, origin), decision.plan
+        asked_batch = request.sizes[-1] if request.sizes else 0
+        return Answer(
+            replace(decision, plan=None), self._prober, origin, work.name, asked_batch
+        ), decision.plan
 
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
@@ -121,6 +142,7 @@ class TrialProbes:
         if self._takes_constraint(decision):
             self.trial.set_constraint(decision.constraint)
         self.save(
+            answer,
             outcome=decision.outcome,
             message=decision.message + note,
             is_fact=decision.is_fact,
@@ -134,7 +156,7 @@ class TrialProbes:
         elif (guarded := admissions.get()) is not None:
             guarded.append(answer)
 
-    def save(self, **verdict: Any) -> None:
+    def save(self, answer: Answer | None = None, **verdict: Any) -> None:
         before = TrialReport.so_far(self.trial)
         replace(
             before,
@@ -144,6 +166,9 @@ class TrialProbes:
             redraws=before.redraws + self.redraws,
             **verdict,
         ).save(self.trial)
+        if "outcome" in verdict:
+            params = dict(answer.origin.params) if answer else {}
+            trial_log.follow(self.trial, self._prober, answer.grant if answer else None, params)
         history.inform_sampler(self.trial.study)
 
     def _takes_constraint(self, decision: Decision) -> bool:
