@@ -33,6 +33,12 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
+_META = torch.device("meta")
+_layout_of = torch.Tensor.layout.__get__  # type: ignore[attr-defined]
+
+# What a first traced step and a first real step import.
+LATE_IMPORTS = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
+
 without_modes = _disable_current_modes
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
@@ -62,7 +68,9 @@ def new_fake_mode() -> FakeTensorMode:
     import torch._functorch.config as config
 
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode.cache_enabled = False  # it would see only what our own cache has missed, and slows that by half
+    return mode
 
 
 def inference_as_no_grad() -> AbstractContextManager[None]:
@@ -81,8 +89,41 @@ def fake_view(
 ) -> torch.Tensor:
     """A fake tensor over a meta storage."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, stride)
-        return FakeTensor(mode, meta, device)
+        meta = torch.empty(0, dtype=dtype, device=_META).set_(storage, offset, shape, stride)
+        return _as_fake(mode, meta, device)
+
+
+def new_fake(
+    mode: FakeTensorMode,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    stride: Sequence[int],
+) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return _as_fake(mode, torch.empty_strided(shape, stride, dtype=dtype, device=_META), device)
+
+
+def _as_fake(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """What `FakeTensor(mode, meta, device)` gives, in a tenth of the time."""
+    device, attributes = _fake_attributes(mode, device)
+    fake = torch.Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device)
+    torch._C._set_throw_on_mutable_data_ptr(fake)
+    fake.__dict__.update(attributes)
+    return fake
+
+
+@cache
+def _fake_attributes(mode: FakeTensorMode, device: torch.device) -> tuple[torch.device, dict[str, Any]]:
+    fake = FakeTensor(mode, torch.empty(0, device=_META), device)
+    return fake.fake_device, vars(fake)
+
+
+def run_on_constant(op: Any, fake: FakeTensor, *args: Any, **kwargs: Any) -> Any:
+    """Read or change the one number that a fake knows, such as an optimizer's step count."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        result = op(fake.constant, *args, **kwargs)
+    return fake if result is fake.constant else result
 
 
 def fake_parameter(fake: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -91,14 +132,17 @@ def fake_parameter(fake: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return fake.requires_grad_(requires_grad)
 
 
-def is_plain_fake(fake: FakeTensor) -> bool:
+def is_plain_fake(fake: FakeTensor, or_constant: bool = False) -> bool:
     """Whether dtype, device, shape and strides say all there is."""
-    return fake.constant is None and fake.layout is torch.strided and not (fake.is_conj() or fake.is_neg())
+    # `fake.layout` is slow, and differs from the tensor's own only where the fake has dispatch keys.
+    layout = _layout_of(fake) if fake.dispatch_keys is None else fake.layout
+    is_flipped = fake.is_conj() or fake.is_neg()
+    return layout is torch.strided and not is_flipped and (or_constant or fake.constant is None)
 
 
 def device_of_fake(fake: FakeTensor) -> torch.device:
     """The answer to `prim.device`, which C++ asks several times in every operation."""
-    return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+    return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:

@@ -44,6 +44,20 @@ def test_fakes_share_a_storage_and_pass_for_parameters():
             assert type(torch.ones(1)) is torch.Tensor
 
 
+def test_our_fakes_are_like_those_of_torch():
+    mode, cpu = _torch_compat.new_fake_mode(), torch.device("cpu")
+    ours = _torch_compat.new_fake(mode, cpu, torch.int8, (2, 3), (1, 2))
+    theirs = _torch_compat.FakeTensor(mode, torch.empty(3, 2, dtype=torch.int8, device="meta").t(), cpu)
+    assert (vars(ours), repr(ours), ours.stride()) == (vars(theirs), repr(theirs), theirs.stride())
+    with pytest.raises(RuntimeError, match="data pointer"):
+        ours.data_ptr()
+    with mode:
+        count = torch.tensor(3.0)
+        assert _torch_compat.run_on_constant(torch.ops.aten.add_.Tensor, count, 1) is count
+        assert count.item() == 4
+    assert not mode.cache_enabled and hasattr(_torch_compat.FakeTensorMode(), "cache_enabled")
+
+
 def test_a_fake_keeps_its_address_to_itself():
     with _torch_compat.new_fake_mode(), pytest.raises(RuntimeError, match="data pointer"):
         torch.ones(3)[1:].data_ptr()

@@ -70,6 +70,7 @@ class Conditions:
     touched: frozenset[int]  # the payload's storages that the traced steps used
     follows_data: bool  # the trace could not show which parameters a batch may reach
     is_untraced: bool  # nor whether some steps are heavier than others
+    updates: int
 
 
 @dataclass
@@ -203,9 +204,8 @@ class _Steps:
         if self.conditions.is_untraced and job.task.mode != "eval":
             self._start_untraced(end_step, later)
         else:
-            start_training(
-                self.loop, job.task, job.size, self.training, self.conditions.quantiles, end_step, later
-            )
+            quantiles, updates = self.conditions.quantiles, self.conditions.updates
+            start_training(self.loop, job.task, job.size, self.training, quantiles, end_step, later, updates)
         self.is_started = True
 
     def _start_untraced(self, end_step: Callable[[], None], later: list[Step]) -> None:

@@ -22,8 +22,9 @@ from hpo_batch.memory.epochs import TracedSteps, short_size
 from hpo_batch.memory.piecewise import fit_piecewise
 from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt
 from hpo_batch.records import Breakdown, Description
+from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
 from hpo_batch.trace.tracer import Trace, trace
-from hpo_batch.trace.varying_steps import heaviest_trace
+from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
 from hpo_batch.worker.launch import warm_up
 from hpo_batch.worker.payload import Payload
 from hpo_batch.worker.payload_writer import PayloadWriter
@@ -31,6 +32,7 @@ from hpo_batch.worker.runner import InlineRunner, ProcessRunner, TimedOut
 from hpo_batch.worker.scratch import scratch_file
 from hpo_batch.workload.batches import batch_source
 from hpo_batch.workload.fixed_draws import Quantiles
+from hpo_batch.workload.loop import UPDATES
 from hpo_batch.workload.tasks import Sources, Task
 from hpo_batch.workload.workload import Workload
 
@@ -192,6 +194,7 @@ class Executor:
             touched=base.touched,
             follows_data=base.guessed or bool(base.error),
             is_untraced=bool(base.error),
+            updates=self._updates_needed(device, job),
         )
         self.vacate(device)
         with room or nullcontext(), closing(self._new_runner()) as runner:
@@ -201,6 +204,13 @@ class Executor:
                 if not conditions.own_process:
                     gc.collect()
                     device.release_cache()
+
+    def _updates_needed(self, device: Device, job: Job) -> int:
+        """Every step shapes a GPU's cache, and a trace does not show how DDP rebuilds its buckets."""
+        if device.has_cache or self.work.parallel or job.halves or job.task.mode == "eval":
+            return UPDATES
+        is_repeated = is_steady(self.base(job.task)) and is_steady(self.trace(job.task, job.size))
+        return UPDATES - 1 if is_repeated else UPDATES
 
     def _fitted(self, task: Task, fit: Callable[..., Curve]) -> Curve:
         base, traces = self.base(task), self._traces[task]
@@ -220,8 +230,11 @@ class Executor:
 
     def _trace(self, task: Task, size: int, quantiles: Quantiles, is_retry: bool = False) -> Trace:
         logger.info("Tracing %s at batch %d", task.mode, size)
+        shortcuts = None if self._tracer.is_running else shared_shortcuts()
         try:
-            found = self._tracer.call(trace, target=self._target, task=task, size=size, quantiles=quantiles)
+            found = self._tracer.call(
+                trace, target=self._target, task=task, size=size, quantiles=quantiles, shortcuts=shortcuts
+            )
         except TimedOut:
             raise
         except WorkerLost as lost:
@@ -230,6 +243,7 @@ class Executor:
                 return self._trace(task, size, quantiles, is_retry=True)
             self._crashes_when_traced = True
             return self._blank_trace(task, str(lost))
+        share_shortcuts(found.shortcuts)
         if found.is_sticky:
             self._tracer.close()
         return found

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,14 +21,17 @@ from hpo_batch._torch_compat import (
     device_of_fake,
     is_view,
     pin_memory,
+    read_scalar,
+    run_on_constant,
     storage_id,
     unscale_gradients,
 )
 from hpo_batch._torch_distributed import is_sharded, local_part
+from hpo_batch.device.flags import read_flags
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
-from hpo_batch.trace.op_cache import Shortcut, Unusual, key_of, shortcut_for
+from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
 from hpo_batch.workload.fixed_draws import may_choose_a_path
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
@@ -40,6 +44,8 @@ aten = torch.ops.aten
 _DEVICE_QUERY = torch.ops.prim.device.default
 _DRAWS = {aten.rand, aten.randint, aten.uniform_}
 _UNIFORM = aten.uniform_.default
+_ADD = aten.add_.Tensor
+_LIFT = aten.lift_fresh.default
 
 
 class TraceTooLong(BaseException):
@@ -64,10 +70,13 @@ class Recorder(UncompiledMode, KernelMemory):
         self.optional: set[int] = set()
         self.step_ends: list[int] = []
         self.drew_a_number = False
+        self.shortcuts = ShortcutFinder((type(target), target.name, read_flags()))
         self._target, self._device_type = target, torch.device(target.name).type
         self._mode = mode
         self._known: dict[object, tuple[str, Shortcut | None]] = {}
+        self._ops: dict[int, tuple[bool, bool, bool]] = {}
         self._notes: list[object] = []
+        self._note_ends: list[int] = []  # of the steps
         self._live: dict[int, object] = {}
         self._numbers: dict[int, int] = {}  # of the live storages' allocations
         self._overwritten: tuple[int, int, int] | None = None  # two storages, and the event of the second
@@ -89,10 +98,12 @@ class Recorder(UncompiledMode, KernelMemory):
     def knows(self, storage: torch.UntypedStorage) -> bool:
         return storage_id(storage) in self._live
 
-    def count(self, tensors: Iterable[torch.Tensor], true_bytes: int | None = None) -> None:
+    def count(
+        self, tensors: Iterable[torch.Tensor], true_bytes: int | None = None, *, are_dense: bool = False
+    ) -> None:
         """Record an allocation for each storage that is new to us, and its free when that comes."""
-        for tensor in map(local_part, tensors):
-            if tensor.layout is not torch.strided:
+        for tensor in tensors if are_dense else map(local_part, tensors):
+            if not are_dense and tensor.layout is not torch.strided:
                 self.guesses += 1  # a fake sparse tensor has no entries
                 continue
             storage = tensor.untyped_storage()
@@ -146,6 +157,13 @@ class Recorder(UncompiledMode, KernelMemory):
     def end_step(self) -> None:
         self._settle_frees()
         self.step_ends.append(len(self.events))
+        self._note_ends.append(len(self._notes))
+
+    def repeats_a_step(self) -> bool:
+        """Whether the last step ran the same operations on the same shapes as the one before."""
+        last_two = pairwise(self._note_ends[-3:])
+        outlines = [[note for note in self._notes[a:b] if type(note) is str] for a, b in last_two]
+        return len(outlines) == 2 and outlines[0] == outlines[1]
 
     def stop(self) -> None:
         self._live.clear()
@@ -155,7 +173,8 @@ class Recorder(UncompiledMode, KernelMemory):
         if op is _DEVICE_QUERY:
             return device_of_fake(args[0])
         kwargs = kwargs or {}
-        if op.namespace in ("prim", "profiler"):
+        is_recorded, ignores_floats, may_draw = self._ops.get(id(op)) or self._meet(op)
+        if not is_recorded:
             return op(*args, **kwargs)
         self._operations += 1
         self._overwritten = None
@@ -163,31 +182,44 @@ class Recorder(UncompiledMode, KernelMemory):
             raise TraceTooLong
         inputs: list[FakeTensor] = []
         try:
-            key = op, key_of(args, inputs), key_of(list(kwargs.items()), inputs) if kwargs else None
+            key = key_of((args, *kwargs.items()) if kwargs else args, inputs, ignores_floats), bool(kwargs)
         except Unusual:
             key, inputs = None, list(tensors_in([args, *kwargs.values()]))  # type: ignore[arg-type]
-        outline, shortcut = self._known.get(key, ("", None))
-        outline = outline or repr((op.__name__, _outline(args), _outline(list(kwargs.items()))))
+        known = self._known.get((id(op), key))
+        outline, shortcut = known or (
+            repr((op.__name__, _outline(args), _outline(list(kwargs.items())))),
+            key and self.shortcuts.recall(op, key, inputs),
+        )
         self._notes.append(outline)
-        if op is not aten.lift_fresh.default:
-            self.count(inputs)  # a teacher model, a table in a closure
+        if op is not _LIFT:
+            self.count(inputs, are_dense=bool(key))  # a teacher model, a table in a closure
         if shortcut is None:
             guesses = self.guesses
-            result = self._run(op, args, kwargs)
-            if key and guesses == self.guesses and op not in (unscale_gradients, check_all_true):
-                shortcut = shortcut_for(op, kwargs, inputs, result)
-                self._known[key] = outline, shortcut
-        if shortcut:  # also the first time, so that what torch has cached cannot show in the digest
+            result = self._run(op, args, kwargs, inputs)
+            if key and not known and guesses == self.guesses:
+                shortcut = self.shortcuts.learn(op, key, kwargs, inputs, result)
+        if key and not known:
+            self._known[id(op), key] = outline, shortcut
+        if shortcut:  # also the first time, so that what is cached cannot show in the digest
             result = shortcut.results(inputs, self._mode)
-        if op.overloadpacket in _DRAWS and may_choose_a_path(result, in_place=op is _UNIFORM):
+        if may_draw and may_choose_a_path(result, in_place=op is _UNIFORM):
             self.drew_a_number = True
-        results = list(result) if isinstance(result, list | tuple) else [result]
+        results = list(result) if isinstance(result, (list, tuple)) else [result]
         self._target.kernel_memory(op, args, results, self)
-        self.results(*results)
-        self.free(*self._scratch)
+        self.count(tensors_in(results), are_dense=bool(shortcut))
+        if self._scratch:
+            self.free(*self._scratch)
         return result
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _meet(self, op: Any) -> tuple[bool, bool, bool]:
+        """By id, since an operation hashes slowly. Torch keeps it alive."""
+        is_recorded = op.namespace not in ("prim", "profiler")
+        self._ops[id(op)] = is_recorded, traits_of(op).ignores_floats, op.overloadpacket in _DRAWS
+        return self._ops[id(op)]
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[FakeTensor]) -> Any:
+        if (op is read_scalar or op is _ADD) and len(inputs) == 1 and _is_constant(inputs[0]):
+            return run_on_constant(op, *args, **kwargs)
         if op is aten.record_stream.default:
             return None
         if op is pin_memory:
@@ -222,6 +254,10 @@ class Recorder(UncompiledMode, KernelMemory):
             frees, self._frees = sorted(self._frees), []
             self.events += frees
             self._notes += frees
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is not None
 
 
 def _outline(value: Any) -> object:

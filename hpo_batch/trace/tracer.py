@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
+from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
 from hpo_batch.trace.unknown_numbers import NumberTracker
 from hpo_batch.worker.payload import FakeWeights, Payload
@@ -53,6 +54,8 @@ class Trace:
         batch_count: The steps take this many batches in turn.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
+        repeats_a_step: Whether the last step ran the same operations as the one before.
+        shortcuts: What it has learned of torch's operations, for later traces.
     """
 
     digest: str
@@ -73,6 +76,8 @@ class Trace:
     keeps_count: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False
+    repeats_a_step: bool = False
+    shortcuts: SharedShortcuts = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_cut_short(self) -> bool:
@@ -83,8 +88,17 @@ class Trace:
         return not (self.error or self.guessed or self.compiled)
 
 
-def trace(payload: Payload, *, target: TraceTarget, task: Task, size: int, quantiles: Quantiles) -> Trace:
+def trace(
+    payload: Payload,
+    *,
+    target: TraceTarget,
+    task: Task,
+    size: int,
+    quantiles: Quantiles,
+    shortcuts: SharedShortcuts | None = None,
+) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
+    share_shortcuts(shortcuts or {})
     tracer = _Tracer(target, task, size, quantiles, tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -193,6 +207,8 @@ class _Tracer:
             keeps_count=bool(watch and watch.keeps_count()),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
+            repeats_a_step=recorder.repeats_a_step(),
+            shortcuts=recorder.shortcuts.learned,
         )
 
     def _following_wrappers(self) -> ExitStack:

@@ -5,12 +5,13 @@ Three steps would miss a penalty on every 16th, or the one batch in which LayerD
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from hpo_batch.errors import warn
 from hpo_batch.trace.tracer import Trace
 from hpo_batch.units import KIB, format_bytes
 from hpo_batch.workload.fixed_draws import Quantiles
+from hpo_batch.workload.loop import UPDATES
 
 _LONGEST_PERIOD = 16
 # The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
@@ -68,6 +69,24 @@ def survey_quantiles(
     fixed = [*quantiles[:1], *(quantile for quantile in quantiles for _ in range(batch_count))]
     count = _LONGEST_PERIOD + 1 if keeps_count or draws_on_host else 0
     return (*fixed, *[None] * (count - len(fixed)))
+
+
+def is_steady(trace: Trace) -> bool:
+    """Whether it shows that no later step needs more than the second: the third repeats it, byte for byte."""
+    if not (trace.exact and trace.repeats_a_step) or trace.quantiles or len(trace.step_ends) != UPDATES:
+        return False
+    sizes = [event for event in trace.events if event >= 0]
+    changes = [event if event >= 0 else -sizes[~event] for event in trace.events]
+    second, third = (changes[start:end] for start, end in pairwise(trace.step_ends))
+    # Frees in a row are in the order of their allocations, which the first step may have made otherwise.
+    return sum(second) <= 0 and _levels(second) == _levels(third)
+
+
+def _levels(changes: list[int]) -> list[tuple[int, int]]:
+    """Each allocation, with the bytes by which the step has grown by then."""
+    return [
+        (change, level) for change, level in zip(changes, accumulate(changes), strict=True) if change >= 0
+    ]
 
 
 def held_after_steps(trace: Trace) -> list[int]:

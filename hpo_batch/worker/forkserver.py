@@ -15,16 +15,11 @@ import socket
 import sys
 import traceback
 
+from hpo_batch._torch_compat import LATE_IMPORTS
 from hpo_batch.errors import tolerating
 from hpo_batch.worker import child
 
-# What a first traced step and a first real step import.
-_PRELOADED = [
-    "torch._dynamo",
-    "torch.fx.experimental.symbolic_shapes",
-    "hpo_batch.probe.attempt",
-    "hpo_batch.trace.tracer",
-]
+_PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt", "hpo_batch.trace.tracer"]
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST = 2**17
 _POLL_SECONDS = 0.2  # how soon it notices that its caller has died
@@ -109,9 +104,11 @@ def _end(status: socket.socket, pid: int) -> None:
 
 def _import(names: list[str]) -> None:
     if missing := [name for name in names if name not in sys.modules]:
+        gc.disable()
         for name in missing:
             try:
                 importlib.import_module(name)
             except Exception:  # a child that needs it imports it again, and raises
                 traceback.print_exc()
         gc.freeze()  # a collection in a child would copy every page
+        gc.enable()

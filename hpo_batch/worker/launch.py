@@ -111,7 +111,10 @@ class _ForkServer:
         self.settings = _import_settings()
         self._log = scratch_log()
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        entry = f"from hpo_batch.worker.forkserver import main; main({theirs.fileno()}, {os.getpid()})"
+        entry = (
+            "import gc; gc.disable(); "  # collections take a fifth of the time of its imports
+            f"from hpo_batch.worker.forkserver import main; main({theirs.fileno()}, {os.getpid()})"
+        )
         with theirs:
             streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
             self.process = _python(entry, pass_fds=[theirs.fileno()], **streams)

@@ -33,6 +33,8 @@ class TimedOut(WorkerLost):
 class InlineRunner:
     """Runs calls in this process, on a copy of the workload."""
 
+    is_running = True
+
     def __init__(self, payload: Payload) -> None:
         self._payload = payload
         # The copy shares the user's classes and modules, whose caches would keep our fake tensors.
@@ -66,6 +68,10 @@ class ProcessRunner:
         self._payload, self._timeout_s = payload, timeout_s
         self._process: Process | None = None
         self._files = ExitStack()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
 
     def call(self, function: Callable[..., Result], **arguments: Any) -> Result:
         try:

@@ -11,7 +11,7 @@ from hpo_batch.records import Mode
 from hpo_batch.workload.batches import BatchSource
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import TrainingLoop
+from hpo_batch.workload.loop import UPDATES, TrainingLoop
 from hpo_batch.workload.user_loop import ShortLoader, Step
 
 # The first has nothing before it, and the next two show whether anything piles up.
@@ -68,12 +68,13 @@ def start_training(
     quantiles: Quantiles,
     end_step: Callable[[], None],
     then: Iterable[Step] = (),
+    updates: int = UPDATES,
 ) -> ShortLoader:
     """Run a new model's first updates, and `then` more steps of the same epoch."""
     if task.mode == "eval":  # one update leaves the optimizer's state and the gradients
         first = loop.first_steps(batches.full, updates=1)
     else:
-        first = loop.first_steps(batches.full, quantiles)
+        first = loop.first_steps(batches.full, quantiles, updates)
     loader = batches.loader(chain(first, then), end_step)
     loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
     return loader

@@ -110,7 +110,7 @@ def test_a_count_that_changes_nothing_costs_no_more_real_steps(tmp_path):
             return super().forward(x)
 
     hb.Prober(budget=BUDGET_BYTES).probe(workload(Counting(mlp())), up_to=8)
-    assert (tmp_path / "calls").read_text() == "3"
+    assert (tmp_path / "calls").read_text() == "2"
 
 
 class LayerDrop(nn.Module):
