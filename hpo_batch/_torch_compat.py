@@ -337,6 +337,17 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def clear_cublas_workspaces() -> None:
     """They come from the caching allocator, and outlast `empty_cache()`."""
     if clear := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):

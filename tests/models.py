@@ -41,3 +41,32 @@ def failing_above(size, fail):
         return classify(model, batch)
 
     return workload(loss=loss)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, hidden):
+        return hidden + self.fc2(F.gelu(self.fc1(hidden)))
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, vocabulary=2000, width=32, depth=3):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens)))
+
+
+def predict_tokens(model, tokens):
+    return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
+
+def language_model(model=LanguageModel, **options):
+    if not options.keys() & {"step", "train"}:
+        options.setdefault("loss", predict_tokens)
+    return workload(model, lambda size: torch.randint(8, (size, 16)), **options)

@@ -147,3 +147,13 @@ def test_the_older_allocator_variable_wins():
     code = "from hpo_batch._torch_compat import allocator_settings; print(allocator_settings())"
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True)
     assert printed.strip() == "max_split_size_mb:64"
+
+
+def test_a_running_autograd_node_has_the_number_that_it_was_made_under():
+    seen, leaf = [], torch.ones(2, requires_grad=True)
+    number = _torch_compat.next_node_number()
+    middle = leaf.sin()
+    middle.grad_fn.register_prehook(lambda _: seen.append(_torch_compat.running_node_number()))
+    middle.sum().backward()
+    assert seen == [number]
+    assert _torch_compat.running_node_number() is None

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hpo_batch.formatting import printable
 from hpo_batch.records import Breakdown
 
 _NARROWEST = 80
@@ -36,15 +37,6 @@ class Column:
     cell: Callable[[Any], object]
     is_figure: bool = False
     from_width: int = 0  # narrower terminals leave it out
-
-
-def printable(text: str) -> str:
-    r"""Spell out what a terminal would obey.
-
-    >>> printable("red\x1b[31m\n")
-    'red\\x1b[31m\\n'
-    """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def console(*, stderr: bool = False) -> Console:

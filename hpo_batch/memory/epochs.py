@@ -18,6 +18,8 @@ FULL, SHORT = False, True
 SHORT_SHARE = 5 / 8
 # A replay costs little, so each further cap is tried with another last batch.
 _REPLAYED_SHARES = (SHORT_SHARE, 1 / 3, 7 / 8, 1 / 10)
+# A size at which the allocator model fails an epoch gives way to the first of these shares of it that passes.
+_NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 
 
 class Phase(NamedTuple):
@@ -50,6 +52,11 @@ def short_size(batch_size: int, multiple: int = 1, share: float = SHORT_SHARE) -
     (40, 32, 2)
     """
     return min(max(int(batch_size * share) // multiple * multiple, multiple, 2), batch_size)
+
+
+def sizes_near(size: int, multiple: int) -> list[int]:
+    """The size, and those below it to try if it fails an epoch."""
+    return list(dict.fromkeys(int(size * share) // multiple * multiple for share in _NEARBY_SHARES))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Predict a workload's memory on a CUDA GPU, on a machine that need not have one."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ from hpo_batch import defaults
 from hpo_batch._torch_compat import allocator_settings
 from hpo_batch.device.emulation.gpu import EmulatedGpu, StandInCpu
 from hpo_batch.device.failures import Failure
+from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import UsageError, WorkloadError
 from hpo_batch.memory.allocator import Allocator, peak_live, replay
 from hpo_batch.memory.curve import Curve
@@ -133,11 +133,11 @@ def estimate(
     """
     require_workload(work)
     model = None if gpu is None else find_gpu(gpu)
-    budget_bytes = _budget_bytes(model, budget, work.parallel._reserve_bytes() if work.parallel else 0)
+    budget_bytes = budget_on(model, budget, work)
     chosen = None if up_to is None else positive_int(up_to, "up_to")
     target = EmulatedGpu(model or find_gpu(_GPU_FOR_A_BUDGET))
     with open_executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S) as executor:
-        predictor = _Predictor(executor, target, budget_bytes, chosen or executor.default_up_to)
+        predictor = Predictor(executor, target, budget_bytes, chosen or executor.default_up_to)
         found = predictor.predict(Task())
         max_batch = found.max_batch
         bound: Bound = "ceiling" if max_batch == predictor.round_down(predictor.up_to) else "memory"
@@ -159,14 +159,14 @@ def estimate(
     )
 
 
-class _Predictor:
+class Predictor:
     """Finds the curve behind an estimate, and notes what makes it unsure.
 
     Attributes:
         up_to: The ceiling, which falls if a data function runs out of samples.
     """
 
-    def __init__(self, executor: Executor, target: EmulatedGpu, budget_bytes: int, up_to: int) -> None:
+    def __init__(self, executor: Executor, target: TraceTarget, budget_bytes: int, up_to: int) -> None:
         self.up_to = up_to
         self.caveats: list[str] = []
         self._executor, self._caching, self._budget_bytes = executor, target.caching, budget_bytes
@@ -175,9 +175,12 @@ class _Predictor:
     def round_down(self, size: int) -> int:
         return size - size % self._multiple
 
-    def predict(self, task: Task) -> _Prediction:
+    def predict(self, task: Task, at: int = 0) -> _Prediction:
+        """With `at`, only that size and the limit are of interest, and fewer sizes are traced."""
         base = self._executor.base(task)
         traces = {self._base_size: base}
+        if at > self._base_size and not base.error:
+            traces[at] = self._executor.trace(task, at)
         if base.guessed:
             self.caveats.append(
                 "The step acts on values (.item(), a mask, a branch) or draws Python's or NumPy's random "
@@ -187,13 +190,13 @@ class _Predictor:
             self.caveats.append("The step is compiled, and this is its eager form, which needs other memory.")
         while True:
             try:
-                return self._measured(task, base.error) if base.error else self._traced(task, traces)
+                return self._measured(task, base.error) if base.error else self._traced(task, traces, at)
             except ShortBatch as short:
                 if not 0 < short.available < self.up_to:
                     return self._fitted(traces)  # there are too few samples for a third size
                 self.up_to = short.available
 
-    def _traced(self, task: Task, traces: dict[int, Trace]) -> _Prediction:
+    def _traced(self, task: Task, traces: dict[int, Trace], at: int) -> _Prediction:
         """Trace at the answer, until the curve has foreseen that trace."""
         second = self._base_size + self._multiple
         traces[second] = self._executor.trace(task, second)
@@ -201,7 +204,7 @@ class _Predictor:
         for turn in range(_MOST_CHECKS):
             size = max(found.max_batch, second + self._multiple)  # a third size shows what is quadratic
             foreseen_bytes = found.roomy.live_bytes(size)
-            smaller = [] if turn else [self.round_down(size // parts) for parts in _FRACTIONS_TRACED]
+            smaller = [] if turn or at else [self.round_down(size // parts) for parts in _FRACTIONS_TRACED]
             for count in (size, *(count for count in smaller if count > self._base_size)):
                 traces[count] = self._executor.trace(task, count)
             found = self._fitted(traces)
@@ -221,7 +224,7 @@ class _Predictor:
         whole = {size: trace for size, trace in traces.items() if not trace.error}
         fit = partial(fit_piecewise, caching=self._caching, resident=base.resident)
         roomy = fit({size: trace.events for size, trace in whole.items()})
-        curve = fit({size: _needed(trace) for size, trace in whole.items()}) if base.optional else roomy
+        curve = fit({size: trace.needed_events for size, trace in whole.items()}) if base.optional else roomy
         return _Prediction(self._largest(curve), curve, roomy, base.optional)
 
     def _largest(self, curve: Curve) -> int:
@@ -259,13 +262,9 @@ class _Predictor:
         return _Prediction(self._largest(curve), curve, curve)
 
 
-def _needed(trace: Trace) -> list[int]:
-    """Its events, with no bytes for what a kernel can do without."""
-    numbers = itertools.count()
-    return [0 if event >= 0 and next(numbers) in trace.optional else event for event in trace.events]
-
-
-def _budget_bytes(model: Gpu | None, budget: float | str | None, nccl_bytes: int = 0) -> int:
+def budget_on(model: Gpu | None, budget: float | str | None, work: Workload) -> int:
+    """What a step may use, from the arguments of `estimate`."""
+    nccl_bytes = work.parallel._reserve_bytes() if work.parallel else 0
     if budget is None:
         if model is None:
             raise UsageError('Name a GPU or a budget, as in gpu="A100-40GB" or budget="24GiB".')

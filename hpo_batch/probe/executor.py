@@ -121,6 +121,13 @@ class Executor:
             traces[size] = self._trace(task, size, traces[self.base_size].quantiles)
         return traces[size]
 
+    def labelled_trace(self, task: Task, size: int) -> Trace:
+        """The same trace, with the module and the operation behind each allocation."""
+        quantiles, traces = self.base(task).quantiles, self._traces[task]
+        if size not in traces or traces[size].labels is None:
+            traces[size] = self._trace(replace(task, is_labelled=True), size, quantiles)
+        return traces[size]
+
     def curve(self, task: Task, up_to: int) -> Curve:
         """Fitted to every trace so far. A second size is traced if there is none yet."""
         base, multiple = self.base(task), self.work.multiple_of

@@ -9,7 +9,7 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Bound, Observation
 
 # Aiming a little under the limit lets a slightly low prediction pass at the first attempt.
-_AIM = 0.985
+AIM = 0.985
 # A size is run, whatever the curve says, if it is the one asked for and is predicted this near.
 _NEAR = 1.03
 # A gain of less than 5% is not worth an attempt.
@@ -107,7 +107,7 @@ class Search:
             return self._up_to
         # Where the optimizer sets the peak, a pass can lie above the aim and still be far from the limit.
         halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0
-        hoped = self.curve.largest(max(int(allowed_bytes * _AIM), halfway_bytes), self.ceiling)
+        hoped = self.curve.largest(max(int(allowed_bytes * AIM), halfway_bytes), self.ceiling)
         size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
         if size is None:
             return None

@@ -50,7 +50,7 @@ class Validation:
 
     def find(self, training: TaskSearch, size: int) -> int:
         """The largest safe validation size beside training at `size`; 0 if there is none."""
-        search = self._search_for(training, size)
+        search = self.search_for(training, size)
         if self._tries_given_size(search) and search.confirm(self.up_to):
             return self.up_to
         found = search.find(self._ceiling(search)).max_batch
@@ -78,7 +78,7 @@ class Validation:
         executor = self.probe.executor
         if not self.probe.device.caching or self.empties_cache:
             return False
-        if eval_size <= self._search_for(training, size).largest_side_by_side():
+        if eval_size <= self.search_for(training, size).largest_side_by_side():
             return False
         shapes = {executor.base(task).description.sample_shapes for task in (training.task, self.task)}
         is_larger = max(self.curve().requests(eval_size)) > max(training.curve(size).requests(size))
@@ -94,7 +94,7 @@ class Validation:
         return bool(self._growth_per_sample or self.probe.executor.base(self.task).error)
 
     def fits_in_turns(self, training: TaskSearch, size: int) -> bool:
-        search = self._search_for(training, size)
+        search = self.search_for(training, size)
         if self._tries_given_size(search) and search.fits_epochs(self.up_to):
             return True
         largest = search.curve(self.up_to).largest(search.allowed_bytes, self._ceiling(search))
@@ -102,7 +102,7 @@ class Validation:
         return not self.fits_alone() or any(map(search.fits_epochs, sorted(sizes, reverse=True)))
 
     def join(self, training: TaskSearch, job: Job) -> Job:
-        search = self._search_for(training, job.size)
+        search = self.search_for(training, job.size)
         if self._tries_given_size(search):
             size = search.next_attempt(self.up_to, only=True)[1]
         else:
@@ -112,14 +112,14 @@ class Validation:
     def record(self, training: TaskSearch, job: Job, attempt: Attempt) -> None:
         # An error in validation is left for validation's own search, which knows what to make of it.
         if attempt.validation and not attempt.validation.is_error:
-            self._search_for(training, job.size).record(job.eval_size, attempt.validation)
+            self.search_for(training, job.size).record(job.eval_size, attempt.validation)
 
     @cached_property
     def _growth_per_sample(self) -> float:
         base = self.probe.executor.base(self.task)
         return 0 if base.error else growth_in(held_after_steps(base)) / self.probe.executor.base_size
 
-    def _search_for(self, training: TaskSearch, size: int) -> "_ValidationSearch":
+    def search_for(self, training: TaskSearch, size: int) -> "_ValidationSearch":
         if (training.task, size) not in self._searches:
             kind = _InTurns if self.probe.device.has_cache else _ValidationSearch
             self._searches[training.task, size] = kind(self, training, size)

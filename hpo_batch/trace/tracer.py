@@ -1,8 +1,9 @@
 """Trace steps on fake tensors. This runs in the worker."""
 
 import gc
+import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
+from hpo_batch.trace.labels import LabellingRecorder, Labels
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
 from hpo_batch.trace.unknown_numbers import NumberTracker
@@ -56,6 +58,7 @@ class Trace:
         draws_in_torch: Whether it draws a single number in torch, and reads values.
         repeats_a_step: Whether the last step ran the same operations as the one before.
         shortcuts: What it has learned of torch's operations, for later traces.
+        labels: Only for a task that asks for them.
     """
 
     digest: str
@@ -78,6 +81,13 @@ class Trace:
     draws_in_torch: bool = False
     repeats_a_step: bool = False
     shortcuts: SharedShortcuts = field(default_factory=dict, compare=False, repr=False)
+    labels: Labels | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def needed_events(self) -> list[int]:
+        """With no bytes for what a kernel can do without."""
+        numbers = itertools.count()
+        return [0 if event >= 0 and next(numbers) in self.optional else event for event in self.events]
 
     @property
     def is_cut_short(self) -> bool:
@@ -133,7 +143,9 @@ class _Tracer:
         self, target: TraceTarget, task: Task, size: int, quantiles: Quantiles, *, tracks_numbers: bool
     ) -> None:
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
-        self.recorder, self.faker = Recorder(target, fake_mode()), Faker(fake_mode(), target.name)
+        self.labeller = LabellingRecorder(target, fake_mode()) if task.is_labelled else None
+        self.recorder = self.labeller or Recorder(target, fake_mode())
+        self.faker = Faker(fake_mode(), target.name)
         self.numbers = NumberTracker(self.recorder, is_on=tracks_numbers)
         self.loop: TrainingLoop | None = None
         self.watch: VariationWatch | None = None
@@ -170,6 +182,7 @@ class _Tracer:
             self.faker.lazy_modules(),
             self.numbers.tracking(*functions_of(loop.work)),
             self._following_wrappers(),
+            self.labeller.watching(loop) if self.labeller else nullcontext(),
             fake_mode(),
             self.recorder,
         ):
@@ -209,6 +222,7 @@ class _Tracer:
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
             repeats_a_step=recorder.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
+            labels=self.labeller.labels if self.labeller else None,
         )
 
     def _following_wrappers(self) -> ExitStack:

@@ -1,7 +1,7 @@
 """What is being sized, and the steps that show its memory. Traces and real attempts both run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from hpo_batch.records import Mode
 from hpo_batch.workload.batches import BatchSource
+from hpo_batch.workload.changes import Change, changed
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.loop import UPDATES, TrainingLoop
@@ -24,10 +25,15 @@ class Task:
 
     Attributes:
         loader_batch_size: A split's whole batch, or that of the update that precedes validation.
+        change: One that `explain` tries.
+        is_labelled: Whether a trace takes down what each allocation is.
     """
 
     mode: Mode = "train"
     loader_batch_size: int = 0
+    # The signature of a step that crashes its tracer is made from the repr.
+    change: Change | None = field(default=None, repr=False)
+    is_labelled: bool = field(default=False, repr=False)
 
     def loader_size(self, size: int) -> int:
         """The batch size of the training loader, when this task runs at `size`."""
@@ -76,7 +82,8 @@ def start_training(
     else:
         first = loop.first_steps(batches.full, quantiles, updates)
     loader = batches.loader(chain(first, then), end_step)
-    loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
+    with changed(loop, task.change):
+        loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
     return loader
 
 
