@@ -26,7 +26,7 @@ LEFT_TO_NVIDIA = re.compile(r"GetError(String|Name)$|cudnnGetVersion|cudnnGetPro
 def missing():
     """What this machine lacks to build the null GPU, or None."""
     if not (_site() / "torch/lib/libtorch_cuda.so").exists() or not all(map(Path.is_dir, _headers())):
-        return "PyPI's CUDA 13 build of torch for Linux"
+        return "PyPI's CUDA build of torch for Linux"
     if not (shutil.which(COMPILER) and shutil.which("nm")):
         return "a C compiler"
     return None
@@ -85,7 +85,8 @@ def _site():
 
 
 def _headers():
-    folders = ("nvidia/cu13/include", "nvidia/cudnn/include", "triton/backends/nvidia/include")
+    cuda = ["cu13"] if (_site() / "nvidia/cu13").is_dir() else ["cuda_runtime", "cublas"]  # 12 has a folder each
+    folders = [*(f"nvidia/{name}/include" for name in (*cuda, "cudnn")), "triton/backends/nvidia/include"]
     return [_site() / folder for folder in folders]
 
 

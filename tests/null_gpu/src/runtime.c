@@ -100,6 +100,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
   return cudaSuccess;
 }
 
+#if CUDART_VERSION < 13000
+cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags,
+                                    enum cudaDriverEntryPointQueryResult *status) {
+  return cudaGetDriverEntryPointByVersion(name, function, CUDART_VERSION, flags, status);
+}
+#endif
+
 // Errors
 
 cudaError_t cudaPeekAtLastError(void) { return sticky_error ?: last_error; }
@@ -331,7 +338,10 @@ GIVES(cudaError_t, cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCap
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     const cudaGraphNode_t **nodes,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData **edges,
+#endif
                                      size_t *node_count) {
   if (id) *id = capture_id;
   if (graph) *graph = (cudaGraph_t)&captured;
