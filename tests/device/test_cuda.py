@@ -232,7 +232,8 @@ def test_memory_that_the_host_shares_is_half_used():
 def is_hit(variables, device="cuda:0", cudnn_benchmark=False, allocator=""):
     os.environ.update(variables)
     torch.backends.cudnn.benchmark = cudnn_benchmark
-    torch._C._accelerator_setAllocatorSettings(allocator)
+    torch.cuda.init()
+    torch.cuda.memory._set_allocator_settings(allocator)
     return not inline(device=device, budget="1GiB").probe(workload(), up_to=8).attempts
 
 

@@ -67,6 +67,7 @@ def result_types(device):
     return {name: call().dtype for name, call in calls.items()}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="a fake convolution asks for the driver")
 def test_autocast_gives_the_types_that_torch_gives_on_fake_cuda_tensors():
     """Their forward runs without a GPU, and goes through CUDA's own autocast kernels."""
     before = torch.get_autocast_dtype("cuda")
@@ -177,6 +178,7 @@ def test_a_fused_optimizer_steps(kind):
 
 
 @pytest.mark.parametrize("shapes", [((8, 4), (2, 4, 12)), ((2, 8, 4), (2, 4, 12)), ((2, 8, 4), (4, 12))])
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm")
 def test_experts_in_float32_give_the_shapes_of_real_ones(shapes):
     def run():
         left, right = (torch.ones(shape, requires_grad=True) for shape in shapes)

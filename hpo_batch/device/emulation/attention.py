@@ -22,7 +22,7 @@ Capability = tuple[int, int]
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_HEAD = 256  # for flash attention and cuDNN
 _ALIGNMENT = 8  # of a head's features and a mask's rows
-_PREFER_CUDNN = (9, 10)  # major capabilities
+_PREFER_CUDNN = (9, 10) if torch.__version__ >= "2.9" else ()  # major capabilities
 # Before this version, a batch must have its own dimension and efficient attention has no grouped queries.
 _IS_LENIENT = torch.__version__ >= "2.14"
 
