@@ -174,14 +174,20 @@ def allocator_settings() -> str:
     """The allocator's settings in effect. The older variable wins, even when it is empty."""
     if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
         return str(read())
-    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    # Not before CUDA starts: to ask would fix the settings before the user has made them.
+    if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":
+        return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+    newer = os.environ.get("PYTORCH_ALLOC_CONF", "") if torch.__version__ >= "2.10" else ""
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF", newer)
 
 
 def adopt_allocator_settings(settings: str) -> None:
     """Settings made by a call, or by a variable that was set too late, differ between two processes."""
-    write = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-    if write and settings != allocator_settings():
-        write(f"expandable_segments:False,{settings}".rstrip(","))
+    if settings != allocator_settings():
+        write = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+        (write or torch.cuda.memory._set_allocator_settings)(
+            f"expandable_segments:False,{settings}".rstrip(",")
+        )
 
 
 @contextmanager

@@ -85,7 +85,9 @@ def _site():
 
 
 def _headers():
-    cuda = ["cu13"] if (_site() / "nvidia/cu13").is_dir() else ["cuda_runtime", "cublas"]  # 12 has a folder each
+    cuda = (
+        ["cu13"] if (_site() / "nvidia/cu13").is_dir() else ["cuda_runtime", "cublas"]
+    )  # 12 has a folder each
     folders = [*(f"nvidia/{name}/include" for name in (*cuda, "cudnn")), "triton/backends/nvidia/include"]
     return [_site() / folder for folder in folders]
 
