@@ -31,9 +31,9 @@ def main(control_fd: int, caller_pid: int) -> None:
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno())
-    _import(_PRELOADED)
     watched: dict[socket.socket, int] = {}
     try:
+        _import(_PRELOADED)
         while os.getppid() == caller_pid:
             for ready in _readable([control, woken, *watched]):
                 if ready is woken:

@@ -207,8 +207,12 @@ def not_started(error: OSError) -> WorkerNotStarted:
 
 
 def tail_of(log: IO[bytes], size: int = 3000) -> str:
-    log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
-    return log.read().decode(errors="replace").strip()
+    """The end of a log. A crash's report has its cause at the start, and ends in a long list of modules."""
+    log.seek(max(log.seek(0, os.SEEK_END) - 20 * size, 0))
+    text = log.read().decode(errors="replace").partition("\nExtension modules: ")[0]
+    crash = text.rfind("Fatal Python error")
+    start = len(text) - size if crash < 0 else min(crash, len(text) - size)
+    return text[max(start, 0) :][:size].strip()
 
 
 def _python(entry: str, **options: Any) -> "subprocess.Popen[bytes]":
@@ -217,7 +221,13 @@ def _python(entry: str, **options: Any) -> "subprocess.Popen[bytes]":
     environ = os.environ | {"PYTHONHASHSEED": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     # A new process faults in every page that a step touches. The user's own tunables come last, and win.
     environ["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, environ.get("GLIBC_TUNABLES")]))
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, path))!r}; {entry}"]
+    command = [
+        sys.executable,
+        "-X",
+        "faulthandler",
+        "-c",
+        f"import sys; sys.path[:] = {list(map(str, path))!r}; {entry}",
+    ]
     # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the job.
     return subprocess.Popen(command, env=environ, start_new_session=True, **options)
 

@@ -138,6 +138,15 @@ def test_a_fork_server_that_fails_shows_its_traceback():
     assert "ValueError: not enough values to unpack" in server.log_tail()
 
 
+def test_an_import_that_crashes_the_fork_server_is_named(tmp_path, monkeypatch):
+    (tmp_path / "broken_driver.py").write_text("import ctypes; ctypes.string_at(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(launch, "_servers", servers := launch._ForkServers())
+    with scratch_log() as log, pytest.raises(hb.Error, match=r"(?s)Segmentation fault.*broken_driver\.py"):
+        launch.Forked(["broken_driver"], log)
+    servers.stop()
+
+
 def test_a_print_needs_no_room_in_the_temporary_folder(monkeypatch):
     def full(*_, **__):
         return os.open("/dev/full", os.O_RDWR), "/no such file"
