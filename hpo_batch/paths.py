@@ -8,7 +8,15 @@ from hpo_batch.errors import UsageError
 
 _QUOTED = re.compile(r"""(["'])(.*)\1""", re.DOTALL)
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
-_WINDOWS_PATH = re.compile(r"[A-Za-z]:/|[^/]*\\")
+_QUOTED_START = re.compile(r"""^(["'])(.*?)\1(?=/)""")  # "$HOME"/lab.db
+# Each would otherwise be taken for a name in the working folder.
+_NO_PATHS = {
+    r"[\w.+-]+://": "is a URL, where the path of a file or a folder is needed",
+    r"[\w.@-]{2,}:[/~]": "names another host, where a path on this one is needed",
+    r"""["'\u2018\u201c]|[^"]*"$""": "has a quote that is curly or has no partner",
+    r"`|.*\$[({]": "holds shell syntax that no shell has read: only $NAME and ${NAME} are expanded",
+}
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:/|[^/]*\\|%\w+%(/|$)")
 
 
 def unquoted(text: str) -> str:
@@ -27,11 +35,15 @@ def parse_path(given: str | os.PathLike[str], source: str = "The path") -> Path:
     if "\0" in text:
         raise UsageError(f"{source} holds a NUL character.")
     if isinstance(given, str):
-        text = unquoted(text)
+        if not (text := _QUOTED_START.sub(r"\2", unquoted(text))):
+            raise UsageError(f"{source} is empty.")
         unset = [name for name in _VARIABLE.findall(text) if not os.environ.get(name)]
         if unset and not os.path.lexists(text):
             raise UsageError(f"{source} uses ${unset[0]}, which is not set.")
         text = os.path.expandvars(text)
+        for pattern, fault in _NO_PATHS.items():
+            if re.match(pattern, text) and not os.path.lexists(text):
+                raise UsageError(f"{source} {fault}.")
         if os.name != "nt" and _WINDOWS_PATH.match(text):
             raise UsageError(f"{source} is written for Windows, and this system's paths are like /data/lab.")
     if (text := os.path.expanduser(text)).startswith("~"):

@@ -15,6 +15,7 @@ _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|b?|[kmgt](?:i
 _EXAMPLES = 'Write it as "12GiB", "500 MB", "80%" or a number of bytes.'
 # A bare number below this was meant in GiB or MiB.
 _FEWEST_BARE_BYTES = 64 * KIB
+_MOST_BYTES = 2**62  # torch and the store count bytes in 64 bits
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def parse_budget(budget: object, source: str = "budget") -> Budget:
     (1610612736, 800)
     """
     given = f"{source}={budget!r}"
-    if isinstance(budget, str) and (match := _SIZE.fullmatch(budget.strip())):
+    if isinstance(budget, str) and (match := _SIZE.fullmatch(budget.strip().strip("\"'"))):
         number, unit = float(match[1]), match[2].lower()
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
         number, unit = float(budget), ""
@@ -50,10 +51,12 @@ def parse_budget(budget: object, source: str = "budget") -> Budget:
     if not unit and number < _FEWEST_BARE_BYTES:
         meant = f"{number:.0%}" if number < 1 else f"{number:g}{'GiB' if number < KIB else 'MiB'}"
         raise UsageError(f'{given} has no unit, so it means {number:g} bytes. Did you mean "{meant}"?')
-    if unit in ("", "b"):
-        return Budget(number)
-    base = 1000 if unit[1:] == "b" else 1024
-    return Budget(number * base ** ("kmgt".index(unit[0]) + 1))
+    if unit not in ("", "b"):
+        base = 1000 if unit[1:] == "b" else 1024
+        number *= base ** ("kmgt".index(unit[0]) + 1)
+    if number > _MOST_BYTES:
+        raise UsageError(f"{given} is more memory than any device has. {_EXAMPLES}")
+    return Budget(number)
 
 
 def unit_for(size_bytes: float) -> tuple[str, int]:

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -50,7 +51,7 @@ def _root(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run a command and exit. Any error of ours becomes one message."""
+    """Run a command and exit. Any error becomes one message."""
     if sys.stdout is None:
         sys.exit("Error: standard output is closed. To discard it, redirect it to /dev/null.")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -67,4 +68,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits
         if not isinstance(error, BrokenPipeError):
             output.hint(f"Error: {error}")
+        sys.exit(1)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = [frame for frame in frames if f"{os.sep}hpo_batch{os.sep}" in frame.filename][-1]
+        what = "".join(traceback.format_exception_only(error)).strip()
+        output.hint(f"Error: {what} (at {os.path.basename(place.filename)}:{place.lineno})")
         sys.exit(1)

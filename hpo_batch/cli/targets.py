@@ -19,7 +19,7 @@ from optuna.trial import BaseTrial
 
 from hpo_batch.cli.params import TypedTrial
 from hpo_batch.errors import Error, UsageError, WorkloadError
-from hpo_batch.paths import parse_path
+from hpo_batch.paths import parse_path, unquoted
 from hpo_batch.workload.workload import Workload
 
 _FORMS = "Write it as file.py:function or module:function."
@@ -30,12 +30,13 @@ class Target:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        where, _, name = text.rpartition(":")
+        where, _, name = unquoted(text).rpartition(":")
+        where = unquoted(where)
         if not where or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"{text!r} names no function. {_FORMS}")
         is_file = where.endswith(".py") or os.sep in where or "/" in where
         with _as_users_code(f"Importing {where}", argv=[where]):
-            module = _import_file(parse_path(where)) if is_file else _import_module(where)
+            module = _import_file(parse_path(where, "The target")) if is_file else _import_module(where)
         self._found: Any = module
         for part in name.split("."):
             if not hasattr(self._found, part):

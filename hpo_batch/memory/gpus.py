@@ -15,7 +15,7 @@ NCCL_BYTES = 1280 * MIB
 VOLTA = (7, 0)  # the first capability with tensor cores
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
 
-_MEMORY = re.compile(r"(?<![a-z\d.])(\d+) ?g(?:i?b)?(?![a-z\d.])")
+_MEMORY = re.compile(r"(?<![a-z\d.])(\d{1,9}) ?g(?:i?b)?(?![a-z\d.])")
 _SAYS_NOTHING = re.compile(
     r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|gpu|pcie|(?:sxm|hbm)\d?e?|[^a-z\d]"
 )
@@ -101,6 +101,15 @@ def find_gpu(name: str) -> Gpu:
         f"The GPU {name!r} is not in the catalogue.{f' Did you mean {meant}?' if meant else ''} For any "
         f'other GPU give its memory, as in budget="24GiB". Known: {", ".join(gpu.name for gpu in GPUS)}.'
     )
+
+
+def with_memory_in_gb(name: str) -> str:
+    """A GPU's name with its memory spelt as drivers spell it.
+
+    >>> with_memory_in_gb("A100 80G"), with_memory_in_gb("a100-40 GiB"), with_memory_in_gb("A10G MIG 1g.5gb")
+    ('A100 80GB', 'a100-40GB', 'A10G MIG 1g.5gb')
+    """
+    return re.sub(_MEMORY.pattern, r"\1GB", name, flags=re.IGNORECASE)
 
 
 def has_large_shared_memory(capability: tuple[int, int]) -> bool:
