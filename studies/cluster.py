@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import optuna
 import submitit
@@ -20,10 +19,12 @@ import torch
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 import hpo_batch as hb
-from studies import digits
+from hpo_batch.paths import parse_path
+from studies import digits, lost_trials
 
 WORKERS_WITHOUT_GPUS = 2
 POLL_S = 2
+SLURM_POLL_S = 10  # each poll asks the controller, which a whole cluster shares
 
 
 def open_study(args: argparse.Namespace) -> optuna.Study:
@@ -48,8 +49,8 @@ def work(args: argparse.Namespace, card: str | None = None) -> str:
     if torch.device(prober.device).type == "cpu":
         torch.set_num_threads(args.cpus)  # part of the store's key, so it must not differ between nodes
     objective, count = hb.guard(functools.partial(digits.objective, prober=prober, epochs=args.epochs)), 0
-    while len(study.get_trials(deepcopy=False)) < args.trials:
-        study.optimize(objective, n_trials=1, callbacks=[digits.show_progress])
+    while lost_trials.needs_a_trial(study, args.trials):
+        study.optimize(lost_trials.naming_its_worker(objective), n_trials=1, callbacks=[digits.show_progress])
         count += 1
     node = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     cards = os.environ.get("CUDA_VISIBLE_DEVICES") or "none"
@@ -87,13 +88,29 @@ def submit(args: argparse.Namespace) -> list[submitit.Job]:
     return executor.map_array(functools.partial(work, args), cards)
 
 
+def have_ended(jobs: Sequence[submitit.Job]) -> bool:
+    if not isinstance(jobs[0], submitit.SlurmJob):
+        return all(job.done() for job in jobs)
+    # submitit asks Slurm's accounting, and where there is none it waits for a killed job for ever.
+    queue, array = lost_trials.slurm_queue(), jobs[0].job_id.partition("_")[0]
+    return queue is not None and all(array not in (job["JobID"], job["ArrayJobID"]) for job in queue)
+
+
+def outcome_of(job: submitit.Job) -> tuple[bool, str]:
+    """Whether a job that has ended did its work, and what to say of it."""
+    if not job.paths.result_pickle.exists():
+        return False, f"was killed; see {job.paths.stderr}"
+    return (False, f"failed; see {job.paths.stderr}") if job.exception() else (True, job.result())
+
+
 def follow(study: optuna.Study, jobs: Sequence[submitit.Job]) -> None:
     """Show each trial as it ends, until the jobs have."""
     shown, is_over = set(), False
     try:
         while not is_over:
-            time.sleep(POLL_S)
-            is_over = all(job.done() for job in jobs)
+            time.sleep(SLURM_POLL_S if isinstance(jobs[0], submitit.SlurmJob) else POLL_S)
+            is_over = have_ended(jobs)
+            lost_trials.fail_lost_trials(study)
             for trial in study.get_trials(deepcopy=False):
                 if "hpo_batch:outcome" in trial.user_attrs and trial.state.is_finished():
                     if trial.number not in shown:
@@ -114,7 +131,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--budget", help="default: that of studies.digits")
     add("--store", help="URL or path; give a URL with a password in $HPO_BATCH_STORE instead")
     add("--study", default="digits-cluster", help="the study's name")
-    add("--folder", type=Path, default=Path("out/cluster"), help="for logs; default: %(default)s")
+    add("--folder", default="out/cluster", help="for logs; default: %(default)s")
     add("--executor", choices=["slurm", "local"], help="default: slurm if it answers")
     add("--partition", help="Slurm's partition")
     add("--memory", help="host memory for each Slurm job, such as 8G")
@@ -128,7 +145,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("workers", "trials", "epochs", "minutes", "cpus"):
         if getattr(args, name) is not None and getattr(args, name) < 1:
             parser.error(f"--{name} must be at least 1")
-    args.folder = args.folder.resolve()
+    args.folder = parse_path(args.folder, "--folder").resolve()
     return args
 
 
@@ -148,11 +165,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     jobs = submit(args)
     follow(study, jobs)
     print()
-    errors = [job.exception() for job in jobs]
-    for job, error in zip(jobs, errors, strict=True):
-        print(f"Worker {job.job_id}: " + (f"failed; see {job.paths.stderr}" if error else job.result()))
+    successes, texts = zip(*map(outcome_of, jobs), strict=True)
+    for job, text in zip(jobs, texts, strict=True):
+        print(f"Worker {job.job_id}: {text}")
+    if (count := lost_trials.count_trials(study)) < args.trials:
+        print(f"Only {count} of {args.trials} trials ran to their end. Run this again for the rest.")
     digits.show_result(study)
-    return int(any(errors))
+    return int(count < args.trials or not all(successes))
 
 
 if __name__ == "__main__":
