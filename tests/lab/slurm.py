@@ -16,19 +16,26 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import optuna
 import tenacity
 
+from hpo_batch import Store
 from hpo_batch.store import schema
+from studies.lost_trials import WORKER
 from tests import servers
 from tests.store.reports import stored
 
 PLACEHOLDERS = ("/dev/null", "/dev/zero")  # Slurm wants a character device for each GPU
 GPUS, TRIALS = len(PLACEHOLDERS), 6
+SLOW_MODEL = {"channels": 48, "layers": 3, "hidden": 32}
+QUICK_MODEL = {"channels": 8, "layers": 1, "hidden": 32}
+ONE_LONG_TRIAL = "--workers 1 --trials 1 --epochs 30 --budget 64MiB"
 PROGRAMS = ("unshare", "ip", "slurmctld", "slurmd", "sbatch")
 SETTINGS = """
 ClusterName=throwaway
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
+AuthInfo=cred_expire=5
 AuthType=auth/none
 CredType=cred/none
 ProctrackType=proctrack/linuxproc
@@ -46,7 +53,12 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 GresTypes=gpu
 NodeName={host} NodeAddr=127.0.0.1 CPUs={gpus} Gres=gpu:{gpus}
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=1
+SchedulerParameters=sched_interval=2
 PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
@@ -67,7 +79,7 @@ def slurm(folder: Path) -> Iterator[None]:
             wait_until_idle()
         except tenacity.RetryError:
             sys.exit(f"Slurm did not come up:\n{(folder / 'daemons.log').read_text()}")
-        stack.callback(subprocess.run, ["scancel", "--partition=main"])
+        stack.callback(subprocess.run, ["scancel", "--user=root"])
         yield
 
 
@@ -78,24 +90,79 @@ def wait_until_idle() -> None:
     )
 
 
-def run_study(folder: Path, url: str) -> None:
-    options = f"--workers {GPUS} --trials {TRIALS} --epochs 1 --minutes 10".split()
-    command = [sys.executable, "-m", "studies.cluster", *options, "--folder", str(folder / "logs")]
+@contextmanager
+def launcher(folder: Path, url: str, study: str, options: str) -> Iterator[subprocess.Popen[str]]:
+    """As on a login node, it cannot see the workers' processes, and has only Slurm to ask."""
+    command = ["unshare", "--pid", "--kill-child", "--mount-proc", sys.executable, "-m", "studies.cluster"]
+    command += [*options.split(), "--study", study, "--folder", str(folder / "logs")]
     environment = os.environ | {
         "HPO_BATCH_STORE": url,
         "HPO_BATCH_DEVICE": "cpu",
         "XDG_CACHE_HOME": str(folder),
     }
-    environment["SUBMITIT_LOG_LEVEL"] = "ERROR"  # or it keeps saying that this cluster has no accounting
-    print(f"Slurm is up. Running {TRIALS} trials.", flush=True)
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
-    print(run.stdout)
-    if run.returncode:
-        sys.exit(run.stderr + "".join(path.read_text() for path in (folder / "logs").glob("*.err")))
-    assert "workers (slurm)" in run.stdout
-    assert sorted(re.findall(r"visible GPUs: (\w+)", run.stdout)) == [str(index) for index in range(GPUS)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        except BaseException:
+            print(*(path.read_text() for path in (folder / "logs").glob("*.err")), file=sys.stderr)
+            raise
+        finally:
+            process.kill()
+
+
+def output_of(process: subprocess.Popen[str], code: int) -> str:
+    output = process.communicate(timeout=600)[0]
+    print(output)
+    assert process.returncode == code
+    return output
+
+
+def study_of(url: str, name: str, *models: dict[str, int]) -> optuna.Study:
+    study = optuna.create_study(
+        storage=Store(url).database.address.url.render_as_string(False), study_name=name
+    )
+    for model in models:
+        study.enqueue_trial(model)
+    return study
+
+
+@tenacity.retry(stop=tenacity.stop_after_delay(300), wait=tenacity.wait_fixed(0.5), reraise=True)
+def wait_for_training(study: optuna.Study) -> str:
+    """The job of the first trial, once that has its batch size."""
+    trial = study.trials[0]
+    assert "batch_size" in trial.params and trial.state.name == "RUNNING"
+    return trial.user_attrs[WORKER]["job"]
+
+
+def run_study(folder: Path, url: str) -> None:
+    with launcher(folder, url, "whole", f"--workers {GPUS} --trials {TRIALS} --epochs 1") as process:
+        output = output_of(process, 0)
+    assert "workers (slurm)" in output
+    assert sorted(re.findall(r"visible GPUs: (\w+)", output)) == [str(index) for index in range(GPUS)]
     assert len({answer["trial"] for answer in stored(url, schema.answers)}) >= TRIALS
-    print(f"Slurm ran {GPUS} workers, each with a GPU of its own, and the store has every trial's answer.")
+    print(f"Slurm ran {GPUS} workers, each with a GPU of its own, and the store has every trial's answer.\n")
+
+
+def preempt_a_job(folder: Path, url: str) -> None:
+    study = study_of(url, "preempted", SLOW_MODEL, QUICK_MODEL)
+    with launcher(folder, url, study.study_name, ONE_LONG_TRIAL) as process:
+        wait_for_training(study)
+        urgent = ["--partition=urgent", f"--cpus-per-task={GPUS}", f"--output={os.devnull}", "--wrap=true"]
+        subprocess.run(["sbatch", "--quiet", *urgent], check=True)
+        output_of(process, 0)
+    assert [trial.state.name for trial in study.trials] == ["FAIL", "COMPLETE"]
+    print("A pre-empted trial was failed, and the requeued job ran another in its place.\n")
+
+
+def kill_a_job(folder: Path, url: str) -> None:
+    assert subprocess.run(["sacct"], capture_output=True).returncode, "this cluster has accounting"
+    study = study_of(url, "killed", SLOW_MODEL)
+    with launcher(folder, url, study.study_name, ONE_LONG_TRIAL) as process:
+        subprocess.run(["scancel", "--signal=KILL", wait_for_training(study)], check=True)
+        output = output_of(process, 1)
+    assert "was killed" in output and "Only 0 of 1 trials" in output
+    assert [trial.state.name for trial in study.trials] == ["FAIL"]
+    print("With no accounting, the launcher ended when its job was killed, and no trial stayed running.")
 
 
 def main() -> None:
@@ -117,7 +184,8 @@ def main() -> None:
         servers.running(servers.PostgreSQL) as server,
         slurm(Path(folder)),
     ):
-        run_study(Path(folder), server.new_database())
+        for check in (run_study, preempt_a_job, kill_a_job):
+            check(Path(folder), server.new_database())
 
 
 if __name__ == "__main__":
