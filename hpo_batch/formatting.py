@@ -1,6 +1,8 @@
 """Records in words, for the terminal and the dashboard. A tilde marks an estimate."""
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,11 +10,21 @@ from hpo_batch.records import Breakdown
 from hpo_batch.units import format_bytes
 
 SHORT_SIGNATURE = 8
+_BATCH_SIZE = re.compile(r"batch(?!.?norm)|^bs(_request)?$", re.IGNORECASE)
 _OUTCOMES = {"fits": "fits", "oom": "out of memory", "kernel": "kernel error", "late_oom": "late OOM"}
+TRIAL_OUTCOMES = {
+    "fits": "fits",
+    "shrunk": "shrunk",
+    "split": "split",
+    "too_big": "too big",
+    "late_oom": "OOM in training",
+    "device_busy": "GPU busy",
+    "over_limit": "over the limit",
+}
 
 
 def printable(text: str) -> str:
-    r"""Spell out what a terminal would obey.
+    r"""Spell out what a terminal or a browser would obey.
 
     >>> printable("red\x1b[31m\n")
     'red\\x1b[31m\\n'
@@ -27,6 +39,43 @@ def local_time(stamp: str | None) -> str:
 def title(model: Mapping[str, Any]) -> str:
     """A model's name or, for want of one, its class in brackets."""
     return model["name"] or f"({model['model_class']})"
+
+
+def weights_in_words(model: Mapping[str, Any]) -> str:
+    return f"{model['parameter_count']:,} weights"
+
+
+def traits(models: Sequence[Mapping[str, Any]], *, with_weights: bool = False) -> list[list[str]]:
+    """For each model that its title does not identify, the words that tell it from its namesakes."""
+    namesakes = defaultdict(list)
+    for model in models:
+        namesakes[title(model)].append(model)
+    found = {}
+    for same in namesakes.values():
+        signatures = {model["signature"] for model in same}
+        if len(signatures) > 1 or not same[0]["name"]:
+            found.update(zip(map(id, same), _traits(same, with_weights), strict=True))
+    return [found.get(id(model), []) for model in models]
+
+
+def _traits(models: Sequence[Mapping[str, Any]], with_weights: bool) -> list[list[str]]:
+    described = [
+        [weights_in_words(one), one["model_class"], one["optimizer"], one["autocast"], one["sample_shapes"]]
+        for one in models
+    ]
+    differs = [len(set(column)) > 1 for column in zip(*described, strict=True)]
+    differs[0] &= with_weights
+    found = []
+    for model, words in zip(models, described, strict=True):
+        # The batch size and floats such as the learning rate belong to one trial, and are in no signature.
+        shaping = {
+            name: value
+            for name, value in model["params"].items()
+            if not isinstance(value, float) and not _BATCH_SIZE.search(name)
+        }
+        own = [word for word, is_telling in zip(words, differs, strict=True) if word and is_telling]
+        found.append([*pairs(shaping), *own])
+    return found
 
 
 def short_device(device: str) -> str:
@@ -65,9 +114,30 @@ def trial_in_words(record: Mapping[str, Any]) -> str:
     return ", ".join(filter(None, parts))
 
 
-def pairs_in_words(pairs: Mapping[str, Any]) -> str:
+def got_in_words(trial: Mapping[str, Any]) -> str:
+    """The batch that a trial trained at; in micro-batches, as in ``4 x 64``."""
+    size, micro_size = trial["batch_size"], trial["micro_batch_size"]
+    if size and micro_size and micro_size < size:
+        return f"{size} as {-(-size // micro_size)} x {'≤' if size % micro_size else ''}{micro_size}"
+    return "nothing" if size == 0 else str(size or micro_size or "")
+
+
+def need_in_words(trial: Mapping[str, Any]) -> str:
+    """The probe's peak, or the estimate for a batch that was refused."""
+    return (
+        format_bytes(trial["peak_bytes"])
+        if trial["peak_bytes"]
+        else f"~{format_bytes(trial['asked_bytes'] or 0)}"
+    )
+
+
+def pairs(values: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items()]
+
+
+def pairs_in_words(values: Mapping[str, Any]) -> str:
     """Names and values, as in ``lr=0.0001235 width=64``."""
-    return " ".join(f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in pairs.items())
+    return " ".join(pairs(values))
 
 
 def measured_peak(result: Mapping[str, Any]) -> str:
@@ -84,7 +154,7 @@ def device_in_words(model: Mapping[str, Any]) -> str:
 
 def model_in_words(model: Mapping[str, Any]) -> dict[str, str | None]:
     return {
-        "model": f"{model['model_class']}, {model['parameter_count']:,} parameters",
+        "model": f"{model['model_class']}, {weights_in_words(model)}",
         "optimizer": model["optimizer"],
         "autocast": model["autocast"],
         "sample": model["sample_shapes"],
@@ -108,7 +178,7 @@ def result_in_words(result: Mapping[str, Any], model: Mapping[str, Any]) -> dict
     return limit_in_words(result) | {
         "asked as": None if result["name"] == model["name"] else title(result),
         "study": trial_in_words(result),
-        "parameters": pairs_in_words(result["params"]),
+        "hyperparameters": pairs_in_words(result["params"]),
         "asked by": f"{result['user']} on {result['host']}",
         "when": f"{local_time(result['created_at'])}, with hpo-batch {result['version']}",
     }
@@ -130,6 +200,17 @@ def gpu_peak_in_words(gpu: Mapping[str, Any]) -> str:
     if size is None:
         return f"~{peak}"
     return f"<= {peak}" if size > gpu["batch_size"] else peak
+
+
+def fits_caveats(gpus: Sequence[Mapping[str, Any]]) -> list[str]:
+    bases, caveats = {gpu["basis"] for gpu in gpus}, []
+    if len({gpu["signature"] for gpu in gpus}) > 1:
+        caveats.append("The signatures differ, as GPUs make them do. A change to the step would, too.")
+    if "hint" in bases:
+        caveats.append("A hint really ran, but its trace was inexact, so your step may differ from it.")
+    if "estimated" in bases:
+        caveats.append("An estimate (~) never ran on that GPU at this size. Probe before relying on it.")
+    return caveats
 
 
 def basis_in_words(gpu: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from hpo_batch.cli import output
 from hpo_batch.errors import HpoBatchWarning
+from hpo_batch.formatting import printable
 from hpo_batch.patching import patched
 
 
@@ -35,8 +36,8 @@ def working(doing: str, *, details: bool = True) -> Iterator[Callable[[str], Non
 
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         progress = stack.enter_context(Progress(*columns, console=terminal, transient=True))
-        task = progress.add_task(output.printable(doing))
-        yield lambda stage: progress.update(task, description=output.printable(stage))
+        task = progress.add_task(printable(doing))
+        yield lambda stage: progress.update(task, description=printable(stage))
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ _LEGEND = {
 
 def list_results(
     search: Annotated[
-        list[str] | None, Argument(metavar="WORDS", help="Look in names, classes, GPUs and signatures.")
+        list[str] | None, Argument(metavar="WORDS", help="Look for any text of the table.")
     ] = None,
     name: Annotated[str | None, Option("--name", "--model", help='The exact name; "*" is any text.')] = None,
     gpu: options.Gpu = None,
@@ -47,7 +47,7 @@ def list_results(
         bool, Option("--late-oom", help="Only answers that later ran out of memory.")
     ] = False,
     sort: Annotated[
-        str, Option(help="date, name, signature, device, max_batch, peak, budget or parameters.")
+        str, Option(help="date, name, signature, device, max_batch, peak, budget or weights.")
     ] = "-date",
     reverse: Annotated[bool, Option("--reverse", "--desc", "-r", help="As a minus before the key.")] = False,
     limit: Annotated[
@@ -80,13 +80,13 @@ def list_results(
         offset=skipped,
     )
     shown = found if everything else found[:size]
-    output.print_records(shown, output_format, RESULT_FIELDS, _RESULT_COLUMNS)
+    output.print_records(shown, output_format, RESULT_FIELDS, _result_columns(shown, study is not None))
     if output_format is Format.TABLE:
         output.say(*(_LEGEND[mark] for mark in sorted({_mark(result) for result in shown} - {""})))
     if len(found) > len(shown):
         output.hint(f"Rows {skipped + 1} to {skipped + size}. For more: --page {page + 1}, or --all.")
     elif not found:
-        typed = labels | {"name": name or " ".join(search or ()) or None}
+        typed = labels | {"search": " ".join(search or ())}
         lead = "This page is past the end." if skipped else "No result matches."
         output.hint(explain_no_match(opened.database, lead, typed, params))
 
@@ -137,16 +137,10 @@ def fits(
     is_mixed = len({gpu.signature for gpu in gpus}) > 1
     columns = [*_GPU_COLUMNS, SIGNATURE_COLUMN] if is_mixed else _GPU_COLUMNS
     output.print_records(gpus, output_format, FIT_FIELDS, columns)
-    bases = {gpu.basis for gpu in gpus}
     if not gpus:
         output.hint(f"No GPU is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
     elif output_format is Format.TABLE:
-        if is_mixed:
-            output.say("The signatures differ, as GPUs make them do. A change to the step would, too.")
-        if "hint" in bases:
-            output.say("A hint really ran, but its trace was inexact, so your step may differ from it.")
-        if "estimated" in bases:
-            output.say("An estimate (~) never ran on that GPU at this size. Probe before relying on it.")
+        output.say(*formatting.fits_caveats(gpus))
 
 
 def stats(
@@ -215,6 +209,12 @@ def _thinned(one: AttrDict) -> list[AttrDict]:
     return points[-_CURVE_ROWS:]
 
 
+def _result_columns(results: list[AttrDict], is_by_study: bool) -> list[Column]:
+    traits = dict(zip(map(id, results), formatting.traits(results, with_weights=True), strict=True))
+    model = Column("model", lambda row: " ".join([formatting.title(row), *traits[id(row)]]))
+    return [model, *_RESULT_COLUMNS, *(_TRIAL_COLUMNS if is_by_study else [_STUDY_COLUMN])]
+
+
 def _mark(result: AttrDict) -> str:
     if result.late_oom_batch:
         return "!"
@@ -225,14 +225,18 @@ SIGNATURE_COLUMN = Column(
     "signature", lambda row: row.signature[: formatting.SHORT_SIGNATURE], is_figure=True
 )
 _RESULT_COLUMNS = [
-    Column("model", formatting.title),
     SIGNATURE_COLUMN,
     Column("device", lambda row: formatting.short_device(row.device)),
     Column("max batch", lambda row: f"{formatting.batch_in_words(row)}{_mark(row)}", is_figure=True),
     Column("peak", formatting.measured_peak, is_figure=True),
     Column("budget", lambda row: format_bytes(row.budget_bytes), is_figure=True),
     Column("when", lambda row: formatting.local_time(row.created_at), is_figure=True, from_width=110),
-    Column("study", formatting.trial_in_words, from_width=140),
+]
+_STUDY_COLUMN = Column("study", formatting.trial_in_words, from_width=140)
+_TRIAL_COLUMNS = [
+    Column("study", lambda row: row.study, from_width=140),
+    Column("trial", lambda row: row.trial, is_figure=True),
+    Column("hyperparameters", lambda row: formatting.pairs_in_words(row.params), from_width=120),
 ]
 _GPU_COLUMNS = [
     Column("GPU", lambda gpu: formatting.short_device(gpu.device)),

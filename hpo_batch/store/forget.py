@@ -13,8 +13,7 @@ from hpo_batch.store import results
 from hpo_batch.store.database import has_trials_table
 from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.queries.results import same_model
+from hpo_batch.store.queries.filters import Condition, Provenance, same_model
 from hpo_batch.store.results import Model
 from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
 from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters, trials

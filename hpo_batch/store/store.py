@@ -12,7 +12,7 @@ from hpo_batch.store.export import File
 from hpo_batch.store.forget import forget
 from hpo_batch.store.queries import lookup, results, stats
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Moment, Provenance, matches, microseconds
+from hpo_batch.store.queries.filters import Moment, Provenance, microseconds
 from hpo_batch.store.queries.fits import fits
 from hpo_batch.store.queries.model import show
 from hpo_batch.units import positive_int
@@ -73,25 +73,29 @@ class Store:
             name: The workload's name. Here and in the other labels, ``*`` stands for any text.
             gpu: Words of the GPU's name, such as ``"A100"`` or ``"a100-40gb"``; or ``"cpu"``.
             signature: The start of a signature.
-            study: With the next six, what must hold for one of the calls that got the answer.
+            study: With the next six, what must hold for one of the calls that got the answer. A study's
+                rows show the answers that it got itself.
             params: Values of the trial's parameters.
             since: A date, a time, or an age such as ``"7d"``. Both ends are inclusive.
-            search: Words to look for in names, classes, GPUs and signatures.
+            search: Words from the table: names, studies, hyperparameters, GPUs, signatures or figures.
             late_oom: Keep only the answers that later ran out of memory.
-            sort: date, name, signature, device, max_batch, peak, budget or parameters; a minus reverses.
+            sort: date, name, signature, device, max_batch, peak, budget or weights; a minus reverses.
         """
         asked = Provenance.between(since, until, study=study, host=host, user=user, version=version)
-        results.sort_order(sort)
+        wanted = results.Selection(
+            name=name,
+            gpu=gpu,
+            signature=signature,
+            search=search,
+            late_oom=late_oom,
+            asked=asked,
+            params=params,
+            sort=sort,
+        )
         limit, offset = None if limit is None else _count(limit, "limit"), _count(offset, "offset")
         try:
             with self.database.reading() as connection:
-                found = results.about_model(connection, schema.results, gpu=gpu, signature=signature)
-                found += [] if name is None else [matches(schema.results.c.name, name)]
-                found += results.searched_for(connection, search or "")
-                found += [schema.results.c.late_oom_batch.is_not(None)] if late_oom else []
-                return results.find(
-                    connection, found, asked=asked, params=params, sort=sort, limit=limit, offset=offset
-                )
+                return results.find(connection, wanted, limit=limit, offset=offset)
         except NoStore:
             return []
 
@@ -99,7 +103,7 @@ class Store:
         """A record for each environment of a model, with its ``results``, ``curve`` and ``observations``.
 
         Args:
-            model: A name, or the start of a signature.
+            model: A name, or the start of a signature, which brings the same model's rows on other GPUs.
         """
         with self.database.reading() as connection:
             return show(connection, model, gpu, None if limit is None else _count(limit, "limit"))
@@ -109,7 +113,7 @@ class Store:
 
         A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
         """
-        batch_size = min(positive_int(batch_size, "batch_size"), _MOST_ROWS)
+        batch_size = positive_int(batch_size, "batch_size")
         with self.database.reading() as connection:
             return fits(connection, model, batch_size)
 

@@ -1,17 +1,18 @@
-"""Memory against batch size, as inline SVG."""
+"""The charts of a model and of a study, as inline SVG."""
 
 import io
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from hpo_batch.formatting import short_device
+from hpo_batch.formatting import printable, short_device
 from hpo_batch.memory.gpus import find_gpu
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.units import GIB, format_bytes, unit_for
@@ -20,6 +21,16 @@ from hpo_batch.units import GIB, format_bytes, unit_for
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#444444")
 
 _GREY = "#6a7380"
+# A trial's marker, its colour, and the character that stands for it in a legend.
+OUTCOME_STYLES = {
+    "fits": ("o", "#0072b2", "●"),
+    "shrunk": ("v", "#009e73", "▼"),
+    "split": ("s", "#e69f00", "■"),
+    "too_big": ("x", "#d55e00", "✕"),
+    "late_oom": ("*", "#b0236b", "★"),
+    "over_limit": ("D", "#6b4c9a", "◆"),
+    "device_busy": ("", _GREY, ""),
+}
 _STYLE = {
     "svg.fonttype": "none",  # text stays text
     "text.parse_math": False,
@@ -34,16 +45,58 @@ _MARKERS = {"fits": "o", "oom": "x", "kernel": "s", "late_oom": "X"}
 _WELL_KNOWN_GPUS = ("T4", "H100", "A100-40GB", "RTX 4090", "H200", "RTX 3070")
 _LINE_OF_TEXT = 0.045  # as a share of the axes' height
 _LONGEST_LABEL = 18
+_CROWD = 100  # trials, from which their markers are smaller
 # Matplotlib's settings are global, and requests are served by threads.
 _drawing = threading.Lock()
 
 
-def draw(shown: Sequence[AttrDict]) -> dict[str, Markup]:
+def draw_model(shown: Sequence[AttrDict]) -> dict[str, Markup]:
     """Two views, by their captions: near what was measured, and out to the GPUs' capacities."""
+    shown = shown[: len(COLOURS)]
     if not any(one.curve or _points(one) for one in shown):
         return {}
     with _drawing, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         return {"Where it was measured": _close_up(shown), "Against the GPUs' memory": _overview(shown)}
+
+
+def draw_trials(trials: Sequence[AttrDict]) -> dict[str, Markup]:
+    """A study's trials against the memory limit, and their batches."""
+    answered = [trial for trial in trials if trial.budget_bytes and (trial.peak_bytes or trial.asked_bytes)]
+    if not answered:
+        return {}
+    with _drawing, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        memory = _trial_axes(answered, "memory", "peak_bytes", "asked_bytes", _round_bytes)
+        numbers, budgets = [t.trial for t in answered], [t.budget_bytes for t in answered]
+        lefts, rights = ([number + side for number in numbers] for side in (-0.5, 0.5))
+        memory.hlines(budgets, lefts, rights, color="#1b2430", linewidth=1.4, zorder=1, gid="budget")
+        drawn = {"Memory against the limit": _svg(memory, "Each trial's memory against its budget")}
+        if sized := [trial for trial in answered if trial.micro_batch_size or trial.asked_batch]:
+            batches = _trial_axes(sized, "batch", "micro_batch_size", "asked_batch", "{:,g}".format)
+            drawn["Samples in a forward pass"] = _svg(batches, "Each trial's batch")
+        return drawn
+
+
+def _trial_axes(
+    trials: Sequence[AttrDict], view: str, got: str, asked: str, label: Callable[[float], str]
+) -> Axes:
+    """Each trial at what it got, under a line up to what it asked for. A refused one stands at the latter."""
+    axes = Figure(figsize=(5.8, 2.7)).add_axes((0.14, 0.17, 0.84, 0.81))
+    axes.set_xlabel("trial")
+    axes.set_yscale("log", base=2)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    _powers_of_two(axes.yaxis, label)
+    if lowered := [(t.trial, t[got], t[asked]) for t in trials if t[got] and (t[asked] or 0) > t[got]]:
+        numbers, lows, highs = zip(*lowered, strict=True)
+        axes.vlines(numbers, lows, highs, color="#aab3bf", linewidth=0.9, zorder=1)
+        axes.plot(numbers, highs, "_", color=_GREY, markersize=5)
+    size = 6 if len(trials) < _CROWD else 3
+    for outcome, (marker, colour, _) in OUTCOME_STYLES.items():
+        if points := [(t.trial, t[got] or t[asked]) for t in trials if t.outcome == outcome and marker]:
+            scaled = size * (1.7 if marker == "*" else 1)
+            axes.plot(
+                *zip(*points, strict=True), marker, color=colour, markersize=scaled, gid=f"{view}-{outcome}"
+            )
+    return axes
 
 
 def _close_up(shown: Sequence[AttrDict]) -> Markup:
@@ -78,11 +131,15 @@ def _overview(shown: Sequence[AttrDict]) -> Markup:
     axes.set_yscale("log", base=2)
     axes.set(xlim=(1, 1.2 * max(size for size, _ in points)), ylim=(bottom, top))
     _levels(axes, [(size, _gpu_label(name, size), _GREY) for name, size in gpus])
-    for axis, label in ((axes.xaxis, "{:,.0f}".format), (axes.yaxis, _round_bytes)):
-        axis.set_major_locator(LogLocator(2, numticks=7))
-        axis.set_minor_locator(NullLocator())
-        axis.set_major_formatter(FuncFormatter(lambda value, _, label=label: label(value)))
+    _powers_of_two(axes.xaxis, "{:,.0f}".format)
+    _powers_of_two(axes.yaxis, _round_bytes)
     return _svg(axes)
+
+
+def _powers_of_two(axis: Axis, label: Callable[[float], str]) -> None:
+    axis.set_major_locator(LogLocator(2, numticks=7))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
 
 
 def _axes(shown: Sequence[AttrDict], view: str, unit_bytes: int) -> Axes:
@@ -128,7 +185,7 @@ def _levels(axes: Axes, levels: Sequence[tuple[float, str, str]]) -> None:
 
 
 def _gpu_label(name: str, capacity_bytes: int) -> str:
-    name = "".join(filter(str.isprintable, name))[:_LONGEST_LABEL]
+    name = printable(name)[:_LONGEST_LABEL]
     return name if "GB" in name else f"{name}, {capacity_bytes / GIB:.0f} GiB"
 
 
@@ -136,7 +193,7 @@ def _round_bytes(size_bytes: float) -> str:
     return format_bytes(size_bytes).replace(".0 ", " ")
 
 
-def _svg(axes: Axes) -> Markup:
+def _svg(axes: Axes, label: str = "Memory against batch size") -> Markup:
     drawn = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.savefig(drawn, format="svg", transparent=True, metadata=metadata)  # type: ignore[union-attr]
@@ -144,4 +201,4 @@ def _svg(axes: Axes) -> Markup:
     opening, _, body = drawn.getvalue().partition("<svg")[2].partition(">")
     view_box = re.findall(r'viewBox="[^"]*"', opening)[0]
     body = re.sub(r"<style.*?</style>", "", body, count=1)
-    return Markup(f'<svg role="img" aria-label="Memory against batch size" {view_box}>{body}')
+    return Markup(f'<svg role="img" aria-label="{label}" {view_box}>{body}')

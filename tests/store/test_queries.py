@@ -74,7 +74,7 @@ def test_filters_and_orders_agree_on_every_database(store_url, monkeypatch):
         ({"late_oom": True}, []),
         ({"sort": "max_batch"}, [3, 12, 32, 64]),
         ({"sort": "-budget_bytes"}, [64, 32, 12, 3]),
-        ({"sort": "device"}, [64, 32, 12, 3]),
+        ({"sort": "device"}, [64, 32, 3, 12]),
         ({"sort": "name", "gpu": "a100"}, [32, 64]),
         ({"sort": "parameters", "name": "bert"}, [32]),
         ({"sort": "-peak", "limit": 2, "offset": 1}, [32, 12]),

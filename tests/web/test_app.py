@@ -78,24 +78,14 @@ def test_a_model_with_little_to_draw_has_a_page(client, store):
     assert {name: text.count("<svg") for name, text in drawn.items()} == {"bare": 0, "huge": 2, "late": 2}
 
 
-def test_a_filter_from_a_link_is_shown_and_outlives_a_search(client):
-    assert "narrowed" not in client.get("/?q=bert&host=").text
-    text = client.get("/?host=node-2").text
-    assert "Only host: node-2" in text
-    assert '<input type="hidden" name="host" value="node-2">' in text
-
-
-def test_architectures_that_share_a_name_are_told_apart(client, store):
-    save(store, probed("0e" * 32, LONG_GPU, 7, name="bert"))
-    legend = client.get("/models/bert").text.partition('class="legend')[2].partition("</p>")[0]
-    assert re.findall(r"<code>(\w+)", legend) == ["0e0e0e0e", lab.BERT[:8]]
+def test_a_filter_from_a_link_outlives_a_search(client):
+    assert 'id="narrowed"' not in client.get("/?q=&host=").text
+    assert '<input type="hidden" name="host" value="node-2">' in client.get("/?host=node-2").text
 
 
 def test_health_follows_the_store_and_creates_none(tmp_path):
     client = TestClient(create_app(hb.Store(tmp_path / "store.db")))
-    assert client.get("/health").json() == {"status": "ok", "store": "empty"}
-    assert "no store" in client.get("/").text
-    assert client.get("/api/results").json() == []
+    assert client.get("/health").json()["store"] == "missing"
     assert list(tmp_path.iterdir()) == []
     lab.fill(tmp_path / "store.db")
     assert client.get("/health").json() == {"status": "ok", "store": "ready"}

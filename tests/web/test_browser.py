@@ -61,12 +61,12 @@ def test_it_listens_on_loopback(url):
 def test_the_table_pages_searches_and_sorts(page):
     assert len(texts(page, "#results tbody tr")) == 50
     follow(page, By.LINK_TEXT, "Next")
-    assert texts(page, "#results td:first-child") == [f"old-{number}" for number in range(39, 45)]
+    assert texts(page, "#results .lead a") == [f"old-{number}" for number in range(39, 45)]
     page.find_element(By.NAME, "q").send_keys("RESN")
     follow(page, By.TAG_NAME, "button")
-    assert texts(page, "#results td:nth-child(5)") == ["at most 64", "at most 12"]
+    assert texts(page, "#results .answer") == ["at most 64", "at most 12"]
     follow(page, By.LINK_TEXT, "Max batch")
-    assert texts(page, "#results td:nth-child(5)") == ["at most 12", "at most 64"]
+    assert texts(page, "#results .answer") == ["at most 12", "at most 64"]
 
 
 def test_a_model_has_its_curves_points_and_capacities(page):
@@ -89,7 +89,7 @@ def test_a_model_has_its_curves_points_and_capacities(page):
 
 
 def test_names_stay_text(page):
-    assert set(HOSTILE_NAMES) <= set(texts(page, "#results td:first-child"))
+    assert set(HOSTILE_NAMES) <= set(texts(page, "#results .lead a"))
     name = "<script>alert(1)</script>"
     follow(page, By.LINK_TEXT, name)
     assert (texts(page, "h1"), page.title) == ([name], f"{name} · hpo-batch")
@@ -98,4 +98,4 @@ def test_names_stay_text(page):
     follow(page, By.LINK_TEXT, "Statistics")
     assert set(HOSTILE_NAMES) <= set(texts(page, "#nodes td:first-child"))
     follow(page, By.LINK_TEXT, name)
-    assert texts(page, "#results td:first-child") == [name]
+    assert texts(page, "#results .lead a") == [name]

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, FromClause, and_, func, or_, s
 
 from hpo_batch.errors import UsageError
 from hpo_batch.store import text
-from hpo_batch.store.schema import environments, parameters
+from hpo_batch.store.schema import environments, observations, parameters, results
 
 Condition = ColumnElement[bool]
 Moment = datetime | date | timedelta | str
@@ -46,6 +46,16 @@ class Provenance:
         if self.before_us is not None:
             found.append(table.c.created_us < self.before_us)
         return found
+
+
+def same_model(left: FromClause, right: FromClause) -> Condition:
+    return and_(left.c.signature == right.c.signature, left.c.environment == right.c.environment)
+
+
+def has_late_oom(*conditions: Condition) -> Condition:
+    """A condition on ``results``: a step with its signature ran out of memory in training."""
+    is_its = observations.c.signature == results.c.signature, observations.c.outcome == "late_oom"
+    return select(observations.c.id).where(*is_its, *conditions).correlate(results).exists()
 
 
 def matches(column: ColumnElement[Any], pattern: object) -> Condition:

@@ -3,18 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from functools import cache
 
 from sqlalchemy import Connection
 
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.memory.evidence import first_ruled_out, pass_for
 from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
-from hpo_batch.store.environments import is_equivalent, is_same_gpu, stored_environments
-from hpo_batch.store.queries import lookup
+from hpo_batch.store.environments import is_same_gpu, stored_environments
+from hpo_batch.store.queries import architectures, lookup
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.model import StoredModel, load, model_rows
-from hpo_batch.store.queries.results import MODEL_FIELDS
+from hpo_batch.store.queries.model import StoredModel, load
 from hpo_batch.store.rows import Row
 
 FIT_FIELDS = (
@@ -28,6 +27,7 @@ FIT_FIELDS = (
     "signature",
 )
 
+_LARGEST_BATCH = 2**62
 # A failure with this much of a GPU's memory is a failure of that GPU.
 _MOST_OF_A_GPU = 0.8
 # The catalogue's capacity and a driver's differ by up to this share.
@@ -35,22 +35,20 @@ _CATALOGUE_TOLERANCE = 0.1
 
 
 def fits(connection: Connection, model: str, batch_size: int) -> list[AttrDict]:
-    meant = lookup.models_meant(connection, model)
-    rows = model_rows(connection, meant)
-    # One model has a signature for each kind of device, but never two in one environment.
-    if any(is_equivalent(left, right) for left, right in combinations(rows, 2)) or (
-        len({row["signature"] for row in rows}) > 1
-        and len({tuple(row[field] for field in MODEL_FIELDS) for row in rows}) > 1
-    ):
-        raise lookup.ambiguity(connection, f"Several different models go by {model!r}", meant)
+    batch_size = min(batch_size, _LARGEST_BATCH)
+    rows = architectures.rows_meant(connection, model)
+    if len(found := architectures.architectures(rows)) > 1:
+        candidates = architectures.summaries(connection, model, found)
+        raise lookup.AmbiguousModel(f"Several different models go by {model!r}", candidates)
     known = [load(connection, row) for row in rows]
+    alike = [load(connection, row) for row in architectures.lookalikes(connection, rows)]
     records, unmeasured = [], []
     for gpu in _devices(connection):
         if record := _measured(gpu, [one for one in known if is_same_gpu(one.row, gpu)], batch_size):
             records.append(record)
         elif gpu["kind"] == "cuda":
             unmeasured.append(gpu)
-    records += _estimated(unmeasured, known, batch_size)
+    records += _estimated(unmeasured, known, alike, batch_size)
     return sorted(records, key=lambda one: (one.capacity_bytes, one.basis != "measured", one.device))
 
 
@@ -73,32 +71,34 @@ def _measured(gpu: Row, known: Sequence[StoredModel], batch_size: int) -> AttrDi
     return None
 
 
-def _estimated(gpus: Sequence[Row], known: Sequence[StoredModel], batch_size: int) -> Iterator[AttrDict]:
-    traced = [(one, one.curve) for one in known if one.curve]
+def _estimated(
+    gpus: Sequence[Row], known: Sequence[StoredModel], alike: Sequence[StoredModel], batch_size: int
+) -> Iterator[AttrDict]:
+    """The failures of what may be the same model count against a GPU too."""
+    traced = [(one, one.curve.corrected(one.training)) for one in known if one.curve]
     if not traced:
         return
-    source, curve = max(traced, key=lambda pair: pair[1].caching)  # the newest, and from a GPU if any is
-    curve = replace(curve.corrected(source.training), caching=True)
-    tried = [seen for one in known for seen in one.training]
+    tried = [seen for one in (*known, *alike) for seen in one.training]
     failures = [
         (seen.allowed_bytes, one.row["capacity_bytes"])
-        for one in known
+        for one in (*known, *alike)
         for seen in one.training
         if seen.outcome != "fits" and seen.batch_size <= batch_size
     ]
     too_few_bytes = max((allowed for allowed, _ in failures), default=0)
     too_small = max((whole for allowed, whole in failures if allowed >= _MOST_OF_A_GPU * whole), default=0)
-    roomy_bytes = curve.bytes_at(batch_size)
+    bytes_at = cache(lambda index, *cap: replace(traced[index][1], caching=True).bytes_at(batch_size, *cap))
     for gpu in gpus:
         allowed_bytes = usable_bytes(gpu["capacity_bytes"])
         is_too_small = gpu["capacity_bytes"] <= too_small * (1 + _CATALOGUE_TOLERANCE)
         if is_too_small or batch_size >= first_ruled_out(tried, allowed_bytes, caching=True):
             continue
-        peak_bytes = (
-            roomy_bytes if roomy_bytes <= allowed_bytes else curve.bytes_at(batch_size, allowed_bytes)
-        )
+        # The newest curve from this GPU, else from any GPU, else from the CPU.
+        ranks = [(is_same_gpu(one.row, gpu), curve.caching) for one, curve in traced]
+        best = ranks.index(max(ranks))
+        peak_bytes = bytes_at(best) if bytes_at(best) <= allowed_bytes else bytes_at(best, allowed_bytes)
         if peak_bytes <= allowed_bytes:
-            yield _record(gpu, source, batch_size, max(peak_bytes, too_few_bytes), "estimated", None)
+            yield _record(gpu, traced[best][0], batch_size, max(peak_bytes, too_few_bytes), "estimated", None)
 
 
 def _devices(connection: Connection) -> list[Row]:

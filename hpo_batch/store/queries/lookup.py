@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, select
 
 from hpo_batch.errors import StoreError, UsageError
-from hpo_batch.formatting import SHORT_SIGNATURE, title
+from hpo_batch.formatting import SHORT_SIGNATURE, title, traits, weights_in_words
 from hpo_batch.store import text
 from hpo_batch.store.database import Database, NoStore
 from hpo_batch.store.queries import filters
@@ -33,21 +33,34 @@ class UnknownModel(StoreError):
 
 
 class AmbiguousModel(StoreError):
-    """Several stored models answer to it."""
+    """Several stored models answer to it. The message lists these ``candidates``."""
+
+    def __init__(self, cause: str, candidates: Sequence[Mapping[str, Any]] = ()) -> None:
+        self.cause, self.candidates = cause, candidates
+        length = SHORT_SIGNATURE
+        while len({one["signature"][:length] for one in candidates}) < len(candidates):
+            length += 2
+        lines = [
+            f"  {one['signature'][:length]}  {title(one)!r}, {weights_in_words(one)} {' '.join(own)}".rstrip()
+            for one, own in zip(candidates, traits(candidates), strict=True)
+        ]
+        super().__init__("\n".join([f"{cause}. Give one of these signatures:", *lines]) if lines else cause)
 
 
 def models_meant(connection: Connection, model: str) -> filters.Condition:
     """A condition on ``models``: by name, else by signature, else by the class of a nameless model."""
-    if not isinstance(model, str) or not model.strip():
+    if not isinstance(model, str) or not model:
         raise UsageError(f"A model is given by its name or the start of its signature, not by {model!r}.")
     named = select(results.c.signature).where(results.c.name == text.label(model))
     if connection.scalar(named.limit(1)):
-        return models.c.signature.in_(named)
+        return models.c.signature.in_(named) | (models.c.name == text.label(model))
     if len(model.strip()) >= _SHORTEST_PREFIX:
         starts = filters.starts_with(models.c.signature, model)
         signatures = connection.scalars(select(models.c.signature).where(starts).distinct().limit(2)).all()
         if len(signatures) > 1:
-            raise ambiguity(connection, f"Several signatures start with {model!r}", starts)
+            rows = connection.execute(select(models).where(starts).order_by(models.c.signature)).mappings()
+            candidates = {row["signature"]: {**row, "params": {}} for row in rows}
+            raise AmbiguousModel(f"Several signatures start with {model!r}", list(candidates.values()))
         if signatures:
             return models.c.signature.in_(signatures)
     nameless = select(results.c.signature).where(results.c.name.is_(None))
@@ -67,37 +80,35 @@ def models_meant(connection: Connection, model: str) -> filters.Condition:
     )
 
 
-def ambiguity(connection: Connection, cause: str, condition: filters.Condition) -> AmbiguousModel:
-    newest = select(models).where(condition).order_by(models.c.created_us.desc()).limit(_MOST_COMPARED)
-    rows: dict[str, Any] = {row["signature"]: row for row in connection.execute(newest).mappings()}
-    length = SHORT_SIGNATURE
-    while len({signature[:length] for signature in rows}) < len(rows):
-        length += 2
-    lines = [
-        f"  {signature[:length]}  {title(row)!r}, {row['parameter_count']:,} parameters"
-        for signature, row in list(rows.items())[:_MOST_LISTED]
-    ]
-    if len(rows) > _MOST_LISTED:
-        lines.append("  and more, which `hpo-batch list` shows")
-    return AmbiguousModel("\n".join([f"{cause}. Give one of these signatures:", *lines]))
-
-
 def explain_no_match(
     database: Database, lead: str, labels: Mapping[str, str | None], params: Iterable[str] = ()
 ) -> str:
     """Why a query came back empty: there is no store, it has no rows, or a label is mistyped."""
     try:
         with database.reading() as connection:
-            if not connection.scalar(select(models.c.signature).limit(1)):
+            if is_empty(connection):
                 return f"The store {database} is empty. {HOW_TO_FILL}"
-            for label, wanted in [*labels.items(), *(("parameter", name) for name in params)]:
-                if wanted is None or (label == "gpu" and filters.environments_of(connection, wanted)):
-                    continue
-                if advice := suggestion(connection, _LABELS[label], wanted):
-                    return f"{lead} There is no {label} {wanted!r}. {advice}"
+            return f"{lead} {explain_typo(connection, labels, params)}".strip()
     except NoStore as error:
         return f"{error} {HOW_TO_FILL}"
-    return lead
+
+
+def is_empty(connection: Connection) -> bool:
+    return not connection.scalar(select(models.c.signature).limit(1))
+
+
+def explain_typo(connection: Connection, labels: Mapping[str, str | None], params: Iterable[str] = ()) -> str:
+    """What the store has in place of the first label that it lacks. A ``search`` may be a name or a study."""
+    for label, wanted in [*labels.items(), *(("parameter", name) for name in params)]:
+        if not wanted or (label == "gpu" and filters.environments_of(connection, wanted)):
+            continue
+        if label == "search":
+            offers = [suggestion(connection, _LABELS[kind], wanted) for kind in ("name", "study")]
+            if close := [offer for offer in offers if offer.endswith("?")]:
+                return close[0]
+        elif advice := suggestion(connection, _LABELS[label], wanted):
+            return f"There is no {label} {wanted!r}. {advice}"
+    return ""
 
 
 def suggestion(connection: Connection, column: Column[Any], wanted: str) -> str:

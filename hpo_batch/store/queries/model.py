@@ -1,22 +1,21 @@
 """All that is stored about a model, in each environment where it ran."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.gpus import GPUS
 from hpo_batch.records import Observation
-from hpo_batch.store.environments import equivalent_keys, is_equivalent
-from hpo_batch.store.queries import lookup
+from hpo_batch.store.environments import equivalent_keys
+from hpo_batch.store.queries.architectures import rows_meant
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition
-from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, about_model, find, provenance
+from hpo_batch.store.queries.filters import environments_of
+from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, Selection, find, provenance
 from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
-from hpo_batch.store.schema import curves, environments, models, observations, results
+from hpo_batch.store.schema import curves, observations, results
 
 OBSERVATION_FIELDS = tuple(field for field in OBSERVED if field != "digest")
 _CURVE_SIZES = tuple(2**power for power in range(17))
@@ -33,23 +32,6 @@ class StoredModel:
     training: Sequence[Observation]  # the sound rows that bear on it, merged across nodes
 
 
-def model_rows(connection: Connection, *conditions: Condition) -> list[Row]:
-    """Rows of ``models`` with their environments, newest first. Equivalent environments count as one."""
-    query = (
-        select(models, *(environments.c[field] for field in (*DEVICE_FIELDS, "settings")))
-        .join(environments, environments.c.id == models.c.environment)
-        .where(*conditions)
-        .order_by(models.c.created_us.desc(), *models.primary_key)
-    )
-    found: list[Row] = []
-    by_signature: dict[str, list[Row]] = defaultdict(list)
-    for row in map(dict, connection.execute(query).mappings()):
-        if not any(is_equivalent(row, newer) for newer in by_signature[row["signature"]]):
-            by_signature[row["signature"]].append(row)
-            found.append(row)
-    return found
-
-
 def load(connection: Connection, row: Row) -> StoredModel:
     keys = equivalent_keys(connection, row["environment"])
     curve_rows, seen = (
@@ -59,16 +41,17 @@ def load(connection: Connection, row: Row) -> StoredModel:
 
 
 def show(connection: Connection, model: str, gpu: str | None, limit: int | None) -> list[AttrDict]:
-    found = model_rows(
-        connection, lookup.models_meant(connection, model), *about_model(connection, models, gpu=gpu)
-    )
+    found = rows_meant(connection, model)
+    if gpu is not None:
+        keys = environments_of(connection, gpu)
+        found = [row for row in found if row["environment"] in keys]
     return [_record(connection, load(connection, row), model) for row in found[:limit]]
 
 
 def _record(connection: Connection, known: StoredModel, asked_for: str) -> AttrDict:
     model = known.row
     is_its = results.c.signature == model["signature"], results.c.environment.in_(known.keys)
-    answers = find(connection, is_its, sort="-budget")
+    answers = find(connection, Selection(sort="-budget"), *is_its)
     names = [name for name in (model["name"], *(answer.name for answer in answers)) if name]
     rows = sorted(
         known.observation_rows, key=lambda row: (row["mode"] != "train", row["mode"], row["batch_size"])

@@ -1,17 +1,28 @@
 """The current answers: filtered, sorted and paged."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, func, or_, select
+from sqlalchemy import ColumnElement, Connection, FromClause, RowMapping, Select, func, select, tuple_
 
-from hpo_batch.errors import UsageError
-from hpo_batch.store.queries import filters
+from hpo_batch.store.queries import filters, order
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.schema import BREAKDOWN_COLUMNS, answers, environments, models, parameters, results
+from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.paging import Cursor, Page
+from hpo_batch.store.queries.search import searched_for
+from hpo_batch.store.schema import (
+    BREAKDOWN_COLUMNS,
+    answers,
+    environments,
+    models,
+    observations,
+    parameters,
+    results,
+)
 
 LIMIT_FIELDS = ("max_batch", "bound", "eval_batch", "peak_bytes", "budget_bytes", "late_oom_batch", "message")
 MODEL_FIELDS = ("model_class", "parameter_count", "optimizer", "autocast", "sample_shapes")
@@ -20,35 +31,39 @@ _OWN_FIELDS = ("signature", "name", *DEVICE_FIELDS, *LIMIT_FIELDS)
 PROVENANCE_FIELDS = ("study", "trial", "host", "user", "version", "created_at")
 RESULT_FIELDS = (*_OWN_FIELDS, "breakdown", *MODEL_FIELDS, "params", *PROVENANCE_FIELDS, "environment")
 _ASKED = ("study", "trial", "host", "username", "version", "params")
+_ANSWERED = ("max_batch", "bound", "eval_batch", "peak_bytes", "message", *BREAKDOWN_COLUMNS.values())
 
-SORT_KEYS = {
-    "date": results.c.created_us,
-    "name": results.c.name,
-    "signature": results.c.signature,
-    "device": environments.c.device,
-    "max_batch": results.c.max_batch,
-    "peak": results.c.peak_bytes,
-    "budget": results.c.budget_bytes,
-    "parameters": models.c.parameter_count,
-}
-# A record's own field names work too.
-_SYNONYMS = {"created_at": "date", "gpu": "device", "batch": "max_batch", "parameter_count": "parameters"}
 # With fewer matches than this, it is faster to start from them than to walk the results in order.
 _FEW_MATCHES = 5000
-_MOST_WORDS = 16
 
 
-def same_model(left: FromClause, right: FromClause) -> Condition:
-    return and_(left.c.signature == right.c.signature, left.c.environment == right.c.environment)
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The results that are wanted, and their order. ``Store.results`` explains the fields."""
 
+    name: str | None = None
+    gpu: str | None = None
+    signature: str | None = None
+    search: str | None = None
+    late_oom: bool = False
+    asked: Provenance = field(default_factory=Provenance)
+    params: Mapping[str, object] | None = None
+    sort: str = "-date"
 
-def sort_order(sort: str) -> tuple[ColumnElement[Any], bool]:
-    """The column for a key such as ``"peak"`` or ``"-date"``, and whether it descends."""
-    key = str(sort).lower().removeprefix("-").replace("-", "_").removesuffix("_bytes")
-    column = SORT_KEYS.get(_SYNONYMS.get(key, key))
-    if column is None:
-        raise UsageError(f"Cannot sort by {sort!r}. Choose from {', '.join(SORT_KEYS)}; a minus reverses.")
-    return column, str(sort).startswith("-")
+    def __post_init__(self) -> None:
+        order.sort_order(self.sort)
+
+    def conditions(self, connection: Connection) -> list[Condition]:
+        found = about_model(connection, results, gpu=self.gpu, signature=self.signature)
+        found += searched_for(connection, self.search or "")
+        if self.name is not None:
+            found.append(filters.matches(results.c.name, self.name))
+        if self.late_oom:
+            found += [
+                results.c.late_oom_batch.is_not(None),
+                filters.has_late_oom(*self.asked.conditions(observations)),
+            ]
+        return found
 
 
 def about_model(
@@ -62,67 +77,41 @@ def about_model(
     return found
 
 
-def searched_for(connection: Connection, search: str) -> list[Condition]:
-    """A condition for each word: it is in the name or the class, names the GPU, or starts the signature."""
-    return [
-        or_(
-            filters.matches(results.c.name, f"*{word}*"),
-            filters.starts_with(results.c.signature, word),
-            results.c.environment.in_(filters.environments_of(connection, word)),
-            select(models.c.signature)
-            .where(same_model(models, results), filters.matches(models.c.model_class, f"*{word}*"))
-            .correlate(results)
-            .exists(),
-        )
-        for word in search.split()[:_MOST_WORDS]
-    ]
-
-
 def find(
     connection: Connection,
-    conditions: Sequence[Condition],
-    *,
-    asked: Provenance | None = None,
-    params: Mapping[str, object] | None = None,
-    sort: str = "-date",
+    wanted: Selection,
+    *conditions: Condition,
     limit: int | None = None,
     offset: int = 0,
 ) -> list[AttrDict]:
-    """The results that meet the conditions, and that some call got as ``asked`` and with ``params``."""
-    column, descending = sort_order(sort)
-    plain = asked.conditions(answers) if asked else []
-    by_parameter = filters.parameter_conditions({} if params is None else params)
-    of_answer = plain + [
-        select(parameters.c.name).where(parameters.c.answer_id == answers.c.id, condition).exists()
-        for condition in by_parameter
-    ]
-    # Page first, on as few tables as can be, and then join the rest to that page alone.
-    paged = select(results.c.id, column.label("rank")).select_from(results).where(*conditions)
-    if column.table is not results:
-        is_joined = environments.c.id == results.c.environment
-        paged = paged.join(column.table, same_model(models, results) if column.table is models else is_joined)
-    answer_id: ColumnElement[Any] = results.c.answer_id
-    if of_answer:
-        given = select(answers.c.id).where(answers.c.result_id == results.c.id, *of_answer).correlate(results)
-        leads = [select(answers.c.result_id).where(condition) for condition in plain]
-        leads += [select(parameters.c.result_id).where(condition) for condition in by_parameter]
-        paged = paged.where(given.exists(), *_shortcut(connection, leads))
-        answer_id = given.order_by(answers.c.created_us.desc(), answers.c.id).limit(1).scalar_subquery()
-    page = paged.order_by(*_ordered(descending, column, results.c.id)).limit(limit).offset(offset).subquery()
-    chosen = select(page, answer_id.label("answer_id")).join(results, results.c.id == page.c.id)
-    page = chosen.subquery()
-    query = (
-        select(results, answers.c.created_us.label("asked_us"))
-        .add_columns(*(answers.c[field] for field in _ASKED), *(models.c[field] for field in MODEL_FIELDS))
-        .add_columns(*(environments.c[field] for field in DEVICE_FIELDS))
-        .select_from(page)
-        .join(results, results.c.id == page.c.id)
-        .join(environments, environments.c.id == results.c.environment)
-        .join(models, same_model(models, results))
-        .join(answers, answers.c.id == page.c.answer_id)
-        .order_by(*_ordered(descending, page.c.rank, page.c.id))
+    return [_record(row, wanted) for row in _rows(connection, wanted, conditions, limit, offset)]
+
+
+def find_page(
+    connection: Connection, wanted: Selection, size: int, offset: int = 0, written_cursor: str | None = None
+) -> tuple[Page, list[list[str]]]:
+    """The page at a cursor, or else at an offset, and for each of its rows the studies that met it."""
+    cursor = Cursor.parse(written_cursor, order.sort_order(wanted.sort)[0].type.python_type)
+    as_of_us = cursor.as_of_us if cursor else order.latest_us(connection)
+    found = _rows(connection, wanted, (), size + 1, 0 if cursor else offset, cursor)
+    rows, has_more = found[:size], len(found) > size
+    has_previous, has_next = bool(cursor or offset), has_more
+    if cursor and cursor.is_backward:
+        rows, has_previous, has_next = rows[::-1], has_more, True
+    places = [Cursor(row["rank"], row["id"], as_of_us) for row in rows]
+    page = Page(
+        [_record(row, wanted) for row in rows],
+        next=places[-1] if rows and has_next else None,
+        previous=replace(places[0], is_backward=True) if rows and has_previous else None,
     )
-    return [_record(row) for row in connection.execute(query).mappings()]
+    met = select(answers.c.result_id, answers.c.study).where(
+        answers.c.result_id.in_([row["id"] for row in rows]), *wanted.asked.conditions(answers)
+    )
+    studies = defaultdict(list)
+    newest_first = met.group_by(*met.selected_columns).order_by(func.max(answers.c.created_us).desc())
+    for result_id, study in connection.execute(newest_first):
+        studies[result_id] += [] if study is None else [study]
+    return page, [studies[row["id"]] for row in rows]
 
 
 def provenance(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -132,6 +121,56 @@ def provenance(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 def timestamp(microseconds: int) -> str:
     return (filters.EPOCH + timedelta(microseconds=microseconds)).isoformat(timespec="seconds")
+
+
+def _rows(
+    connection: Connection,
+    wanted: Selection,
+    conditions: Sequence[Condition],
+    limit: int | None,
+    offset: int,
+    cursor: Cursor | None = None,
+) -> Sequence[RowMapping]:
+    column, descending = order.sort_order(wanted.sort)
+    plain = wanted.asked.conditions(answers)
+    by_parameter = filters.parameter_conditions({} if wanted.params is None else wanted.params)
+    of_answer = plain + [
+        select(parameters.c.name).where(parameters.c.answer_id == answers.c.id, condition).exists()
+        for condition in by_parameter
+    ]
+    of_study = [] if wanted.asked.study is None else of_answer
+    key = order.sort_key(connection, column, of_study, cursor.as_of_us if cursor else None).label("rank")
+    # Page first, on as few tables as can be, and then join the rest to that page alone.
+    paged = select(results.c.id, key).select_from(results).where(*conditions, *wanted.conditions(connection))
+    if column.table is models:
+        paged = paged.join(models, same_model(models, results))
+    if cursor:
+        descending ^= cursor.is_backward
+        place, last = tuple_(key, results.c.id), (cursor.key, cursor.id)
+        paged = paged.where(place < last if descending else place > last)
+    answer_id: ColumnElement[Any] = results.c.answer_id
+    if of_answer:
+        given = select(answers.c.id).where(answers.c.result_id == results.c.id, *of_answer).correlate(results)
+        leads = [select(answers.c.result_id).where(condition) for condition in plain]
+        leads += [select(parameters.c.result_id).where(condition) for condition in by_parameter]
+        paged = paged.where(given.exists(), *_shortcut(connection, leads))
+        latest = given.order_by(answers.c.created_us.desc(), answers.c.id).limit(1).scalar_subquery()
+        answer_id = order.best_answer(answers.c.id, of_study) if of_study else latest
+    page = paged.order_by(*_ordered(descending, key, results.c.id)).limit(limit).offset(offset).subquery()
+    page = select(page, answer_id.label("answer_id")).join(results, results.c.id == page.c.id).subquery()
+    query = (
+        select(results, page.c.rank, answers.c.created_us.label("asked_us"))
+        .add_columns(*(answers.c[name] for name in _ASKED), *(models.c[name] for name in MODEL_FIELDS))
+        .add_columns(*(answers.c[name].label(f"answered_{name}") for name in _ANSWERED))
+        .add_columns(*(environments.c[name] for name in DEVICE_FIELDS))
+        .select_from(page)
+        .join(results, results.c.id == page.c.id)
+        .join(environments, environments.c.id == results.c.environment)
+        .join(models, same_model(models, results))
+        .join(answers, answers.c.id == page.c.answer_id)
+        .order_by(*_ordered(descending, page.c.rank, page.c.id))
+    )
+    return connection.execute(query).mappings().all()
 
 
 def _shortcut(connection: Connection, leads: Sequence[Select[Any]]) -> list[Condition]:
@@ -147,11 +186,15 @@ def _ordered(descending: bool, *columns: ColumnElement[Any]) -> list[ColumnEleme
     return [column.desc() if descending else column for column in columns]
 
 
-def _record(row: Mapping[Any, Any]) -> AttrDict:
+def _record(row: Mapping[Any, Any], wanted: Selection) -> AttrDict:
+    """A study's row shows the answer that this study got, unless a late OOM has since ruled that out."""
+    is_ruled_out = row["late_oom_batch"] is not None and row["answered_max_batch"] > row["max_batch"]
+    if wanted.asked.study is not None and not is_ruled_out:
+        row = {**row, **{name: row[f"answered_{name}"] for name in _ANSWERED}}
     return AttrDict(
-        {field: row[field] for field in _OWN_FIELDS},
+        {name: row[name] for name in _OWN_FIELDS},
         breakdown=AttrDict({part: row[column] for part, column in BREAKDOWN_COLUMNS.items()}),
-        **{field: row[field] for field in MODEL_FIELDS},
+        **{name: row[name] for name in MODEL_FIELDS},
         params=json.loads(row["params"]),
         **provenance({**row, "created_us": row["asked_us"]}),
         environment=row["environment"],

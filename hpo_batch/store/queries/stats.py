@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, case, func, select
 
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition, Provenance
-from hpo_batch.store.queries.results import same_model, timestamp
-from hpo_batch.store.schema import answers, observations
+from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.results import timestamp
+from hpo_batch.store.queries.studies import late_ooms
+from hpo_batch.store.schema import answers
 
 NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late_ooms", "last_late_oom_at")
 
@@ -15,11 +16,8 @@ NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late
 def summarize(connection: Connection, asked: Provenance) -> AttrDict:
     of_answers = asked.conditions(answers)
     nodes = {node.host: node for node in _answers_by_node(connection, of_answers)}
-    late = (
-        select(observations.c.host, func.count(), func.max(observations.c.created_us))
-        .where(observations.c.outcome == "late_oom", *asked.conditions(observations))
-        .group_by(observations.c.host)
-    )
+    failed = late_ooms(connection, asked)
+    late = select(failed.c.host, func.count(), func.max(failed.c.created_us)).group_by(failed.c.host)
     for host, count, last_us in connection.execute(late):
         node = nodes.setdefault(host, AttrDict(dict.fromkeys(NODE_FIELDS, 0), host=host))
         node.update(late_ooms=count, last_late_oom_at=timestamp(last_us))

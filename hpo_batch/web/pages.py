@@ -1,0 +1,115 @@
+"""The dashboard's pages. Each asks the store once, so one deadline bounds it."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import Response
+from sqlalchemy import Connection
+
+from hpo_batch.store.queries import architectures, lookup, studies
+from hpo_batch.store.queries.fits import fits
+from hpo_batch.store.queries.model import show
+from hpo_batch.store.queries.paging import page_of
+from hpo_batch.store.queries.results import find_page
+from hpo_batch.store.queries.stats import summarize
+from hpo_batch.web.parameters import MOST_ROWS, Asked, OpenStore, Wanted
+from hpo_batch.web.render import render
+
+_PAGE_ROWS = 50
+_PAGE_TRIALS = 200
+_STUDIES_OFFERED = 5
+
+routes = APIRouter(include_in_schema=False)
+
+
+@routes.get("/")
+def results_page(
+    request: Request,
+    store: OpenStore,
+    wanted: Wanted,
+    page: Annotated[int, Query(ge=1)] = 1,
+    cursor: str | None = None,
+) -> Response:
+    def ask(connection: Connection) -> dict[str, Any]:
+        offset = min((page - 1) * _PAGE_ROWS, MOST_ROWS)
+        found, its_studies = find_page(connection, wanted, _PAGE_ROWS, offset, cursor)
+        named = (
+            studies.studies(connection, wanted.search, size=_STUDIES_OFFERED).records if wanted.search else []
+        )
+        advice = ""
+        if not found.records:
+            labels = {"search": wanted.search, "name": wanted.name, "study": wanted.asked.study}
+            advice = f"No result matches. {lookup.explain_typo(connection, labels)}"
+            if lookup.is_empty(connection):
+                advice = f"The store {store.database} is empty. {lookup.HOW_TO_FILL}"
+        return {"found": found, "its_studies": its_studies, "named": named, "advice": advice}
+
+    return render(request, "results.html", wanted=wanted, number=page, **store.ask(ask))
+
+
+@routes.get("/studies")
+def studies_page(request: Request, store: OpenStore, q: str = "", cursor: str | None = None) -> Response:
+    def ask(connection: Connection) -> dict[str, Any]:
+        found = studies.studies(connection, q, cursor=cursor, size=_PAGE_ROWS)
+        return {
+            "found": found,
+            "advice": "" if found.records else lookup.explain_typo(connection, {"study": q}),
+        }
+
+    return render(request, "studies.html", search=q, cursor=cursor, **store.ask(ask))
+
+
+@routes.get("/trials")
+def study_page(
+    request: Request, store: OpenStore, study: str, outcome: str = "", cursor: str | None = None
+) -> Response:
+    trials = store.ask(lambda connection: studies.trials_of(connection, study))
+    counts = Counter(trial.outcome for trial in trials)
+    wanted = [trial for trial in trials if outcome in ("", trial.outcome)]
+    return render(
+        request,
+        "study.html",
+        study=study,
+        trials=trials,
+        counts={name: counts[name] for name in studies.OUTCOMES},
+        outcome=outcome,
+        found=page_of(wanted, lambda trial: (-trial.trial, trial.id), cursor, _PAGE_TRIALS),
+        cursor=cursor,
+    )
+
+
+@routes.get("/models/{model:path}")
+def model_page(
+    request: Request,
+    store: OpenStore,
+    model: str,
+    name: str = "",
+    batch_size: Annotated[int | None, Query(ge=1)] = None,
+) -> Response:
+    model = model or name  # not every name can be part of a path
+
+    def ask(connection: Connection) -> dict[str, Any]:
+        found = architectures.architectures(architectures.rows_meant(connection, model))
+        if len(found) > 1:
+            candidates = architectures.summaries(connection, model, found)
+            return {"template": "architectures.html", "name": model, "candidates": candidates}
+        shown = show(connection, model, None, None)
+        gpus = fits(connection, model, batch_size) if batch_size else None
+        has_others = architectures.shares_its_title(connection, shown)
+        return {"template": "model.html", "shown": shown, "gpus": gpus, "has_others": has_others}
+
+    return render(request, batch_size=batch_size, **store.ask(ask))
+
+
+@routes.get("/stats")
+def stats_page(request: Request, store: OpenStore, asked: Asked) -> Response:
+    return render(request, "stats.html", total=store.ask(lambda connection: summarize(connection, asked)))
+
+
+@routes.get("/ooms")
+def ooms_page(request: Request, store: OpenStore, asked: Asked, cursor: str | None = None) -> Response:
+    found = store.ask(
+        lambda connection: studies.late_oom_page(connection, asked, cursor=cursor, size=_PAGE_ROWS)
+    )
+    return render(request, "ooms.html", found=found, cursor=cursor)
