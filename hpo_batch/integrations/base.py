@@ -1,7 +1,7 @@
 """The interface of a trainer's adapter, and the one flow that admits a trial through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Sized
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -19,14 +19,13 @@ from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.study.check import TooBig, check_with_validation
-from hpo_batch.workload.accumulation import shares_of, split_batch
+from hpo_batch.workload.accumulation import split_batch
+from hpo_batch.workload.gradient_sync import Turn, turns_of
 from hpo_batch.workload.samplers import batch_sampler_of, longest_batch
 from hpo_batch.workload.workload import Workload
 
-DISTRIBUTED = "DDP, FSDP, DeepSpeed and other steps over several devices are not supported."
-
 # From a batch to its micro-batches, each with its share of the loss's mean.
-MicroBatches = Callable[[Any], Iterator[tuple[Any, float]]]
+MicroBatches = Callable[[Any], list[Turn]]
 
 
 class Adapter(ABC):
@@ -63,6 +62,19 @@ class Adapter(ABC):
         """Have the trainer collect its predictions on the host. False if it collects none on the device."""
         return False
 
+    def follow(self, patches: Patches, plan: Plan, eval_size: int) -> None:
+        """Set the trainer to train as planned, and to validate at `eval_size` unless that is 0."""
+        if plan.accumulation_steps > 1:
+            self.split_batches(
+                patches, partial(_micro_batches, plan._work, plan.micro_batch_size, self.device)
+            )
+        self.set_batch_size(patches, plan.batch_size)
+        if eval_size:
+            self.set_eval_batch_size(patches, eval_size)
+        if self.device.type == "cuda":
+            for owner, name in self.evaluation_loops():
+                patches.wrap(owner, name, _with_empty_cache)
+
     def workload(self, **options: Any) -> Workload:
         first, *others = self.workloads(**options)
         if others:
@@ -83,23 +95,19 @@ def admit(
     is_far_off = (plan.eval_batch_size or 0) < wanted_eval / 2
     if is_far_off and too_big != "prune" and adapter.offload_predictions(patches):
         plan, wanted_eval = check()
-    work = plan._work
     # The workload may hold a copy of the model on the GPU, which must not outlive the check.
-    work = Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, weight=work.weight, split=work.split)
-    if plan.accumulation_steps > 1:
-        adapter.split_batches(patches, partial(_micro_batches, work, plan.micro_batch_size))
-    adapter.set_batch_size(patches, plan.batch_size)
+    kept = {name: getattr(plan._work, name) for name in ("weight", "split", "parallel")}
+    plan = replace(plan, _work=Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, **kept))
+    eval_size = 0
     if (most := plan.eval_batch_size) is not None and most < wanted_eval:
         if most and too_big != "prune":
-            adapter.set_eval_batch_size(patches, most)
+            eval_size = most
         else:
             fix = f"Give it a batch size of {most} or less." if most else "Not even one sample does."
             fix += adapter.validation_advice
             warn(f"Training fits, but validation at batch {wanted_eval} does not. {fix}")
-    if adapter.device.type == "cuda":
-        for owner, name in adapter.evaluation_loops():
-            patches.wrap(owner, name, _with_empty_cache)
-    return replace(plan, _work=work)
+    adapter.follow(patches, plan, eval_size)
+    return plan
 
 
 def _check_all(
@@ -144,10 +152,8 @@ def prober_for(device: torch.device, prober: Prober | None) -> Prober:
     return prober or ours
 
 
-def _micro_batches(work: Workload, most: int, batch: Any) -> Iterator[tuple[Any, float]]:
-    """The mean over no tokens is NaN, so a micro-batch with no share is skipped."""
-    chunks = split_batch(work, batch, most)
-    return ((chunk, share) for chunk, share in zip(chunks, shares_of(work, chunks), strict=True) if share)
+def _micro_batches(work: Workload, most: int, device: torch.device, batch: Any) -> list[Turn]:
+    return turns_of(work, split_batch(work, batch, most), device)
 
 
 def _with_empty_cache(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

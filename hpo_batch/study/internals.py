@@ -86,6 +86,20 @@ def given_params(trial: BaseTrial) -> dict[str, Any]:
     return dict(trial._params if isinstance(trial, FixedTrial) else trial.params)
 
 
+def group_of(trial: Any) -> Any:
+    """The process group of a ``TorchDistributedTrial``, whose package need not be installed. Else None."""
+    return (
+        trial._group
+        if any(kind.__name__ == "TorchDistributedTrial" for kind in type(trial).__mro__)
+        else None
+    )
+
+
+def own_trial(trial: Any) -> BaseTrial | None:
+    """What this process may write to alone. Behind a ``TorchDistributedTrial`` only rank 0 has a trial."""
+    return cast(BaseTrial | None, trial if group_of(trial) is None else trial._delegate)
+
+
 def sample_now(trial: Trial) -> dict[str, Any]:
     """Run the sampler's ``sample_relative``, which otherwise waits for the first free suggestion."""
     return trial.relative_params

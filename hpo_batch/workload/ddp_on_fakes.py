@@ -1,4 +1,7 @@
-"""DDP for a trace. Its reducer is C++ that cannot run on fake tensors, so this allocates as that does."""
+"""DDP for a trace. Its reducer is C++ that cannot run on fake tensors, so this allocates as that does.
+
+A wrong likeness costs a real attempt, never safety.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -15,39 +18,57 @@ _ONE_BUCKET_MB = sys.maxsize >> 21
 
 
 class DDPOnFakes(DistributedDataParallel):
-    """Keeps DDP's buckets, and makes them anew after the first backward pass. A wrong likeness costs a real
-    attempt, never safety."""
-
     def __init__(self, module: nn.Module, device_ids: Any = None, **options: Any) -> None:
         nn.Module.__init__(self)
         self.module, self.device_ids, self.require_backward_grad_sync = module, device_ids, True
-        self.process_group = torch.distributed.group.WORLD
-        self._cap_mb, self._has_views = options.get("bucket_cap_mb"), options.get("gradient_as_bucket_view")
-        self._copies_outputs = options.get("find_unused_parameters") and not options.get("static_graph")
-        self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.device = self._trained[0].device
-        self._views: dict[Tensor, Tensor] = {}
-        self._make_buckets(self._trained, self._cap_mb if self._copies_outputs else _ONE_BUCKET_MB)
-        self._is_rebuilt, self._is_syncing = bool(self._copies_outputs), False
-        self._ready: list[Tensor] = []
-        for parameter in self._trained:
-            parameter.register_post_accumulate_grad_hook(self._reduce)
+        self.process_group, self.device = torch.distributed.group.WORLD, next(module.parameters()).device
+        self.static_graph = bool(options.get("static_graph"))
+        self.find_unused_parameters = bool(options.get("find_unused_parameters")) and not self.static_graph
+        self.reducer: Any = _Reducer(
+            [parameter for parameter in module.parameters() if parameter.requires_grad],
+            options.get("bucket_cap_mb"),
+            has_views=bool(options.get("gradient_as_bucket_view")),
+            rebuilds_after=0 if self.find_unused_parameters else 1 + self.static_graph,
+        )
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._is_syncing = self.require_backward_grad_sync
-            if self._ready and not self._is_rebuilt:
-                self._is_rebuilt = True
-                self._make_buckets(list(dict.fromkeys([*self._ready, *self._trained])), self._cap_mb)
+            self.reducer.is_syncing = False
+            self.reducer._rebuild_buckets()
         if self.device_ids:
             inputs, kwargs = map_tensors((inputs, kwargs), lambda tensor: tensor.to(self.device))
         output = self.module(*inputs, **kwargs)
-        if self._copies_outputs:
+        if torch.is_grad_enabled() and self.require_backward_grad_sync:
+            self.reducer.prepare_for_backward()
+        if self.find_unused_parameters:
             return map_tensors(output, lambda tensor: tensor.clone() if tensor.grad_fn else tensor)
         return output
 
+
+class _Reducer:
+    """Keeps the buckets. After so many passes, it makes them anew in the order of the gradients."""
+
+    def __init__(
+        self, parameters: list[nn.Parameter], cap_mb: float | None, *, has_views: bool, rebuilds_after: int
+    ) -> None:
+        self.is_syncing = False
+        self._parameters, self._cap_mb = parameters, cap_mb
+        self._has_views, self._rebuilds, self._passes_left = has_views, rebuilds_after > 0, rebuilds_after
+        self._ready: list[Tensor] = []
+        self._make_buckets(parameters, _ONE_BUCKET_MB if self._rebuilds else cap_mb)
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(self._reduce)
+
+    def prepare_for_backward(self, *_: object) -> None:
+        self.is_syncing, self._passes_left = True, max(self._passes_left - 1, 0)
+
+    def _rebuild_buckets(self) -> None:
+        if self._ready and self._rebuilds and not self._passes_left:
+            self._rebuilds = False
+            self._make_buckets(list(dict.fromkeys([*self._ready, *self._parameters])), self._cap_mb)
+
     def _make_buckets(self, parameters: Sequence[Tensor], cap_mb: float | None) -> None:
-        self._views = {}
+        self._views: dict[Tensor, Tensor] = {}
         for indices in bucket_indices(list(parameters), cap_mb):
             members = [parameters[index] for index in indices]
             lengths = [member.numel() for member in members]
@@ -58,7 +79,7 @@ class DDPOnFakes(DistributedDataParallel):
                     member.grad = self._views[member]
 
     def _reduce(self, parameter: Tensor) -> None:
-        if self._is_syncing and not self._is_rebuilt:
+        if self.is_syncing and self._rebuilds:
             self._ready.append(parameter)
-        if self._is_syncing and self._has_views:
+        if self.is_syncing and self._has_views:
             parameter.grad = self._views[parameter]

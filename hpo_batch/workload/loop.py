@@ -22,6 +22,7 @@ from hpo_batch.records import Breakdown
 from hpo_batch.workload.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles, run_with_fixed_draws
+from hpo_batch.workload.gradient_sync import backward_in_turns
 from hpo_batch.workload.parallel import models_in, refuse_wrapped
 from hpo_batch.workload.user_loop import ShortLoader, Step
 from hpo_batch.workload.workload import Workload, optimizer_instances, parameters_of
@@ -194,7 +195,10 @@ class TrainingLoop:
         self._zero_gradients()
         # The first micro-batch is the heaviest. Run again beside its own gradients, it is the worst of any.
         chunk = leading_chunk(self.work, self._batch, size)
-        self._loss = backward_in_chunks(self.work, self.wrapped, [chunk, chunk], [0.5, 0.5], self.device)
+        if self.work.parallel:  # DDP's last pass is unlike the others
+            self._loss = backward_in_turns(self.work, self.wrapped, [(chunk, 1 / 3)] * 3, self.device)
+        else:
+            self._loss = backward_in_chunks(self.work, self.model, [chunk, chunk], [0.5, 0.5], self.device)
         self._update()
 
     def _zero_gradients(self) -> None:

@@ -143,13 +143,11 @@ class FSDP(Parallel):
     def _place(self, model: nn.Module, device: torch.device, optimizers: Sequence[Optimizer]) -> None:
         """`fully_shard` moves one layer at a time, so the device never holds the whole model."""
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
 
         # DTensor caches its results by mesh, and the name keeps ours apart from the user's.
         mesh = init_device_mesh(device.type, (self.world_size,), mesh_dim_names=("hpo_batch",))
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        for module in self._units(model):
-            fully_shard(module, mesh=mesh, **self.options)
+        self._shard(model, mesh)
         if any(parameter.is_meta for parameter in model.parameters()):
             _materialize(model, torch.device("cpu") if self._offloads() else device)
         for optimizer in optimizers:
@@ -168,14 +166,17 @@ class FSDP(Parallel):
     def _offloads(self) -> bool:
         return type(self.options.get("offload_policy")).__name__ == "CPUOffloadPolicy"
 
-    def _units(self, model: nn.Module) -> list[nn.Module]:
-        """What `fully_shard` is called on, children first."""
+    def _shard(self, model: nn.Module, mesh: Any) -> None:
+        from torch.distributed.fsdp import fully_shard
+
         modules, wrap = list(dict.fromkeys(_children_first(model))), self._layers
         layers = [m for m in modules if (isinstance(m, wrap) if isinstance(wrap, tuple) else wrap(m))]
         if wrap and not layers:
             kinds = ", ".join(dict.fromkeys(type(module).__name__ for module in modules))
             raise InvalidWorkload(f"hb.FSDP's wrap= matches no module of the model, which has {kinds}.")
-        return list(dict.fromkeys(m for m in (*layers, *models_in(model)) if not _is_container(m)))
+        for module in dict.fromkeys([*layers, *models_in(model)]):
+            if not _is_container(module):
+                fully_shard(module, mesh=mesh, **self.options)
 
 
 def models_in(module: nn.Module) -> list[nn.Module]:
