@@ -40,6 +40,7 @@ _layout_of = torch.Tensor.layout.__get__  # type: ignore[attr-defined]
 LATE_IMPORTS = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
 
 without_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
@@ -117,6 +118,20 @@ def _as_fake(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> 
 def _fake_attributes(mode: FakeTensorMode, device: torch.device) -> tuple[torch.device, dict[str, Any]]:
     fake = FakeTensor(mode, torch.empty(0, device=_META), device)
     return fake.fake_device, vars(fake)
+
+
+def constant_fake(mode: FakeTensorMode, number: torch.Tensor) -> torch.Tensor:
+    """What the fake mode makes of `torch.tensor(0.0)`, only sooner. Adam has one for each weight."""
+    converter, fake = mode.fake_tensor_converter, new_fake(mode, number.device, number.dtype, (), ())
+    assert isinstance(fake, FakeTensor)
+    with torch._C._DisableTorchDispatch():
+        fake.constant = number.clone()
+        storages = converter.meta_converter
+        storage_key = storages.describer.get_storage_id(fake.constant.untyped_storage())
+        storages.storage_memo[storage_key] = fake.untyped_storage()
+        converter.set_tensor_memo(fake.constant, fake)
+        converter.add_constant_storage_mapping(fake)
+    return fake
 
 
 def run_on_constant(op: Any, fake: FakeTensor, *args: Any, **kwargs: Any) -> Any:

@@ -52,9 +52,14 @@ def test_our_fakes_are_like_those_of_torch():
     with pytest.raises(RuntimeError, match="data pointer"):
         ours.data_ptr()
     with mode:
-        count = torch.tensor(3.0)
+        with _torch_compat.without_modes():
+            three = torch.tensor(3.0)
+        count = _torch_compat.constant_fake(mode, three)
         assert _torch_compat.run_on_constant(torch.ops.aten.add_.Tensor, count, 1) is count
-        assert count.item() == 4
+        assert (count.item(), (count * 2).item()) == (4, 8)
+        assert count.view(1).untyped_storage() is count.untyped_storage()
+        count.view(1).add_(torch.rand(1))
+        assert count.constant is None
     assert not mode.cache_enabled and hasattr(_torch_compat.FakeTensorMode(), "cache_enabled")
 
 

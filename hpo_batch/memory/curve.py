@@ -131,7 +131,7 @@ class Curve:
 
     def requests(self, batch_size: int) -> list[int]:
         """The events at one size, in the form that :func:`peak_reserved` replays."""
-        sizes = [max(round(_value(polynomial, batch_size)), 0) for polynomial in self.polynomials]
+        sizes = self._sizes(batch_size)
         return [sizes[event] if event >= 0 else event for event in self.events]
 
     def to_json(self) -> str:
@@ -168,6 +168,9 @@ class Curve:
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"not a memory curve: {error}") from error
         return curve
+
+    def _sizes(self, batch_size: int) -> list[int]:
+        return [max(round(_value(polynomial, batch_size)), 0) for polynomial in self.polynomials]
 
     def _bend(self, batch_size: int) -> int:
         return _interpolate(self._errors, batch_size)

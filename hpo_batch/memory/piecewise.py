@@ -20,16 +20,14 @@ class PiecewiseCurve(Curve):
     traced_sizes: tuple[int, ...]
     uneven: tuple[tuple[int, tuple[int, ...]], ...]
 
-    def requests(self, batch_size: int) -> list[int]:
+    def _sizes(self, batch_size: int) -> list[int]:
         after = min(max(bisect_left(self.traced_sizes, batch_size), 1), len(self.traced_sizes) - 1)
         low, high = self.traced_sizes[after - 1 : after + 1]
         share = (batch_size - low) / (high - low)
-        between = {
-            index: max(round(column[after - 1] + share * (column[after] - column[after - 1])), 0)
-            for index, column in self.uneven
-        }
-        smooth = super().requests(batch_size)
-        return [between.get(event, request) for event, request in zip(self.events, smooth, strict=True)]
+        sizes = super()._sizes(batch_size)
+        for index, column in self.uneven:
+            sizes[index] = max(round(column[after - 1] + share * (column[after] - column[after - 1])), 0)
+        return sizes
 
 
 def fit_piecewise(traces: Mapping[int, Sequence[int]], *, caching: bool, resident: Breakdown) -> Curve:

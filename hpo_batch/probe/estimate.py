@@ -199,14 +199,15 @@ class Predictor:
     def _traced(self, task: Task, traces: dict[int, Trace], at: int) -> _Prediction:
         """Trace at the answer, until the curve has foreseen that trace."""
         second = self._base_size + self._multiple
-        traces[second] = self._executor.trace(task, second)
-        found = self._fitted(traces)
+        traces[second] = self._executor.sketch(task, second)
+        found = self._fitted(traces, is_rough=True)
         for turn in range(_MOST_CHECKS):
             size = max(found.max_batch, second + self._multiple)  # a third size shows what is quadratic
             foreseen_bytes = found.roomy.live_bytes(size)
             smaller = [] if turn or at else [self.round_down(size // parts) for parts in _FRACTIONS_TRACED]
             for count in (size, *(count for count in smaller if count > self._base_size)):
-                traces[count] = self._executor.trace(task, count)
+                if count not in traces:
+                    traces[count] = self._executor.sketch(task, count)
             found = self._fitted(traces)
             if error := traces[size].error:
                 self.caveats.append(f"At batch {size} the trace stopped, so that size may not run: {error}")
@@ -219,10 +220,11 @@ class Predictor:
             )
         return found
 
-    def _fitted(self, traces: dict[int, Trace]) -> _Prediction:
+    def _fitted(self, traces: dict[int, Trace], is_rough: bool = False) -> _Prediction:
+        """A rough one only chooses the sizes to trace, and so spares the replays of the allocator."""
         base = traces[self._base_size]
         whole = {size: trace for size, trace in traces.items() if not trace.error}
-        fit = partial(fit_piecewise, caching=self._caching, resident=base.resident)
+        fit = partial(fit_piecewise, caching=self._caching and not is_rough, resident=base.resident)
         roomy = fit({size: trace.events for size, trace in whole.items()})
         curve = fit({size: trace.needed_events for size, trace in whole.items()}) if base.optional else roomy
         return _Prediction(self._largest(curve), curve, roomy, base.optional)

@@ -22,6 +22,7 @@ from hpo_batch.memory.epochs import TracedSteps, short_size
 from hpo_batch.memory.piecewise import fit_piecewise
 from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt
 from hpo_batch.records import Breakdown, Description
+from hpo_batch.trace.later_steps import first_step_tells_all, with_later_steps
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
 from hpo_batch.trace.tracer import Trace, trace
 from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
@@ -127,6 +128,13 @@ class Executor:
         if size not in traces or traces[size].labels is None:
             traces[size] = self._trace(replace(task, is_labelled=True), size, quantiles)
         return traces[size]
+
+    def sketch(self, task: Task, size: int) -> Trace:
+        """For predictions alone: a trace whose later steps are filled in, where the first tells them."""
+        base, sketch = self.base(task), None
+        if size not in self._traces[task] and task.mode != "eval" and first_step_tells_all(base):
+            sketch = with_later_steps(self._trace(task, size, (), updates=1), base)
+        return sketch or self.trace(task, size)
 
     def curve(self, task: Task, up_to: int) -> Curve:
         """Fitted to every trace so far. A second size is traced if there is none yet."""
@@ -235,19 +243,27 @@ class Executor:
             return InlineRunner(self._payload)
         return ProcessRunner(self._payload, self._timeout_s)
 
-    def _trace(self, task: Task, size: int, quantiles: Quantiles, is_retry: bool = False) -> Trace:
+    def _trace(
+        self, task: Task, size: int, quantiles: Quantiles, updates: int = UPDATES, is_retry: bool = False
+    ) -> Trace:
         logger.info("Tracing %s at batch %d", task.mode, size)
         shortcuts = None if self._tracer.is_running else shared_shortcuts()
         try:
             found = self._tracer.call(
-                trace, target=self._target, task=task, size=size, quantiles=quantiles, shortcuts=shortcuts
+                trace,
+                target=self._target,
+                task=task,
+                size=size,
+                quantiles=quantiles,
+                updates=updates,
+                shortcuts=shortcuts,
             )
         except TimedOut:
             raise
         except WorkerLost as lost:
             # One death may be the host's doing. A custom kernel crashes on fake tensors every time.
             if not (is_retry or self._crashes_when_traced):
-                return self._trace(task, size, quantiles, is_retry=True)
+                return self._trace(task, size, quantiles, updates, is_retry=True)
             self._crashes_when_traced = True
             return self._blank_trace(task, str(lost))
         share_shortcuts(found.shortcuts)

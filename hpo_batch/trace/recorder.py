@@ -17,6 +17,7 @@ from hpo_batch._torch_compat import (
     FakeTensorMode,
     UncompiledMode,
     check_all_true,
+    constant_fake,
     device_of,
     device_of_fake,
     is_view,
@@ -25,6 +26,7 @@ from hpo_batch._torch_compat import (
     run_on_constant,
     storage_id,
     unscale_gradients,
+    without_function_modes,
 )
 from hpo_batch._torch_distributed import is_sharded, local_part
 from hpo_batch.device.flags import read_flags
@@ -57,6 +59,7 @@ class Recorder(UncompiledMode, KernelMemory):
 
     Attributes:
         events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
+        origins: For each allocation, a hash of its operation with the shapes, plus its place in that.
         guesses: How often a value had to be made up.
         optional: The numbers of the allocations that a kernel can do without.
         step_ends: For each finished step, the number of events until then.
@@ -66,6 +69,7 @@ class Recorder(UncompiledMode, KernelMemory):
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
         super().__init__()
         self.events: list[int] = []
+        self.origins: list[int] = []
         self.guesses = 0
         self.optional: set[int] = set()
         self.step_ends: list[int] = []
@@ -83,7 +87,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._frees: list[int] = []
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
-        self._allocations = self._operations = 0
+        self._origin = self._operations = 0
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
     def note(self, *facts: object) -> None:
@@ -122,8 +126,9 @@ class Recorder(UncompiledMode, KernelMemory):
         self.events.append(size_bytes)
         if in_signature:
             self._notes.append(size_bytes)
-        self._allocations += 1
-        return self._allocations - 1
+        self.origins.append(self._origin)
+        self._origin += 1
+        return len(self.origins) - 1
 
     def counts(self, tensor: torch.Tensor) -> bool:
         is_dense = tensor.layout is torch.strided and not is_sharded(tensor)
@@ -153,6 +158,7 @@ class Recorder(UncompiledMode, KernelMemory):
         if name not in self._workspaces:
             self._workspaces.add(name)
             self.allocate(size_bytes, in_signature=False)
+            self._origin -= 1  # later calls of the operation do without it
 
     def end_step(self) -> None:
         self._settle_frees()
@@ -172,7 +178,10 @@ class Recorder(UncompiledMode, KernelMemory):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE_QUERY:
             return device_of_fake(args[0])
-        kwargs = kwargs or {}
+        with without_function_modes():  # they would see each shape that we read
+            return self._record(op, args, kwargs or {})
+
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_recorded, ignores_floats, may_draw = self._ops.get(id(op)) or self._meet(op)
         if not is_recorded:
             return op(*args, **kwargs)
@@ -193,6 +202,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._notes.append(outline)
         if op is not _LIFT:
             self.count(inputs, are_dense=bool(key))  # a teacher model, a table in a closure
+        self._origin = hash(outline)
         if shortcut is None:
             guesses = self.guesses
             result = self._run(op, args, kwargs, inputs)
@@ -220,6 +230,8 @@ class Recorder(UncompiledMode, KernelMemory):
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[FakeTensor]) -> Any:
         if (op is read_scalar or op is _ADD) and len(inputs) == 1 and _is_constant(inputs[0]):
             return run_on_constant(op, *args, **kwargs)
+        if op is _LIFT and _is_float_on_host(args[0]):
+            return constant_fake(self._mode, args[0])
         if op is aten.record_stream.default:
             return None
         if op is pin_memory:
@@ -254,6 +266,12 @@ class Recorder(UncompiledMode, KernelMemory):
             frees, self._frees = sorted(self._frees), []
             self.events += frees
             self._notes += frees
+
+
+def _is_float_on_host(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.ndim
+    )
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:

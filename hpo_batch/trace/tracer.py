@@ -30,7 +30,7 @@ from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop, placed
+from hpo_batch.workload.loop import MOST_STEPS, UPDATES, TrainingLoop, placed
 from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.tasks import HostBatches, Sources, Task, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
@@ -56,6 +56,7 @@ class Trace:
         batch_count: The steps take this many batches in turn.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
+        origins: For each allocation, a number that is the same where an operation is repeated.
         repeats_a_step: Whether the last step ran the same operations as the one before.
         shortcuts: What it has learned of torch's operations, for later traces.
         labels: Only for a task that asks for them.
@@ -79,6 +80,7 @@ class Trace:
     keeps_count: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False
+    origins: list[int] = field(default_factory=list, compare=False, repr=False)
     repeats_a_step: bool = False
     shortcuts: SharedShortcuts = field(default_factory=dict, compare=False, repr=False)
     labels: Labels | None = field(default=None, compare=False, repr=False)
@@ -105,14 +107,16 @@ def trace(
     task: Task,
     size: int,
     quantiles: Quantiles,
+    updates: int = UPDATES,
     shortcuts: SharedShortcuts | None = None,
 ) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
     share_shortcuts(shortcuts or {})
-    tracer = _Tracer(target, task, size, quantiles, tracks_numbers=True)
+    new_tracer = partial(_Tracer, target, task, size, quantiles, updates=updates)
+    tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
-        return _trace_with(_Tracer(target, task, size, quantiles, tracks_numbers=False), payload)
+        return _trace_with(new_tracer(tracks_numbers=False), payload)
     return found
 
 
@@ -140,8 +144,16 @@ def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
 
 class _Tracer:
     def __init__(
-        self, target: TraceTarget, task: Task, size: int, quantiles: Quantiles, *, tracks_numbers: bool
+        self,
+        target: TraceTarget,
+        task: Task,
+        size: int,
+        quantiles: Quantiles,
+        *,
+        tracks_numbers: bool,
+        updates: int = UPDATES,
     ) -> None:
+        self.updates = updates
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
         self.labeller = LabellingRecorder(target, fake_mode()) if task.is_labelled else None
         self.recorder = self.labeller or Recorder(target, fake_mode())
@@ -190,7 +202,9 @@ class _Tracer:
                 # This shows what validation leaves for good when it comes before any training.
                 first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
                 loop.validate(validation.loader(first, self._end_step))
-            loader = start_training(loop, task, self.size, self.training, self.quantiles, self._end_step)
+            loader = start_training(
+                loop, task, self.size, self.training, self.quantiles, self._end_step, updates=self.updates
+            )
             if task.mode == "eval":
                 loop.validate(loader := validation.loader(validation_steps(validation), self._end_step))
         self.is_unsure |= not loader.is_followed_to_the_end
@@ -220,6 +234,7 @@ class _Tracer:
             keeps_count=bool(watch and watch.keeps_count()),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
+            origins=recorder.origins,
             repeats_a_step=recorder.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
             labels=self.labeller.labels if self.labeller else None,

@@ -51,8 +51,8 @@ class CudaKernels:
 
     def record(self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
         """Tell `memory` what an operation allocates. The rules are for dense tensors on the GPU."""
-        rule = _RULES.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
-        if rule and all(map(memory.counts, tensors_in([args[0], *results[:1]]))):
+        rule = _RULES.get(op.__name__.partition(".")[0])
+        if rule and op.namespace == "aten" and all(map(memory.counts, tensors_in([args[0], *results[:1]]))):
             rule(KernelCall(self, op, args, results, memory))
 
 
