@@ -108,13 +108,13 @@ class Curve:
         cap_bytes = allowed_bytes - self._bend(batch_size)
         return not self.caching or peak_reserved(self.requests(batch_size), cap_bytes) is not None
 
-    def largest(self, allowed_bytes: int, up_to: int) -> int:
+    def largest(self, allowed_bytes: int, up_to: int, checks_below: bool = True) -> int:
         """The largest size predicted to fit, below the first failure that we find; 0 if there is none."""
         low, high = 0, up_to + 1
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (middle, high) if self.fits(middle, allowed_bytes) else (low, middle)
-        if self.caching:
+        if self.caching and checks_below:
             stride = max(low // (8 * _SIZES_CHECKED_BELOW), 1)
             sizes = range(max(low - stride * _SIZES_CHECKED_BELOW, 1), low, stride)
             for size in sizes:

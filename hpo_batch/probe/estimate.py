@@ -221,16 +221,16 @@ class Predictor:
         return found
 
     def _fitted(self, traces: dict[int, Trace], is_rough: bool = False) -> _Prediction:
-        """A rough one only chooses the sizes to trace, and so spares the replays of the allocator."""
+        """A rough one only chooses the sizes to trace, and so spares most replays of the allocator."""
         base = traces[self._base_size]
         whole = {size: trace for size, trace in traces.items() if not trace.error}
-        fit = partial(fit_piecewise, caching=self._caching and not is_rough, resident=base.resident)
+        fit = partial(fit_piecewise, caching=self._caching, resident=base.resident)
         roomy = fit({size: trace.events for size, trace in whole.items()})
         curve = fit({size: trace.needed_events for size, trace in whole.items()}) if base.optional else roomy
-        return _Prediction(self._largest(curve), curve, roomy, base.optional)
+        return _Prediction(self._largest(curve, is_rough), curve, roomy, base.optional)
 
-    def _largest(self, curve: Curve) -> int:
-        return self.round_down(curve.largest(self._budget_bytes, self.up_to))
+    def _largest(self, curve: Curve, is_rough: bool = False) -> int:
+        return self.round_down(curve.largest(self._budget_bytes, self.up_to, checks_below=not is_rough))
 
     def _measured(self, task: Task, trace_error: str) -> _Prediction:
         """Real steps on the CPU tell a bug from a step that fake tensors cannot follow."""
