@@ -16,7 +16,7 @@ def scratch_file() -> Iterator[tuple[IO[bytes], str]]:
     path = f"/proc/{os.getpid()}/fd/{descriptor}"
     try:
         with open(descriptor, "w+b") as file:
-            if os.path.exists(path) and os.path.samefile(path, name):
+            if os.path.exists(path) and os.path.samefile(path, name) and _is_ours(path):
                 os.unlink(name)
             else:
                 path = name
@@ -24,6 +24,11 @@ def scratch_file() -> Iterator[tuple[IO[bytes], str]]:
     finally:
         with tolerating(OSError, doing="removing a scratch file"):
             os.unlink(name)
+
+
+def _is_ours(link: str) -> bool:
+    """Once a process has changed its user, its entries in /proc are root's, and closed to its workers."""
+    return os.lstat(link).st_uid == os.geteuid()
 
 
 def scratch_log() -> IO[bytes]:

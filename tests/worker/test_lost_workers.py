@@ -15,8 +15,9 @@ import pytest
 
 import hpo_batch as hb
 from hpo_batch.worker import launch
-from hpo_batch.worker.scratch import scratch_log
+from hpo_batch.worker.scratch import scratch_file, scratch_log
 from tests.models import failing_above, workload
+from tests.store.processes import finish, leave_root, public_folder, spawn
 
 
 def segfault():
@@ -154,3 +155,18 @@ def test_a_print_needs_no_room_in_the_temporary_folder(monkeypatch):
     monkeypatch.setattr(tempfile, "mkstemp", full)
     work = failing_above(0, lambda: print("a step", flush=True))
     assert hb.Prober(budget="4MiB").probe(work, up_to=8).max_batch == 8
+
+
+def share_weights_as_another_user(folder):
+    leave_root()
+    tempfile.tempdir = str(folder)
+    with scratch_file() as (file, path):
+        file.write(b"weights")
+        file.flush()
+        assert subprocess.run(["cat", path], capture_output=True).stdout == b"weights"
+    assert not list(folder.iterdir())
+
+
+def test_a_caller_that_has_changed_its_user_can_hand_over_the_weights():
+    with public_folder() as folder:
+        finish(spawn(share_weights_as_another_user, folder))
