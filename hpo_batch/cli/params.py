@@ -1,12 +1,16 @@
 """The values of ``--param``, each read as its parameter's distribution has it."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from optuna.trial import FixedTrial
 
 from hpo_batch.errors import UsageError
+from hpo_batch.paths import unquoted
 
 
 class TypedTrial(FixedTrial):
@@ -18,11 +22,12 @@ class TypedTrial(FixedTrial):
         super().__init__(self._values)
 
     def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
-        self._values[name] = self._typed_number(name)
+        self._values[name] = float(self._typed_number(name, kwargs.get("log", False)))
         return super().suggest_float(name, *args, **kwargs)
 
     def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
-        if not (number := self._typed_number(name)).is_integer():
+        number = self._typed_number(name, kwargs.get("log", False))
+        if number != int(number):
             raise UsageError(f"--param {name}={self._typed[name]} must be a whole number.")
         self._values[name] = int(number)
         return super().suggest_int(name, *args, **kwargs)
@@ -41,10 +46,12 @@ class TypedTrial(FixedTrial):
             raise UsageError(f"The trial asks for {name!r}. Give it with --param {name}=VALUE.")
         return self._typed[name]
 
-    def _typed_number(self, name: str) -> float:
+    def _typed_number(self, name: str, log: bool) -> Decimal:
         number = _normalized(self._typed_text(name))
-        if not isinstance(number, float):
+        if not isinstance(number, Decimal):
             raise UsageError(f"--param {name}={self._typed[name]} must be a number, such as 1024 or 1e-3.")
+        if log and float(number) <= 0:
+            raise UsageError(f"--param {name}={self._typed[name]} must be above 0: its scale is logarithmic.")
         return number
 
 
@@ -52,9 +59,10 @@ def _spellings(choice: object) -> list[str]:
     return [str(choice), json.dumps(choice, default=str), getattr(choice, "__name__", repr(choice))]
 
 
-def _normalized(text: str) -> float | str:
-    """A number, or else the text without case and spaces."""
-    try:
-        return float(text)
-    except ValueError:
-        return "".join(text.split()).casefold()
+def _normalized(text: str) -> Decimal | str:
+    """A finite number with all its digits, or else the text without case, spaces and quotes."""
+    text = unquoted(text)
+    with suppress(ValueError, ArithmeticError):
+        if math.isfinite(float(text)):
+            return Decimal(text)
+    return "".join(text.split()).casefold()

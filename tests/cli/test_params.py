@@ -26,12 +26,15 @@ def suggested(distribution, typed):
     [
         (INT, "064", 64),
         (INT, "1e2", 100),
+        (INT, '"64"', 64),
+        (("int", 0, 2**62), str(2**60 + 1), 2**60 + 1),
         (FLOAT, "1", 1.0),
         (FLOAT, ".5", 0.5),
         (among("18", "50", "None"), "18", "18"),
         (among("18", "50", "None"), '"18"', "18"),
         (among("18", "50", "None"), "None", "None"),
         (among("18", 18), "18", 18),
+        (among(8, 16), "'16'", 16),
         (among(None, 8), "null", None),
         (among(True, False), "false", False),
         (among(0.001, 0.1), "1e-3", 0.001),
@@ -49,7 +52,8 @@ def test_a_value_follows_its_distribution(distribution, typed, meant):
     ("distribution", "typed", "cause"),
     [
         (INT, "64.7", "whole number"),
-        (INT, "inf", "whole number"),
+        (INT, "inf", "must be a number"),
+        (FLOAT, "nan", "must be a number"),
         (INT, "1,024", "must be a number"),
         (FLOAT, "0,5", "must be a number"),
         (among(8, 16), "12", "one of 8, 16"),
@@ -59,3 +63,8 @@ def test_a_value_follows_its_distribution(distribution, typed, meant):
 def test_any_other_value_is_refused(distribution, typed, cause):
     with pytest.raises(UsageError, match=cause):
         suggested(distribution, typed)
+
+
+def test_a_logarithmic_parameter_is_above_zero():
+    with pytest.raises(UsageError, match="lr=0 must be above 0"):
+        TypedTrial({"lr": "0"}).suggest_float("lr", 1e-5, 1, log=True)
