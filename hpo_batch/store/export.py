@@ -20,11 +20,13 @@ from hpo_batch.store import jsonl, results, schema, upsert
 from hpo_batch.store.database import Database, NoStore, add_trials_table, has_trials_table
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.results import Model, is_model
+from hpo_batch.units import MIB
 
 File = str | os.PathLike[str] | IO[Any]
 
 _ROWS_AT_ONCE = 500
 _CURVES_AT_ONCE = 20  # one can be megabytes
+_TEXT_AT_ONCE = 4 * MIB
 _SQLITE_HEADER = b"SQLite format 3"
 _NOWHERE = "is neither in the files nor in the store, so a line is missing"
 
@@ -38,7 +40,8 @@ def export(database: Database, destination: File) -> AttrDict:
             connection.rollback()
             connection.execution_options(isolation_level="REPEATABLE READ")
         for name, table in _tables_in(connection).items():
-            query = select(table).order_by(*table.primary_key).execution_options(yield_per=_at_once(name))
+            at_once = _CURVES_AT_ONCE if name == "curves" else _ROWS_AT_ONCE
+            query = select(table).order_by(*table.primary_key).execution_options(yield_per=at_once)
             with connection.execute(query) as rows:
                 fields = list(rows.keys())
                 for row in rows:
@@ -52,7 +55,7 @@ def import_(database: Database, sources: Sequence[File]) -> AttrDict:
     if not sources:
         raise UsageError("There is nothing to import. Give a file that `hpo-batch export` wrote.")
     try:
-        with tempfile.TemporaryFile() as scratch:
+        with tempfile.TemporaryFile(buffering=0) as scratch:  # a buffer would fail again as it closes
             staged = _Staged(scratch)
             for source in sources:
                 with _opened(source) as stream:
@@ -63,6 +66,8 @@ def import_(database: Database, sources: Sequence[File]) -> AttrDict:
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise StoreError(f"Cannot import: {error.strerror or error}{where}. Nothing was imported.") from None
+    except MemoryError:
+        raise StoreError("Cannot import: there is too little memory. Nothing was imported.") from None
 
 
 class _Staged:
@@ -78,6 +83,7 @@ class _Staged:
 
     def read(self, stream: IO[str], source: str) -> None:
         waiting: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        lengths: Counter[str] = Counter()
         for number, name, row in jsonl.read_lines(stream, source):
             if name == "environments":
                 self._environments.add(row["id"])
@@ -87,8 +93,10 @@ class _Staged:
                 self._models.add((row["signature"], row["environment"]))
             self.counts[name] += 1
             waiting[name].append(row)
-            if len(waiting[name]) == _at_once(name):
+            lengths[name] += sum(len(value) for value in row.values() if isinstance(value, str))
+            if len(waiting[name]) == _ROWS_AT_ONCE or lengths[name] > _TEXT_AT_ONCE:
                 self._keep(name, waiting.pop(name))
+                del lengths[name]
         for name, rows in waiting.items():
             self._keep(name, rows)
 
@@ -108,7 +116,15 @@ class _Staged:
 
     def _keep(self, name: str, rows: list[dict[str, Any]]) -> None:
         self._offsets[name].append(self._scratch.tell())
-        pickle.dump(rows, self._scratch)
+        pickled = memoryview(pickle.dumps(rows))
+        try:
+            while pickled:
+                pickled = pickled[self._scratch.write(pickled) :]
+        except OSError as error:
+            raise StoreError(
+                f"Cannot import: checked rows wait in {tempfile.gettempdir()}, which cannot take them "
+                f"({error.strerror}). Make room there, or set TMPDIR. Nothing was imported."
+            ) from None
 
 
 def _merge(connection: Connection, staged: _Staged) -> int:
@@ -142,10 +158,6 @@ def _is_stored(database: Database, *conditions: Any) -> bool:
             return connection.scalar(select(1).where(*conditions)) is not None
     except NoStore:
         return False
-
-
-def _at_once(name: str) -> int:
-    return _CURVES_AT_ONCE if name == "curves" else _ROWS_AT_ONCE
 
 
 @contextmanager

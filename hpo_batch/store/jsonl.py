@@ -22,8 +22,9 @@ FORMATS = dict.fromkeys(TABLES, 1) | {"trials": 2}
 
 # Parsed, each takes some thirty times its length. A curve has one for each distinct size of tensor.
 _MOST_BRACKETS = 1_000_000
+_BRACKETS = ("[", "{", r"\u005b", r"\u005B", r"\u007b", r"\u007B")  # some fields hold JSON in a string
 _CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
-_JSON_COLUMNS = {"settings": dict, "params": dict, "attempts": list}
+_JSON_COLUMNS: dict[str, type] = {"settings": dict, "params": dict, "attempts": list}
 _GREATEST = {"created_us": 253_370_764_800 * 10**6}  # the year 9999
 
 
@@ -47,9 +48,9 @@ def read_lines(stream: IO[str], source: str) -> Iterator[tuple[int, str, dict[st
                 return
             if len(line) > LONGEST_LINE:
                 raise ValueError(f"it is too long; the most is {format_bytes(LONGEST_LINE)}")
-            if line.count("[") + line.count("{") > _MOST_BRACKETS:
+            if sum(map(line.count, _BRACKETS)) > _MOST_BRACKETS:
                 raise ValueError(f"it holds more than {_MOST_BRACKETS:,} arrays and objects")
-            if line.strip():
+            if not line.isspace():
                 yield number, *_read_line(line)
         except RecursionError:
             raise bad_line(source, number, "it is nested too deeply") from None
@@ -124,20 +125,26 @@ def _string(column: Column[Any], value: Any) -> str:
             Curve.from_json(value)
         except ValueError as error:
             raise ValueError(f"is {str(error)[:200]}") from None
-    elif name in _JSON_COLUMNS and not _is_strict_json(value, _JSON_COLUMNS[name]):
-        raise ValueError(f"must hold a JSON {'object' if _JSON_COLUMNS[name] is dict else 'array'}")
+    elif name in _JSON_COLUMNS:
+        _check_document(value, _JSON_COLUMNS[name])
     return value
 
 
-def _is_strict_json(value: str, kind: type) -> bool:
+def _check_document(value: str, kind: type) -> None:
     try:
         document = json.loads(value)
         json.dumps(document, allow_nan=False, ensure_ascii=False).encode()  # no NaN, no lone surrogate
     except ValueError:
-        return False
-    return isinstance(document, kind)
+        document = None
+    if not isinstance(document, kind):
+        raise ValueError(f"must hold a JSON {'object' if kind is dict else 'array'}")
+    if isinstance(document, dict) and len(document) > text.MOST_ITEMS:  # each parameter becomes a row
+        raise ValueError(f"must hold at most {text.MOST_ITEMS:,} names")
 
 
 def _brief(value: object) -> str:
-    written = json.dumps(value[:40] if isinstance(value, str | list) else value)
-    return written if len(written) <= 40 else f"{written[:37]}..."
+    written = ""
+    for piece in json.JSONEncoder().iterencode(value[:40] if isinstance(value, str) else value):
+        if len(written := written + piece[:41]) > 40:
+            return f"{written[:37]}..."
+    return written

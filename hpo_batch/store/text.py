@@ -11,7 +11,7 @@ from hpo_batch.errors import tolerating
 from hpo_batch.store.schema import LABEL_LENGTH
 
 TEXT_LENGTH = 4000
-_MOST_ITEMS = 1000
+MOST_ITEMS = 1000
 _DEEPEST = 4
 LARGEST_INT = 2**63 - 1
 
@@ -68,7 +68,7 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Rational) and math.isfinite(value):
         return float(value)
     if depth and isinstance(value, Mapping):
-        return {label(key): _plain(item, depth - 1) for key, item in list(value.items())[:_MOST_ITEMS]}
+        return {label(key): _plain(item, depth - 1) for key, item in list(value.items())[:MOST_ITEMS]}
     if depth and isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value[:_MOST_ITEMS]]
+        return [_plain(item, depth - 1) for item in value[:MOST_ITEMS]]
     return text(value)

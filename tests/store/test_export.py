@@ -2,13 +2,16 @@ import gzip
 import io
 import json
 import os
+import tempfile
 import tracemalloc
+from functools import partial
 
 import pytest
 
 import hpo_batch as hb
 from benchmarks import big_store
 from hpo_batch.store import jsonl, results, schema, upsert
+from hpo_batch.units import MIB
 from tests.store import lab
 from tests.store.lab import RESNET, probed, save
 from tests.store.reports import A100, T4, stored
@@ -126,6 +129,8 @@ def changed(exported, table, **fields):
         (("answers", {"params": "[]"}), "JSON object"),
         (("answers", {"params": '{"lr": NaN}'}), "JSON object"),
         (("answers", {"params": '{"name": "\\ud800"}'}), "JSON object"),
+        (("answers", {"params": json.dumps(dict.fromkeys(range(1001)))}), "at most 1,000 names"),
+        (b'{"attempts":"' + rb"\u005b" * 1_000_001 + b'"}', "arrays and objects"),
         (("answers", {"name": "x" * 256}), "too long"),
         (("answers", {"name": "a\0b"}), "NUL"),
         (("answers", {"name": "\udce9"}), "UTF-8"),
@@ -163,6 +168,24 @@ def test_an_endless_line_is_refused_without_reading_it_all(target):
     with pytest.raises(hb.Error, match="line 1: it is too long"):
         target.import_(endless)
     assert endless.served < 2 * jsonl.LONGEST_LINE
+
+
+def test_long_lines_are_not_held_together(exported, target, tmp_path):
+    line = changed(exported, "answers", params=json.dumps({"note": "x" * MIB}))
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join([line] * 40 + [b"bad"]))
+    tracemalloc.start()
+    with pytest.raises(hb.Error, match="line 41"):
+        target.import_(tmp_path / "in.jsonl")
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 20 * MIB
+
+
+def test_a_full_temporary_folder_is_named(exported, target, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
+    with pytest.raises(hb.Error, match=rf"{tempfile.gettempdir()}.*No space left.*TMPDIR"):
+        target.import_(io.StringIO(exported))
+    assert not target.database.path.exists()
 
 
 def test_a_file_of_another_kind_is_refused(source, exported, target, tmp_path):
