@@ -79,8 +79,7 @@ def _server(address: Address) -> Engine:
     )
     if address.url.get_driver_name() == "pymysql" and "read_timeout" not in address.url.query:
         event.listen(engine, "connect", _allow_slow_answers)
-    if address.backend == "postgresql":
-        event.listen(engine, "begin", _bound_waits)
+    event.listen(engine, "begin", _bound_waits if address.backend == "postgresql" else _bound_idle_writer)
     return engine
 
 
@@ -90,6 +89,13 @@ def _bound_waits(connection: Connection) -> None:
     if connection.get_execution_options()["is_writer"]:  # an export may idle behind a slow pipe
         limits.append(f"set_config('idle_in_transaction_session_timeout', '{IDLE_WRITER_S}s', true)")
     connection.exec_driver_sql(f"SELECT {', '.join(limits)}")
+
+
+def _bound_idle_writer(connection: Connection) -> None:
+    # MySQL has a limit only for the session, so there it also closes the pooled connection after a write.
+    name = "idle_transaction_timeout" if getattr(connection.dialect, "is_mariadb", False) else "wait_timeout"
+    limit = IDLE_WRITER_S if connection.get_execution_options()["is_writer"] else "DEFAULT"
+    connection.exec_driver_sql(f"SET SESSION {name} = {limit}")
 
 
 def _allow_slow_answers(connection: Any, _record: object) -> None:

@@ -8,10 +8,12 @@ from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, Table, case, select
+from sqlalchemy import Connection, Table, case, literal_column, select
 
 from hpo_batch.store import results, schema, text
+from hpo_batch.store.database import Rejected
 from hpo_batch.store.rows import MEASUREMENTS, Row, Rows
+from hpo_batch.units import format_bytes
 
 # What a probe's report consists of, in the order in which to write it. All else but `trials` follows from it.
 DATA_TABLES = (schema.environments, schema.models, schema.curves, schema.observations, schema.answers)
@@ -35,6 +37,8 @@ def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
 
     After answers or observations, call :func:`hpo_batch.store.results.rebuild` for their models.
     """
+    if table is schema.curves and rows and connection.dialect.name == "mysql":
+        _require_room_in_a_packet(connection, max(len(row["curve"]) for row in rows))
     key_of = itemgetter(*table.primary_key.c.keys())
     # Sorted, or two writers deadlock. PostgreSQL refuses one key twice in a statement, so repeats wait.
     repeats = [list(same) for _, same in groupby(sorted(rows, key=key_of), key_of)]
@@ -42,6 +46,15 @@ def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         connection.execute(_upsert(connection.dialect.name, table), [dict(row) for row in batch if row])
     if table is schema.answers:
         merge(connection, schema.parameters, list(_parameters_of(rows)))
+
+
+def _require_room_in_a_packet(connection: Connection, size_bytes: int) -> None:
+    """The server would hang up in mid-statement, which looks like an outage."""
+    if size_bytes > (most := connection.execute(select(literal_column("@@max_allowed_packet"))).one()[0]):
+        raise Rejected(
+            f"A memory curve of {format_bytes(size_bytes)} cannot be written: the server's "
+            f"max_allowed_packet is {format_bytes(most)}. Raise that."
+        )
 
 
 def _parameters_of(answers: Iterable[Row]) -> Iterator[Row]:

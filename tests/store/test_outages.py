@@ -315,7 +315,7 @@ def test_a_curve_above_the_packet_limit_holds_up_no_other(request, server_name):
     url, large = server.new_database(), replace(curve(), events=(0, 1) * 400_000)
     server.execute("SET GLOBAL max_allowed_packet = 1048576")
     try:
-        with one_warning("cannot be written"):
+        with one_warning("max_allowed_packet is 1.0 MiB"):
             ProbeCache(url).save(report(learned=Measurements(curves={("train", ""): large})))
             assert_the_store_takes_the_rest(url)
     finally:
@@ -362,13 +362,13 @@ def test_a_wait_for_a_lock_ends_on_the_server_too(server, monkeypatch):
         stored(url, schema.observations)
 
 
-def test_a_frozen_writer_loses_its_locks(postgresql_url, monkeypatch):
-    database = ProbeCache(postgresql_url).database
-    ProbeCache(postgresql_url).save(report())
+def test_a_frozen_writer_loses_its_locks(server, monkeypatch):
+    database = ProbeCache(url := server.new_database()).database
+    ProbeCache(url).save(report())
     with pytest.raises(StoreError), monkeypatch.context() as impatient:
         impatient.setattr(engines, "IDLE_WRITER_S", 1)
         with database.writing() as frozen:
             impatient.undo()
             frozen.execute(schema.models.update().values(name="frozen"))
             database.transact(lambda other: other.execute(schema.models.update().values(name="other")))
-    assert [row["name"] for row in stored(postgresql_url, schema.models)] == ["other"]
+    assert [row["name"] for row in stored(url, schema.models)] == ["other"]
