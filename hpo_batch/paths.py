@@ -14,6 +14,8 @@ _NO_PATHS = {
     r"[\w.+-]+://": "is a URL, where the path of a file or a folder is needed",
     r"[\w.@-]{2,}:[/~]": "names another host, where a path on this one is needed",
     r"""["'\u2018\u201c]|[^"]*"$""": "has a quote that is curly or has no partner",
+    r'.*"|.*\\ ': "has a quote or an escaped space inside it, which only a shell would remove",
+    r".*\s# ": "ends in a comment, which only a shell would remove",
     r"`|.*\$[({]": "holds shell syntax that no shell has read: only $NAME and ${NAME} are expanded",
 }
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:/|[^/]*\\|%\w+%(/|$)")

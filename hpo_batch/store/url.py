@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlencode
@@ -26,10 +27,12 @@ _MISTYPED_URL = re.compile(
     re.IGNORECASE,
 )
 _HOST_ALONE = re.compile(
-    r"""(?:[\w.-]+|\[[\w:]+\]):\d+(?:/|$)         # db:5432/lab
+    r"""(?:[\w.-]+[@,])*(?:[\w.-]+|\[[\w:]+\]):\d+(?:[/,?]|$)  # db:5432/lab
+    | [\w.-]+@[\w.-]+/[\w-]+(?:\?|$)             # lab@db/lab
+    | file:                                      # SQLite's own URI
     | [\w.-]{2,}:/                               # node:/data/lab.db, as for scp
     | (?:localhost|\d+(?:\.\d+){3})(?:/|$)       # 10.0.0.5/lab
-    | [\w-]+(?:\.[\w-]+)+\.[a-z]{2,}/[\w-]+$     # db.example.org/lab
+    | [\w-]+(?:\.[\w-]+)+\.[a-z]{2,}/[\w-]+(?:\?|$)  # db.example.org/lab
     | (?:host|hostaddr|port|dbname|user|service)=  # libpq's keywords""",
     re.VERBOSE,
 )
@@ -40,6 +43,8 @@ _SSL_MODES = {
     "disabled": {"ssl_disabled": "true"},
     "preferred": {},
     "required": {"ssl_check_hostname": "false"},
+    "verify_ca": {"ssl_check_hostname": "false"},
+    "verify_identity": {"ssl_check_hostname": "true"},
 }
 _SECRET_OPTION = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
 
@@ -56,7 +61,8 @@ class Address:
         source = "store"
         if location is None:
             source = "$HPO_BATCH_STORE"
-            location = os.environ.get("HPO_BATCH_STORE", "").strip() or cache_folder() / "store.db"
+            location = os.environ.get("HPO_BATCH_STORE", "").strip()
+            location = location or (_typed_cache_folder() or cache_folder()) / "store.db"
         if isinstance(location, URL):
             location = location.render_as_string(hide_password=False)
         text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
@@ -106,10 +112,20 @@ class Address:
 
 def cache_folder() -> Path:
     """The user's cache folder, or a temporary one for a user who has no home."""
-    with tolerating(KeyError, OSError, RuntimeError, doing="finding the cache folder"):
-        if (folder := platformdirs.user_cache_path("hpo-batch", appauthor=False)).is_absolute():
+    with tolerating(KeyError, OSError, RuntimeError, UsageError, doing="finding the cache folder"):
+        folder = _typed_cache_folder() or platformdirs.user_cache_path("hpo-batch", appauthor=False)
+        if folder.is_absolute():
             return folder
     return temporary_folder()
+
+
+def _typed_cache_folder() -> Path | None:
+    """What ``$XDG_CACHE_HOME`` means, if it holds quotes, a ``~`` or a variable that no shell has read."""
+    typed = os.environ.get("XDG_CACHE_HOME", "")
+    if not unquoted(typed) or os.path.isabs(typed):
+        return None
+    root = parse_path(typed, "$XDG_CACHE_HOME")
+    return root / "hpo-batch" if root.is_absolute() else None
 
 
 def temporary_folder() -> Path:
@@ -134,8 +150,11 @@ def _read(text: str, *, is_typed: bool) -> URL:
     place, *query = _QUERY_START.split(match[3], maxsplit=1)
     # Unlike in a web form, a plus sign is no space.
     given = parse_qs("".join(query).replace("+", "%2B"))
-    # The drivers spell with underscores what MySQL's own client spells with hyphens. PostgreSQL
-    # tries repeated hosts in turn.
+    # PostgreSQL tries repeated hosts in turn, each at its own port or all at one.
+    if len(hosts := given.get("host", [])) > 1 and len(ports := given.get("port", [])) in (1, len(hosts)):
+        given["host"] = [f"{host}:{port}" for host, port in zip(hosts, cycle(ports))]
+        del given["port"]
+    # The drivers spell with underscores what MySQL's own client spells with hyphens.
     options: Options = {
         key.replace("-", "_"): tuple(values) if key == "host" and len(values) > 1 else values[-1]
         for key, values in given.items()
@@ -178,8 +197,12 @@ def _server(drivername: str, place: str, options: Options) -> URL:
         raise UsageError("it names no database")
     if len(matches) > 1 and drivername.startswith("mysql"):
         raise UsageError("it names several hosts, and MySQL's drivers take one")
-    if drivername.endswith("pymysql") and options.get("ssl_mode", "").lower() in _SSL_MODES:
-        options |= _SSL_MODES[options.pop("ssl_mode").lower()]
+    if drivername.endswith("pymysql") and (mode := options.pop("ssl_mode", "").lower().replace("-", "_")):
+        if mode not in _SSL_MODES:
+            raise UsageError(f"its ssl-mode is none of {', '.join(_SSL_MODES).upper()}")
+        if mode.startswith("verify") and not options.keys() & {"ssl_ca", "ssl_capath"}:
+            raise UsageError("its ssl-mode needs ssl-ca, the certificate to verify the server by")
+        options |= _SSL_MODES[mode]
     in_query = [options.pop(key) for key in list(options) if key.lower() in ("password", "passwd")]
     url = URL.create(
         drivername,

@@ -62,6 +62,11 @@ def test_files_are_fixed_when_named(tmp_path, monkeypatch):
         ("stores\\lab.db", "Windows"),
         ("db.example.org:5432/lab", "scheme"),
         ("db.example.org/lab", "scheme"),
+        ("db.example.org/lab?sslmode=require", "scheme"),
+        ("db-1:5432,db-2:5432/lab", "scheme"),
+        ("lab@db/lab", "scheme"),
+        ("lab@db:5432/lab", "scheme"),
+        ("file:lab.db", "scheme"),
         ("localhost/lab", "scheme"),
         ("node-1:/data/lab.db", "scheme"),
         ("host=db dbname=lab user=lab", "scheme"),
@@ -94,6 +99,17 @@ def test_the_default_is_the_variable_and_then_the_cache_folder(tmp_path, monkeyp
         Database()
 
 
+@pytest.mark.parametrize("typed", ["~/cache", '"$HOME/cache"'])
+def test_the_cache_folder_is_read_as_a_shell_would(typed, tmp_path, monkeypatch):
+    monkeypatch.delenv("HPO_BATCH_STORE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", typed)
+    assert Database().path == tmp_path / "cache" / "hpo-batch" / "store.db"
+    monkeypatch.setenv("XDG_CACHE_HOME", "$NO_SUCH_FOLDER/cache")
+    with pytest.raises(UsageError, match=r"XDG_CACHE_HOME uses \$NO_SUCH_FOLDER"):
+        Database()
+
+
 @pytest.mark.parametrize(
     "typed",
     [
@@ -109,6 +125,8 @@ def test_the_default_is_the_variable_and_then_the_cache_folder(tmp_path, monkeyp
         "host=db password=hunter2",
         "mysql://lab:hunter2@db",
         "mysql://lab:hunter2@a,b/lab",
+        "mysql://lab:hunter2@db/lab?ssl-mode=VERIFY_CA",
+        "mysql://lab:hunter2@db/lab?ssl-mode=on",
         "postgresql://",
         "sqlite://a.db",
         "sqlite:///:memory:",
@@ -161,12 +179,18 @@ def test_a_driver_that_echoes_a_password_is_masked():
     assert str(address) == "postgresql://lab:***@db/lab"
 
 
-@pytest.mark.parametrize("form", ["{dead},{live}/{name}", "/{name}?host={dead}&host={live}"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{0}:{1},{0}:{2}/{3}",
+        "/{3}?host={0}:{1}&host={0}:{2}",
+        "/{3}?host={0}&port={1}&host={0}&port={2}",
+    ],
+)
 def test_postgresql_tries_each_host(postgresql_server, form):
     url = sa.make_url(postgresql_server.new_database())
     with dead_server("postgresql", is_silent=False) as refusing:
-        dead = refusing.rpartition("@")[2].removesuffix("/lab")
-        place = form.format(dead=dead, live=f"{url.host}:{url.port}", name=url.database)
+        place = form.format(url.host, Address.parse(refusing).url.port, url.port, url.database)
         with Database(f"postgresql://lab:{url.password}@{place}").writing() as connection:
             assert connection.scalar(sa.select(sa.func.current_database())) == url.database
 
@@ -182,3 +206,12 @@ def test_a_hyphenated_option_reaches_the_driver(server):
 def test_the_ssl_mode_of_a_hosted_mysql(mysql_server, mode, is_encrypted):
     with Database(f"{mysql_server.new_database()}?ssl-mode={mode}").writing() as connection:
         assert bool(connection.execute(sa.text("SHOW STATUS LIKE 'Ssl_cipher'")).one()[1]) == is_encrypted
+
+
+def test_mysql_verifies_the_server_as_its_ssl_mode_says(mysql_server):
+    url = f"{mysql_server.new_database()}?ssl-ca={mysql_server.folder}/data/ca.pem&ssl-mode="
+    with Database(url + "VERIFY_CA").writing() as connection:
+        assert connection.execute(sa.text("SHOW STATUS LIKE 'Ssl_cipher'")).one()[1]
+    # The certificate that the server makes for itself names no host.
+    with pytest.raises(StoreError, match="mismatch"), Database(url + "VERIFY_IDENTITY").reading():
+        pass
