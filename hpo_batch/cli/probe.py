@@ -1,18 +1,22 @@
 """The commands that size one workload: ``probe`` and ``estimate``."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from hpo_batch import defaults, formatting
 from hpo_batch.cli import options, output
-from hpo_batch.cli.output import Format
+from hpo_batch.cli.output import Column, Format
 from hpo_batch.cli.progress import working
-from hpo_batch.records import Origin
+from hpo_batch.records import Breakdown, Origin
 from hpo_batch.store.queries.filters import split_params
 from hpo_batch.store.store import Store
 from hpo_batch.units import format_bytes, parse_budget
+
+if TYPE_CHECKING:
+    from hpo_batch.probe.estimate import Estimate
 
 UpTo = Annotated[int | None, Option(min=1, help="The largest size to consider. Else the data set's length.")]
 
@@ -51,7 +55,12 @@ def probe(
 
 def estimate(
     target: options.Function,
-    gpu: options.CatalogueGpu = None,
+    gpu: Annotated[
+        list[str] | None,
+        Option(
+            "--gpu", "--card", help='A known GPU, such as "A100-40GB". For several, repeat it or use commas.'
+        ),
+    ] = None,
     budget: options.GpuBudget = None,
     batch_size: Annotated[
         int | None, Option("--batch-size", "--batch", "-b", min=1, help="Also tell the memory at this size.")
@@ -61,18 +70,32 @@ def estimate(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.UnusedStore = None,
 ) -> None:
-    """Predict a workload's largest batch on a GPU that need not be here."""
-    gpu_name = options.gpu_name(gpu, budget)
+    """Predict a workload's largest batch on one or several GPUs that need not be here."""
+    typed = [name for names in gpu or () for name in names.split(",") if name.strip()]
+    gpus = {options.gpu_name(name, budget): name for name in typed} or {options.gpu_name(None, budget): None}
     with working(f"Loading {target}") as stage:
         from hpo_batch.cli.targets import Target
         from hpo_batch.probe.estimate import estimate
 
         work, _ = Target(target).at(split_params(param))
-        stage(f"Tracing {work.name or target}")
-        guess = estimate(work, gpu=gpu, budget=budget, up_to=up_to)
+        guesses = {}
+        for label, name in gpus.items():
+            stage(f"Tracing {work.name or target} for {label}")
+            guesses[label] = estimate(work, gpu=name, budget=budget, up_to=up_to)
+    records = [_record_of(guess, work.name, batch_size) for guess in guesses.values()]
+    if len(typed) > 1:
+        output.print_records(records, output_format, list(records[0]), _columns(records[0], batch_size))
+    else:
+        output.print_record(records[0], output_format, _in_words(records[0], *guesses))
+    if output_format is Format.TABLE:
+        caveats = dict.fromkeys(caveat for record in records for caveat in record["caveats"])
+        output.say(*(f"Caveat: {caveat}" for caveat in caveats))
+
+
+def _record_of(guess: "Estimate", name: str | None, batch_size: int | None) -> dict[str, Any]:
     size = batch_size or guess.max_batch or 1
-    found: dict[str, Any] = dict(
-        name=work.name,
+    return dict(
+        name=name,
         gpu=guess.gpu,
         basis="estimated",
         **{field: getattr(guess, field) for field in ("max_batch", "bound", "eval_batch", "budget_bytes")},
@@ -81,14 +104,34 @@ def estimate(
         estimated_bytes=guess.bytes_at(size),
         caveats=list(guess.caveats),
     )
-    fields = {
+
+
+def _in_words(record: dict[str, Any], gpu_name: str) -> dict[str, object]:
+    return {
         "GPU": gpu_name,
-        "max batch": f"{formatting.batch_in_words(found).replace('at most', 'about')} (estimated)",
-        "eval batch": guess.eval_batch,
-        "breakdown": guess.breakdown,
-        "needs": f"~{format_bytes(found['estimated_bytes'])} at a batch of {size}",
-        "budget": format_bytes(guess.budget_bytes),
+        "max batch": f"{_limit_in_words(record)} (estimated)",
+        "eval batch": record["eval_batch"],
+        "breakdown": Breakdown(**record["breakdown"]),
+        "needs": f"~{format_bytes(record['estimated_bytes'])} at a batch of {record['batch_size']}",
+        "budget": format_bytes(record["budget_bytes"]),
     }
-    output.print_record(found, output_format, fields)
-    if output_format is Format.TABLE:
-        output.say(*(f"Caveat: {caveat}" for caveat in guess.caveats))
+
+
+def _columns(first: dict[str, Any], batch_size: int | None) -> list[Column]:
+    columns = [
+        Column("GPU", itemgetter("gpu")),
+        Column("budget", lambda record: format_bytes(record["budget_bytes"]), is_figure=True),
+        Column("max batch (estimated)", _limit_in_words, is_figure=True),
+    ]
+    if first["eval_batch"] is not None:
+        columns.append(Column("eval batch", itemgetter("eval_batch"), is_figure=True))
+    if batch_size:
+        columns += [
+            Column(f"at {batch_size}", lambda r: f"~{format_bytes(r['estimated_bytes'])}", is_figure=True),
+            Column("fits", lambda r: "yes" if r["estimated_bytes"] <= r["budget_bytes"] else "no"),
+        ]
+    return columns
+
+
+def _limit_in_words(record: dict[str, Any]) -> str:
+    return formatting.batch_in_words(record).replace("at most", "about")
