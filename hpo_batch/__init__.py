@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from hpo_batch.errors import WorkloadError as WorkloadError
     from hpo_batch.probe.estimate import Estimate as Estimate
     from hpo_batch.probe.estimate import estimate as estimate
+    from hpo_batch.probe.explain import Explanation as Explanation
+    from hpo_batch.probe.explain import explain as explain
     from hpo_batch.probe.plan import Plan as Plan
     from hpo_batch.probe.prober import Prober as Prober
     from hpo_batch.records import Limit as Limit
@@ -36,6 +38,7 @@ _HOMES = {
     "DoesNotFit": "errors",
     "Error": "errors",
     "Estimate": "probe.estimate",
+    "Explanation": "probe.explain",
     "FSDP": "workload.parallel",
     "Limit": "records",
     "MemoryPruner": "study.pruner",
@@ -47,6 +50,7 @@ _HOMES = {
     "WorkloadError": "errors",
     "check": "study.check",
     "estimate": "probe.estimate",
+    "explain": "probe.explain",
     "guard": "study.guard",
     "suggest_batch": "study.check",
     "summary": "study.summary",

@@ -11,7 +11,9 @@ import typer
 
 import hpo_batch as hb
 from hpo_batch import cli
+from hpo_batch.probe.explain.result import Option
 from hpo_batch.study.summary import Summary
+from hpo_batch.trace.peak import Tensors
 from hpo_batch.web.app import create_app
 
 FROZEN = Path(__file__).with_name("public_api.txt")
@@ -33,7 +35,7 @@ def members(name, item):
     elif issubclass(item, Exception):
         yield f"{name} < {'Error' if issubclass(item, hb.Error) else 'Exception'}"
     else:
-        is_result = item in (hb.Limit, hb.Plan, hb.Estimate, Summary)
+        is_result = item in (hb.Limit, hb.Plan, hb.Estimate, hb.Explanation, Option, Tensors, Summary)
         if is_result:
             yield from (f"{name}.{f.name}" for f in dataclasses.fields(item) if not f.name.startswith("_"))
         else:
@@ -49,6 +51,8 @@ def surface(store):
     for name in hb.__all__:
         yield from members(name, getattr(hb, name))
     yield from members("summary()", Summary)
+    yield from members("Explanation.options[]", Option)
+    yield from members("Explanation.tensors[]", Tensors)
     for framework in ("lightning", "transformers"):
         module = importlib.import_module(f"hpo_batch.integrations.{framework}")
         for name in module.__all__:

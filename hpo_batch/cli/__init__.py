@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hpo_batch.cli import doctor, manage, output, preview, probe, query, serve
+from hpo_batch.cli import doctor, explain, manage, output, preview, probe, query, serve
 from hpo_batch.errors import Error, UsageError
 from hpo_batch.store.database import NoStore
 from hpo_batch.store.queries.lookup import HOW_TO_FILL
@@ -30,6 +30,7 @@ app.command("import", rich_help_panel="Manage the store")(manage.import_)
 app.command("forget", rich_help_panel="Manage the store")(manage.forget)
 app.command("probe", rich_help_panel="Size your model")(probe.probe)
 app.command("estimate", rich_help_panel="Size your model")(probe.estimate)
+app.command("explain", rich_help_panel="Size your model")(explain.explain)
 app.command("preview", rich_help_panel="Size your model")(preview.preview)
 app.command("doctor", rich_help_panel="Other")(doctor.doctor)
 app.command("serve", rich_help_panel="Other")(serve.serve)

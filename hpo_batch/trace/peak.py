@@ -41,18 +41,15 @@ class Tensors:
     _module_class: str = field(default="", repr=False)
 
     def __str__(self) -> str:
-        where = f" of {self._where}" if self.module else ""
-        return f"{self.count} x {self._what}{where}, {format_bytes(self.bytes)} ({self.operation})"
+        return f"{format_bytes(self.bytes)} in {self._in_words()}"
 
-    @property
-    def _what(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
-    @property
-    def _where(self) -> str:
-        """A number alone does not say what a layer is."""
+    def _in_words(self) -> str:
+        """As in "3 x float32[8, 512, 32000] of lm_head (mm, log_softmax)"."""
+        # A number alone does not say what a layer is.
         is_numbered = self._module_class and not self.module.rpartition(".")[2][:1].isalpha()
-        return f"{self._module_class} {self.module}" if is_numbered else self.module
+        module = f"{self._module_class} {self.module}" if is_numbered else self.module
+        what = f"{self.count} x {str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return f"{what}{f' of {module}' if module else ''} ({self.operation})"
 
 
 class Moment(NamedTuple):

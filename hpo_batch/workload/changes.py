@@ -1,7 +1,7 @@
 """The changes that `explain` tries on a copy of the training loop, in a worker."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -15,6 +15,7 @@ from hpo_batch._torch_compat import batch_norms
 from hpo_batch.patching import patched
 from hpo_batch.workload.blocks import code_for, code_for_all, kind_of, outermost, repeated_blocks
 from hpo_batch.workload.loop import TrainingLoop
+from hpo_batch.workload.parallel import models_in
 from hpo_batch.workload.workload import Workload, parameters_of
 
 Change = Literal["accumulation", "bf16", "checkpointing", "fused_optimizer", "fsdp", "gpu"]
@@ -113,19 +114,30 @@ def _accumulating(loop: TrainingLoop) -> Iterator[None]:
         yield
 
 
-def _in_bf16(loop: TrainingLoop) -> AbstractContextManager[object]:
-    if step := trainer_step_of(loop.work):
-        step.use_bf16()
-        return nullcontext()
-    loop.work = replace(loop.work, autocast=torch.bfloat16)
+@contextmanager
+def _in_bf16(loop: TrainingLoop) -> Iterator[None]:
+    kind = loop.device.type
 
-    # The user's own step runs under one autocast. Theirs would end before each backward pass.
+    def switch_on(*_: object) -> None:
+        """The step may have an `autocast(enabled=use_amp)` of its own, which the user would switch on."""
+        torch.set_autocast_enabled(kind, True)
+        torch.set_autocast_dtype(kind, torch.bfloat16)
+
     def after_autocast(backward: Callable[[], None]) -> None:
+        """The user's whole step runs under our autocast, and theirs would end before each backward pass."""
         torch.clear_autocast_cache()
-        with torch.autocast(loop.device.type, enabled=False):
+        with torch.autocast(kind, enabled=False):
             backward()
 
-    return nullcontext() if loop.work.loss else _around_backward(after_autocast)
+    with ExitStack() as stack:
+        if step := trainer_step_of(loop.work):
+            step.use_bf16()
+        else:
+            loop.work = replace(loop.work, autocast=torch.bfloat16)
+            for model in models_in(loop.model):
+                stack.enter_context(nn.Module.register_forward_pre_hook(model, switch_on))
+            stack.enter_context(_around_backward(after_autocast))
+        yield
 
 
 def _around_backward(run: Callable[[Callable[[], None]], None]) -> AbstractContextManager[object]:

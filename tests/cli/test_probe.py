@@ -6,6 +6,7 @@ import pytest
 
 import hpo_batch as hb
 from hpo_batch.units import MIB
+from tests.explain.conftest import on_this_device  # noqa: F401
 
 NETS = """
 import torch
@@ -108,6 +109,28 @@ def test_estimate_says_that_it_is_one_and_stores_nothing(cli, project):
     for part in ("A100-40GB", "at least 128 (estimated)", "at a batch of 64", "Caveat"):
         assert part in table
     assert not hb.Store().database.path.exists()
+
+
+def test_estimate_takes_several_gpus(cli, project):
+    target, options = f"{project}/cli_train.py:workload", ["-p", "width=1048576", "-p", "batch_size=4"]
+    found = cli("estimate", target, *options, "--gpu", "t4, A100,", "--gpu", "Tesla T4", "-f", "json").json
+    assert [row["gpu"] for row in found] == ["T4", "A100-40GB"]
+    assert found[0] == cli("estimate", target, *options, "--gpu", "T4", "-f", "json").json
+    assert found[1]["max_batch"] > 2 * found[0]["max_batch"]
+    rows = cli("estimate", target, *options, "--gpu", "T4,A100", "-b", found[1]["max_batch"]).out.splitlines()
+    assert [(row.split()[0], row.split()[-1]) for row in rows[1:3]] == [("T4", "no"), ("A100-40GB", "yes")]
+    assert "'T5' is not in the catalogue" in cli("estimate", target, "--gpu", "T4,T5").err
+
+
+def test_explain_prints_and_draws_at_the_trials_batch_size(cli, project, tmp_path, on_this_device):  # noqa: F811
+    arguments = ["explain", f"{project}/cli_train.py:workload", "-p", "width=1024", "-p", "batch_size=30000"]
+    found = cli(*arguments, "--budget", "128MiB", "-f", "json").json
+    assert (found["batch_size"], found["fits"], found["options"][0]["fits"]) == (30000, False, True)
+    assert (found["tensors"][0]["shape"], found["tensors"][0]["dtype"]) == ([30000, 1024], "float32")
+    ran = cli(*arguments, "-b", 8, "--gpu", "t4", "--plot", tmp_path / "step.svg")
+    assert ran.out.startswith("Batch 8 fits on the T4") and "<svg" in (tmp_path / "step.svg").read_text()
+    assert "must end in .png" in cli(*arguments, "--plot", "step.txt").err
+    assert "no batch size of its own" in cli("explain", f"{project}/cli_train.py:make").err
 
 
 def test_preview_sorts_a_space_by_what_fits(cli, project):

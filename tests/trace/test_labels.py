@@ -61,7 +61,7 @@ def test_the_copies_of_the_logits_are_one_group(criterion, keeps_outputs, copies
 def test_a_layers_weights_gradient_and_optimizer_state_are_one_group():
     largest = Peak(traces_of(workload(mlp(16, 512, 512, 4)), 2)[1]).tensors()[0]
     assert (largest.module, largest.shape) == ("2", (512, 512))
-    assert str(largest).startswith(f"{largest.count} x float32[512, 512] of Linear 2, ")
+    assert f"MiB in {largest.count} x float32[512, 512] of Linear 2 (" in str(largest)
     assert {"weights", "gradient", "optimizer state"} <= set(largest.operation.split(", "))
 
 
