@@ -115,6 +115,13 @@ def flash_attention(module, query, key, value, mask, dropout=0.0, **_):
     return functional.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2), None
 
 
+def shifted_loss(dtype, logits, labels, *_, **__):
+    """As in transformers 4.48.1, which the table's runs used. Later versions shift the labels instead."""
+    logits = logits.to(dtype)
+    shifted = logits[..., :-1, :].contiguous()
+    return functional.cross_entropy(shifted.flatten(0, 1), labels[..., 1:].flatten())
+
+
 def llm(name, tuning):
     import transformers
 
@@ -132,6 +139,8 @@ def llm(name, tuning):
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.bfloat16, attn_implementation="packed"
     )
+    # GPTBigCode then had a loss of its own, which left the logits in bfloat16.
+    model.loss_function = partial(shifted_loss, torch.bfloat16 if "bigcode" in name else torch.float32)
     model.gradient_checkpointing_enable()
     if tuning == "lora":
         for layer in model.requires_grad_(False).model.layers:
@@ -147,18 +156,26 @@ def llm_step(model, batch, optimizer):
     optimizer.zero_grad()
 
 
+def is_decoder_layer(module):
+    return type(module).__name__.endswith(("DecoderLayer", "GPTBigCodeBlock"))
+
+
 @cache
-def llm_estimate(name, tuning, length):
-    data = partial(tokens, length)
-    work = hb.Workload(partial(llm, name, tuning), data, step=llm_step, optimizer=torch.optim.AdamW)
-    return hb.estimate(work, "A100-80GB", "100%", up_to=LARGEST_LLM_BATCH)
+def llm_estimate(name, tuning, length, gpus):
+    """On several GPUs the table's runs used FSDP1, and ours is `fully_shard` over the same layers."""
+    work = hb.Workload(
+        partial(llm, name, tuning),
+        partial(tokens, length),
+        step=llm_step,
+        optimizer=torch.optim.AdamW,
+        parallel=hb.FSDP(gpus, wrap=is_decoder_layer) if gpus > 1 else None,
+    )
+    return hb.estimate(work, "A100-80GB", "100%", up_to=LARGEST_LLM_BATCH // gpus)
 
 
-def fms_table(rows):
-    alone = [row for row in rows if row["gpus"] == "1"]
-    print(f"{len(rows) - len(alone)} rows of FSDP on several GPUs are left out.")
-    for row in alone:
-        guess, batch = llm_estimate(row["model"], row["tuning"], int(row["seq"])), int(row["batch"])
+def fms_table(gpus, rows):
+    for row in (row for row in rows if int(row["gpus"]) == gpus):
+        guess, batch = llm_estimate(row["model"], row["tuning"], int(row["seq"]), gpus), int(row["batch"])
         measured_mib = None if row["oom"] == "1" else int(row["peak_allocated_bytes"]) / MIB
         name = f"{row['model']} {row['tuning']}"
         yield Comparison(name, batch, guess.max_batch, guess.allocated_at(batch) / MIB, measured_mib)
@@ -167,7 +184,8 @@ def fms_table(rows):
 TABLES = {
     "xmem_cnn": partial(xmem_table, convnet),
     "xmem_transformers": partial(xmem_table, transformer),
-    "fms_llm": fms_table,
+    "fms_llm": partial(fms_table, 1),
+    "fms_llm:fsdp": partial(fms_table, 2),
 }
 
 
@@ -198,7 +216,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("tables", nargs="*", metavar="table", help=f"default: all of {', '.join(TABLES)}")
     arguments = parser.parse_args()
-    paths = {name: arguments.folder / f"{name}.csv" for name in arguments.tables or TABLES}
+    paths = {name: arguments.folder / f"{name.partition(':')[0]}.csv" for name in arguments.tables or TABLES}
     for name, path in paths.items():
         if name not in TABLES:
             parser.error(f"there is no table {name!r}. Choose among {', '.join(TABLES)}.")
