@@ -13,7 +13,9 @@ def main():
         prog="python -m tests.null_gpu", description=__doc__, argument_default=argparse.SUPPRESS
     )
     parser.add_argument("--gpu", choices=null_gpu.GPUS, help=f"default: {null_gpu.DEFAULT_GPU}")
-    parser.add_argument("--mib", type=int, help="each GPU's capacity (default: the model's)")
+    parser.add_argument(
+        "--mib", help="each GPU's capacity, or one for each: 8192,4096 (default: the model's)"
+    )
     parser.add_argument("--count", type=int, help="the number of GPUs (default: 1)")
     parser.add_argument("--folder", help="commands with one folder share GPUs, a store and locks")
     parser.add_argument("command", nargs=argparse.REMAINDER, default=[])

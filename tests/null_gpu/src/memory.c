@@ -91,7 +91,7 @@ static long total(int gpu) {
 bool charge(int gpu, long bytes) {
   lock_table();
   if (own_row < 0) own_row = claim_row();
-  bool fits = bytes <= 0 || bytes <= capacity() - total(gpu);
+  bool fits = bytes <= 0 || bytes <= capacity(gpu) - total(gpu);
   if (fits) table[own_row].bytes[gpu] += bytes;
   unlock_table();
   return fits;

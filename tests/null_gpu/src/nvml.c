@@ -134,7 +134,7 @@ Result nvmlDeviceGetGpuFabricInfoV(Handle handle, struct fabric *fabric) {
 
 Result nvmlDeviceGetMemoryInfo_v2(Handle handle, struct memory_v2 *memory) {
   if (device_attribute(cudaDevAttrIntegrated)) return NOT_SUPPORTED;
-  long usable = capacity() * (handle == SLICE ? 1 : setting("NULLGPU_SLICES", 1));
+  long usable = capacity(gpu_of(handle)) * (handle == SLICE ? 1 : setting("NULLGPU_SLICES", 1));
   memory->reserved = setting("NULLGPU_RESERVE_MIB", 484) * MIB;
   memory->total = usable + memory->reserved;
   memory->used = used_bytes(gpu_of(handle));

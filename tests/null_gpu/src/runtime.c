@@ -45,7 +45,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
   TRY(check_device(device));
   *properties = (struct cudaDeviceProp){
-      .totalGlobalMem = capacity(),
+      .totalGlobalMem = capacity(visible_gpus[device]),
       .pciBusID = visible_gpus[device] + 1,
       .major = device_attribute(cudaDevAttrComputeCapabilityMajor),
       .minor = device_attribute(cudaDevAttrComputeCapabilityMinor),
@@ -128,7 +128,7 @@ static cudaError_t allocate(void **address, size_t size, size_t unit) {
   NEED_CONTEXT();
   *address = NULL;
   if (!size) return cudaSuccess;
-  if (size > (size_t)capacity()) return last_error = cudaErrorMemoryAllocation;
+  if (size > (size_t)capacity(visible_gpus[current_device])) return last_error = cudaErrorMemoryAllocation;
   size = (size + unit - 1) / unit * unit;
   if (!charge(visible_gpus[current_device], size)) return last_error = cudaErrorMemoryAllocation;
   struct pool *pool = &pools[current_device];
@@ -165,8 +165,8 @@ cudaError_t cudaFreeHost(void *address) { return cudaFree(address); }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   NEED_CONTEXT();
-  *total_bytes = capacity();
-  *free_bytes = capacity() - used_bytes(visible_gpus[current_device]);
+  *total_bytes = capacity(visible_gpus[current_device]);
+  *free_bytes = capacity(visible_gpus[current_device]) - used_bytes(visible_gpus[current_device]);
   return cudaSuccess;
 }
 

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "state.h"
@@ -17,7 +18,13 @@ double setting(const char *name, double fallback) {
   return value ? atof(value) : fallback;
 }
 
-long capacity(void) { return setting("NULLGPU_MIB", 24080) * MIB; }
+// The setting is one size, or a list with commas. Its last holds for all further GPUs.
+long capacity(int gpu) {
+  const char *sizes = text_setting("NULLGPU_MIB", "24080");
+  for (; gpu > 0 && strchr(sizes, ','); gpu--) sizes = strchr(sizes, ',') + 1;
+  return atof(sizes) * MIB;
+}
+
 int capability(void) { return setting("NULLGPU_CC", 86); }
 const char *gpu_name(void) { return text_setting("NULLGPU_NAME", "Null GPU"); }
 

@@ -47,7 +47,7 @@ struct holder {
 // settings.c. Settings are read at each use, so a fork can choose its own before it starts CUDA.
 double setting(const char *name, double fallback);
 const char *text_setting(const char *name, const char *fallback);
-long capacity(void);
+long capacity(int gpu);
 int capability(void);  // 86 is 8.6
 int gpu_count(void);
 const char *gpu_name(void);
