@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +69,18 @@ class Device(TraceTarget, ABC):
     @abstractmethod
     def is_crowded(self, room_bytes: int) -> bool:
         """Whether others hold a real share of the device."""
+
+    def has_context(self) -> bool:
+        """Whether this process has paid its `worker_bytes` here."""
+        return False
+
+    def resident_bytes(self) -> int:
+        """All that this process holds here, as far as other workers must allow for it."""
+        return 0
+
+    def capped(self, size_bytes: int, held_bytes: int) -> AbstractContextManager[object]:
+        """Hold this process to so many bytes beside those that it has, of which `held_bytes` are a part."""
+        return nullcontext()
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         """Whether a storage of the caller's is in a worker's way, and could wait on the host."""

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,10 +11,11 @@ from typing import Any
 import torch
 
 from hpo_batch._torch_compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
+from hpo_batch._torch_cuda import has_context
 from hpo_batch.device.base import Device, Reading, Run, common_settings
 from hpo_batch.device.cuda_dispatch import like_real_tensors
 from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
-from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.failures import Failure, classify, refused_bytes
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.trace_target import KernelMemory
@@ -23,15 +23,17 @@ from hpo_batch.device.unused_gpu import find_unused_gpu
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment
-from hpo_batch.units import GIB, MIB, format_bytes, parse_budget
+from hpo_batch.units import GIB, MIB, format_bytes
 
 # Budgets are whole multiples of this, so that a few MiB more or less free do not turn a hit into a miss.
 _BUDGET_STEP = 64 * MIB
 # NVML's total includes the driver's reserve. One this much larger is of a MIG slice's whole GPU.
 _SAME_MEMORY = 1.25
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 # A segment can be this much larger than the request that the message shows, which is rounded too.
 _SEGMENT_SLACK = 32 * MIB
+
+# For each GPU on which a trial is held to its reservation, the fraction that the user had set.
+_users_fractions: dict[int, float] = {}
 
 
 class Cuda(Device):
@@ -89,14 +91,10 @@ class Cuda(Device):
                 f"The budget of {format_bytes(budget_bytes)} is more than the {self._properties().name} has "
                 f"({format_bytes(self.capacity_bytes())}). Lower it, or use hb.estimate() for a larger GPU."
             )
-        # The driver and the contexts take some of an idle GPU. What a neighbour takes is waited for.
-        most_bytes = (
-            self.capacity_bytes() - 2 * self.worker_bytes if self.is_crowded(room_bytes) else room_bytes
-        )
-        return min(budget_bytes, _rounded(most_bytes))
+        return min(budget_bytes, _rounded(room_bytes))  # the driver and the contexts take some
 
     def bytes_under_own_cap(self) -> float:
-        if (fraction := self._fraction()) == 1:
+        if (fraction := _users_fractions.get(self.index, self._fraction())) == 1:
             return math.inf
         return int(fraction * self.capacity_bytes()) - torch.cuda.memory_reserved(self.index)
 
@@ -107,9 +105,23 @@ class Cuda(Device):
         capacity_bytes = self.capacity_bytes()
         if self._is_integrated():
             return room_bytes < capacity_bytes // 8
-        # The room counts the caller's model as free, and so does what this process has reserved.
-        ours = min(room_bytes, self.free_bytes()) + torch.cuda.memory_reserved(self.index)
-        return capacity_bytes - ours - 2 * self.worker_bytes > max(GIB, capacity_bytes // 10)
+        return capacity_bytes - room_bytes > max(GIB, capacity_bytes // 10)
+
+    def has_context(self) -> bool:
+        return has_context(self.index)
+
+    def resident_bytes(self) -> int:
+        return self.worker_bytes + torch.cuda.memory_reserved(self.index) if self.has_context() else 0
+
+    @contextmanager
+    def capped(self, size_bytes: int, held_bytes: int) -> Iterator[None]:
+        cap_bytes = torch.cuda.memory_reserved(self.index) - held_bytes + size_bytes
+        before = _users_fractions[self.index] = self._fraction()
+        torch.cuda.set_per_process_memory_fraction(min(cap_bytes / self.capacity_bytes(), before), self.index)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(_users_fractions.pop(self.index), self.index)
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return str(storage.device) == self.name and storage.resizable()
@@ -226,8 +238,7 @@ class Cuda(Device):
             return
         reserved_bytes = torch.cuda.memory_reserved(self.index)
         is_short = self.free_bytes() + reserved_bytes < cap_bytes
-        if request := _REQUEST.search(str(error)):
-            wanted_bytes = parse_budget(request[1]).bytes_of(0)
+        if wanted_bytes := refused_bytes(error):
             most_bytes = torch.cuda.max_memory_reserved(self.index) + wanted_bytes + _SEGMENT_SLACK
             # A neighbour may have left since.
             is_short = (is_short and reserved_bytes + wanted_bytes <= cap_bytes) or most_bytes < cap_bytes

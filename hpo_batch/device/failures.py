@@ -1,11 +1,13 @@
 """Tell the kinds of failure apart by their type and text."""
 
 import enum
+import re
+import traceback
 from collections.abc import Iterator
 
 import torch
 
-from hpo_batch.units import MIB
+from hpo_batch.units import MIB, parse_budget
 
 _LONGEST_HEADLINE = 500
 # A handle, a plan or a kernel's code takes up to about this much, outside torch's allocator.
@@ -83,6 +85,7 @@ _FRAGMENTS = {
 _CUDA_CODES = {2: Failure.OUT_OF_MEMORY, 46: Failure.BUSY} | dict.fromkeys(
     (226, 700, 702, 710, *range(714, 720), 721, 810, 911), Failure.STICKY
 )
+_REQUEST = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 
 
 def classify(error: BaseException) -> Failure:
@@ -97,6 +100,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     if kind is Failure.AMBIGUOUS:
         return _is_a_gpu_full()
     return kind in (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
+
+
+def refused_bytes(error: BaseException) -> int:
+    """The request at which CUDA's allocator ran out of memory, as its message rounds it; else 0."""
+    request = next(filter(None, (_REQUEST.search(str(link)) for link in _chain(error))), None)
+    return parse_budget(request[1]).bytes_of(0) if request else 0
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """The frames of a traceback hold the activations, even if a logger or a debugger keeps the error."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def headline(error: BaseException) -> str:

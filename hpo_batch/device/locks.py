@@ -1,135 +1,150 @@
-"""Share a device between the threads and processes of one host: take turns, and reserve each byte once."""
+"""What the workers of one host hold and wait for: a file for each process, used under one lock."""
 
+import atexit
 import json
-import logging
 import os
-import socket
+import sys
 import tempfile
 import threading
-import time
 import uuid
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import IO
 
 import filelock
 import psutil
 
-from hpo_batch.device.base import Device
 from hpo_batch.errors import DeviceBusy, tolerating
 from hpo_batch.paths import parse_path
 
-logger = logging.getLogger(__name__)
+if sys.platform != "win32":
+    import fcntl
 
-# By then a training that was going to take its bytes has, and the device's own count shows them.
-_RESERVATION_SECONDS = 300
-_SHORTEST_WAIT_FOR_A_TURN_S = 600
-_this_thread = threading.local()
-
-
-class _Reservation:
-    """A file that lasts until it is replaced or released, or its thread ends."""
-
-    def __init__(self, path: Path, record: dict[str, object]) -> None:
-        self.path = path
-        weakref.finalize(self, _remove, path, os.getpid())
-        draft = path.with_suffix(".draft")
-        with draft.open("x") as file:
-            json.dump(record, file)
-        draft.chmod(0o644)
-        draft.replace(path)
+# The lock is held for milliseconds, unless its holder is stopped.
+_LONGEST_WAIT_FOR_THE_LOCK_S = 300
 
 
-class DeviceLock:
-    """One thread's turn and reservation on a device. If the lock folder cannot be written, it is alone."""
+@dataclass(eq=False)
+class Claim:
+    """One call's place in line, and then its bytes. Devices go by their identity.
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._name = device, device.identity()
-        self._folder = _lock_folder()
-        self._has_turn = False
+    Attributes:
+        since_ns: When the call arrived, by the clock that all of a host's processes share.
+        waits_for: While it waits, the bytes that it asks of each device that would do.
+        keeps_place: It has waited, and is now finding out how much it needs.
+    """
 
-    @contextmanager
-    def turn(self, wait_s: float) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not self._has_turn:
-                stack.enter_context(self._locked("turn", wait_s))
-                self._has_turn = True
-                stack.callback(setattr, self, "_has_turn", False)
-            yield
+    since_ns: int
+    thread: int
+    device: str = ""
+    size_bytes: int = 0
+    waits_for: dict[str, int] = field(default_factory=dict)
+    keeps_place: bool = False
 
-    def room_bytes(self) -> int:
-        """What is free, and reserved by nobody else."""
-        return self._read_reservations()[0]
 
-    def reserve(self, size_bytes: int, own_bytes: int = 0) -> bool:
-        """Claim bytes for the training that follows, if there is room. It holds `own_bytes` already."""
-        with self._locked("promise", _RESERVATION_SECONDS):  # the file name that all releases share
-            room_bytes, pool_bytes = self._read_reservations()
-            if size_bytes > room_bytes + own_bytes:
-                return False
-            record = {
-                "bytes": size_bytes,
-                "pool": pool_bytes + own_bytes,
-                "pid": os.getpid(),
-                "host": socket.gethostname(),
-            }
-            path = self._folder / f"{self._name}.{uuid.uuid4().hex}.json"
-            with tolerating(OSError, doing="writing a reservation"):
-                setattr(_this_thread, self._name, _Reservation(path, record))
+@dataclass
+class Worker:
+    """One process.
+
+    Attributes:
+        resident_bytes: What it keeps on each device whatever it waits for: its context, and other tensors.
+        others: For each device, when the bytes of other people's processes were measured, and those bytes.
+    """
+
+    pid: int
+    resident_bytes: dict[str, int] = field(default_factory=dict)
+    others: dict[str, list[int]] = field(default_factory=dict)
+    claims: list[Claim] = field(default_factory=list)
+
+
+class _ThisProcess:
+    def __init__(self) -> None:
+        self.worker, self.lock = Worker(os.getpid()), threading.Lock()
+        self.file: IO[str] | None = None
+
+    def publish(self, folder: Path) -> None:
+        """The file stays open and locked, which shows that its process lives, also to other containers."""
+        if self.file is None or Path(self.file.name).parent != folder or not os.path.exists(self.file.name):
+            if self.file:
+                self.file.close()
+            self.file = (folder / f"{uuid.uuid4().hex}.worker").open("x")
+            os.chmod(self.file.name, 0o644)
+            if sys.platform != "win32":
+                fcntl.lockf(self.file, fcntl.LOCK_EX)  # unlike `flock`, a forked data loader does not keep it
+        self.file.seek(0)
+        json.dump(asdict(self.worker), self.file)
+        self.file.truncate()
+
+
+_this = _ThisProcess()
+atexit.register(lambda: _this.file and _this.file.close())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _ThisProcess.__init__(_this))
+
+
+@contextmanager
+def locked_workers() -> Iterator[list[Worker]]:
+    """The live workers. The first is this process, and what is changed in it is published afterwards.
+
+    If the lock folder cannot be written, this process is alone.
+    """
+    folder = _lock_folder()
+    with _this.lock, ExitStack() as stack:
+        workers = [_this.worker]
+        with tolerating(OSError, NotImplementedError, doing=f"locking {folder}"):
+            stack.enter_context(_locked(folder))
+            own = _this.file and _this.file.name  # to open and close it would drop its lock
+            workers += filter(None, (_read(path) for path in folder.glob("*.worker") if str(path) != own))
+        try:
+            yield workers
+        finally:
+            with tolerating(OSError, doing=f"writing to {folder}"):
+                _this.publish(folder)
+
+
+def withdraw(claim: Claim) -> None:
+    if claim in _this.worker.claims:
+        with locked_workers() as (own, *_):
+            own.claims = [other for other in own.claims if other is not claim]
+
+
+def _locked(folder: Path) -> filelock.AcquireReturnProxy:
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)  # a GPU is shared between users
+    lock = filelock.FileLock(folder / "workers.lock", mode=0o666)
+    try:
+        return lock.acquire(timeout=_LONGEST_WAIT_FOR_THE_LOCK_S, poll_interval=0.005)
+    except filelock.Timeout:
+        raise DeviceBusy(f"A stopped process holds {lock.lock_file}. Let it go on, or end it.") from None
+
+
+def _read(path: Path) -> Worker | None:
+    with tolerating(OSError, ValueError, LookupError, TypeError, doing=f"reading {path}"):
+        with path.open() as file:
+            if _is_alive(file):
+                record = json.load(file)
+                return Worker(**record | {"claims": [Claim(**claim) for claim in record["claims"]]})
+        path.unlink()
+    return None
+
+
+def _is_alive(file: IO[str]) -> bool:
+    if sys.platform == "win32":
+        is_alive = psutil.pid_exists(json.load(file)["pid"])
+        file.seek(0)
+        return is_alive
+    try:
+        fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return True
-
-    def release(self) -> None:
-        setattr(_this_thread, self._name, None)
-
-    def _read_reservations(self) -> tuple[int, int]:
-        """The room, and the pool: what was free before anything that is still reserved had been taken."""
-        free_bytes = pool_bytes = self._device.free_bytes()
-        reserved_bytes = 0
-        own = getattr(_this_thread, self._name, None)
-        paths = []
-        with tolerating(OSError, doing="listing the reservations"):
-            paths = list(self._folder.glob(f"{self._name}.*.json"))
-        for path in paths:
-            with tolerating(OSError, ValueError, LookupError, TypeError, doing=f"reading {path}"):
-                record = json.loads(path.read_text())
-                is_dead = record["host"] == socket.gethostname() and not psutil.pid_exists(record["pid"])
-                if is_dead or time.time() - path.stat().st_mtime > _RESERVATION_SECONDS:
-                    path.unlink()
-                elif own is None or path != own.path:
-                    reserved_bytes += int(record["bytes"])
-                    pool_bytes = max(pool_bytes, int(record["pool"]))
-        return max(min(free_bytes, pool_bytes - reserved_bytes), 0), pool_bytes
-
-    @contextmanager
-    def _locked(self, purpose: str, wait_s: float) -> Iterator[None]:
-        with ExitStack() as stack:
-            try:
-                with suppress(FileExistsError):
-                    self._folder.mkdir(parents=True)
-                    self._folder.chmod(0o777)  # a GPU is shared between users
-                lock = filelock.FileLock(self._folder / f"{self._name}.{purpose}", mode=0o666)
-                stack.enter_context(lock.acquire(timeout=wait_s, poll_interval=0.02))
-            except filelock.Timeout:
-                raise DeviceBusy(f"Other probes have held {self._device.name} for {wait_s:g} s.") from None
-            except (OSError, NotImplementedError) as error:
-                logger.debug("Going on without a lock in %s: %r", self._folder, error)
-            yield
-
-
-def turn_wait_s(timeout_s: float) -> float:
-    """Many workers may stand in line, however short each one's attempt is."""
-    return max(timeout_s, _SHORTEST_WAIT_FOR_A_TURN_S)
+    return False
 
 
 def _lock_folder() -> Path:
     if chosen := os.environ.get("HPO_BATCH_LOCK_DIR"):
-        return parse_path(chosen, "HPO_BATCH_LOCK_DIR")
+        return parse_path(chosen, "HPO_BATCH_LOCK_DIR").absolute()
     # Not $TMPDIR, which a scheduler sets for each job.
     return Path("/tmp" if os.name == "posix" else tempfile.gettempdir(), "hpo-batch-locks")
-
-
-def _remove(path: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # not from a forked data loader
-        with tolerating(OSError, doing="removing a reservation"):
-            path.unlink()

@@ -14,6 +14,7 @@ from hpo_batch.errors import UsageError, warn
 from hpo_batch.paths import unquoted
 
 _FIX = 'Pass device="cpu" to probe the CPU, or use hb.estimate() to predict for a GPU that is not here.'
+AUTO = "auto"
 _CPU = re.compile(r"cpu(:\d+)?")
 # torch.device is stricter, and keeps an index in 8 bits: it reads "cuda:256" as "cuda:0".
 _GPU = re.compile(r"cuda|gpu|(?:(?:cuda|gpu) ?:? ?)?([0-9]{1,9})")
@@ -32,13 +33,15 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
     name, given = named_device(device)
     if name is None:
         return Cuda(_current_index()) if torch.cuda.is_available() else cpu_for_want_of_a_gpu()
+    if name == AUTO:
+        return Cuda(0) if torch.cuda.device_count() else cpu_for_want_of_a_gpu()
     if _CPU.fullmatch(name):
         return Cpu()
     if not (gpu := _GPU.fullmatch(name)):
         try:
             torch.device(name)
         except (RuntimeError, ValueError):
-            raise UsageError(f'{given} is not a device. Write one, like "cpu", "cuda" or "cuda:1".') from None
+            raise UsageError(f'{given} is not a device. Write one, like "cpu", "cuda:1" or "auto".') from None
         raise UsageError(f"{given} is not supported: only the CPU and CUDA GPUs are.")
     # Unlike `is_available`, this does not start CUDA, so a process that has made a prober can still fork.
     if not (count := torch.cuda.device_count()):
@@ -49,6 +52,15 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
     if index >= count:
         raise UsageError(f"{given} is not available: the visible GPUs are cuda:0 to cuda:{count - 1}.")
     return Cuda(index)
+
+
+def open_devices(device: str | int | torch.device | None) -> list[Device]:
+    """Those that a trial may go to: every visible GPU for "auto", and else the one."""
+    if named_device(device)[0] != AUTO:
+        return [open_device(device)]
+    if not torch.cuda.is_available():
+        return [cpu_for_want_of_a_gpu()]
+    return [Cuda(index) for index in range(torch.cuda.device_count())]
 
 
 def cpu_for_want_of_a_gpu() -> Cpu:

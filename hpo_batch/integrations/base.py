@@ -144,12 +144,13 @@ def can_be_measured(validation: object) -> bool:
 def prober_for(device: torch.device, prober: Prober | None) -> Prober:
     """A prober for the device that the trainer trains on."""
     ours = Prober(device=device)
-    if prober is not None and checked_prober(prober).device != ours.device:
+    prober = ours if prober is None else checked_prober(prober)._for_trainer_on(ours.device)
+    if prober.device != ours.device:
         raise UsageError(
             f"The trainer trains on {ours.device}, and the prober probes {prober.device}. "
             f'Pass hb.Prober(device="{ours.device}"), or move the trainer.'
         )
-    return prober or ours
+    return prober
 
 
 def _micro_batches(work: Workload, most: int, device: torch.device, batch: Any) -> list[Turn]:

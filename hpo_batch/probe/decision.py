@@ -1,10 +1,11 @@
 """What is asked of a prober, and what it answers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.plan import Plan
 from hpo_batch.records import Environment, Limit
 from hpo_batch.store.exchange import ProbeReport
@@ -20,6 +21,10 @@ class Request:
         split: Whether the wanted size may be trained in micro-batches.
         may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
         trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
+        is_for_sampler: A sampler or pruner asks, and has no way to tell the trial which GPU to use.
+        excess: What the study's training is known to hold beyond its workloads.
+        is_over: Whether the trial has ended.
+        is_guarded: Whether `guard` is going to end the reservation.
     """
 
     sizes: Sequence[int] | None = None
@@ -27,6 +32,10 @@ class Request:
     split: bool = False
     may_lower_validation: bool = True
     trainer_eval_size: int = 0
+    is_for_sampler: bool = False
+    excess: Excess = field(default_factory=Excess)
+    is_over: Callable[[], bool] | None = field(default=None, repr=False)
+    is_guarded: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +47,10 @@ class Decision:
         micro_batch_size: The samples in one forward pass; 0 exactly when too big.
         need_bytes: At the smallest size that would be accepted; over the budget exactly when too big.
         peak_bytes: What the training will take.
+        tensor_bytes: The part of that which its tensors take at their peak.
+        reserved_bytes: What to reserve for it, before the study's excess.
+        cap_bytes: What it is held to, if that is less than the budget; else 0.
+        held_bytes: The part of the training's tensors that is on the device already.
         is_fact: False if the bound came from a worker that crashed, hung or was killed.
         late_oom: What to store if the plan runs out of memory after all.
     """
@@ -48,7 +61,13 @@ class Decision:
     limit: Limit
     need_bytes: int
     wanted_bytes: int
+    device: str
     peak_bytes: int = 0
+    tensor_bytes: int = 0
+    reserved_bytes: int = 0
+    cap_bytes: int = 0
+    held_bytes: int = 0
+    lowers_validation: bool = False
     message: str = ""
     is_fact: bool
     environment: Environment

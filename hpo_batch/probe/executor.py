@@ -186,6 +186,14 @@ class Executor:
         first = bisect_left(sizes, self.base_size + 1)
         return sizes[bisect_left(sizes, True, min(first, len(sizes) - 1), key=partial(self.raises, task))]
 
+    def move_to(self, device: Device) -> None:
+        """Trace on another GPU from now on. Its kernels may take other scratch memory."""
+        if device.name != self._target.name:
+            self._tracer.close()
+            if not (isinstance(self._target, Device) and self._target.environment() == device.environment()):
+                self._traces, self._curves = {}, {}
+            self._target = device
+
     def vacate(self, device: Device) -> None:
         """The tracer's CUDA context would count against what is free. The next trace starts another."""
         if device.worker_bytes:

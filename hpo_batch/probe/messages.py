@@ -86,6 +86,13 @@ def may_fragment(size: int, eval_size: int, allowed_bytes: int) -> str:
     )
 
 
+def lowered_by_others(device: str, others_bytes: int, decided: str) -> str:
+    return (
+        f"Other processes hold {format_bytes(others_bytes)} of {device}, so {decided} "
+        "End them, or pass a budget= to wait for that much."
+    )
+
+
 def _needs(need_bytes: int, allowed_bytes: int) -> str:
     need, allowed = format_bytes(need_bytes), format_bytes(allowed_bytes)
     return f"needs {f'just over {need}' if need == allowed else need} and {allowed} is allowed"

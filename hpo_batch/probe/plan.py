@@ -10,6 +10,7 @@ from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import UsageError
 from hpo_batch.records import Limit
 from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
+from hpo_batch.workload.redo import Redo
 from hpo_batch.workload.workload import Workload
 
 
@@ -23,6 +24,7 @@ class Plan:
         accumulation_steps: The forward passes in one update.
         eval_batch_size: The batch size for the validation loader; ``None`` without validation. Without
             ``eval_data`` it is at most ``batch_size``.
+        device: Where to train. With ``Prober(device="auto")``, it is the GPU that this trial was given.
         limit: What the probe found for whole batches.
     """
 
@@ -30,14 +32,17 @@ class Plan:
     micro_batch_size: int
     accumulation_steps: int
     eval_batch_size: int | None = None
+    device: torch.device = field(default=torch.device("cpu"))
     limit: Limit
     _work: Workload = field(repr=False, compare=False)
+    _redo: Redo | None = field(default=None, repr=False, compare=False)
 
     def backward(self, model: nn.Module, batch: Any, *, scaler: Any = None) -> torch.Tensor:
         """Run forward and backward, a micro-batch at a time, and return the whole batch's loss, detached.
 
         Each is moved to the model's device and run under the workload's autocast. Gradients add to
-        those that are there, as with ``loss.backward()``.
+        those that are there, as with ``loss.backward()``. Under ``too_big="split"``, a batch that runs out
+        of memory is run again in smaller micro-batches, unless that would lose such earlier gradients.
 
         Args:
             scaler: A ``torch.amp.GradScaler``. Go on with ``scaler.step(optimizer)`` and ``scaler.update()``.
@@ -47,10 +52,11 @@ class Plan:
             raise UsageError(
                 "plan.backward needs a workload with loss=. Call your own step= or train= yourself."
             )
-        chunks = split_batch(work, batch, self.micro_batch_size) if self.accumulation_steps > 1 else [batch]
+        size = self._redo.micro_batch_size if self._redo else self.micro_batch_size
+        chunks = split_batch(work, batch, size) if size < self.batch_size else [batch]
         if (
             len(chunks) > 1
-            and self.micro_batch_size == 2
+            and size == 2
             and not work.split
             and sample_count(batch) % 2
             and any(norm.training for norm in batch_norms(model))
@@ -58,8 +64,9 @@ class Plan:
             raise UsageError(
                 "Chunks of 2 leave one sample of this batch to BatchNorm. Pass drop_last=True to the loader."
             )
-        shares = shares_of(work, chunks)
-        device = next(model.parameters()).device
+        scale = scaler.scale if scaler else lambda loss: loss
+        if self._redo:
+            return self._redo.backward(work, model, batch, chunks, scale)
         return backward_in_chunks(
-            work, model, chunks, shares, device, scaler.scale if scaler else lambda loss: loss
+            work, model, chunks, shares_of(work, chunks), next(model.parameters()).device, scale
         )

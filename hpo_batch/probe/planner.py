@@ -5,8 +5,11 @@ from bisect import bisect_right
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from hpo_batch.errors import InvalidWorkload, UsageError, warn
-from hpo_batch.probe import messages, refusal
+from hpo_batch.memory.allocator import peak_live
+from hpo_batch.probe import headroom, messages, refusal
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.probe import Probe
@@ -17,6 +20,7 @@ from hpo_batch.records import Limit, Origin
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.workload.accumulation import chunk_size
 from hpo_batch.workload.batches import ShortBatch
+from hpo_batch.workload.redo import Redo
 from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload, has_validation
 
@@ -84,6 +88,7 @@ class _Planner:
             wanted_bytes=wanted_bytes,
             is_fact=not self._probe.has_lost_a_worker,
             environment=self._probe.environment,
+            device=self._probe.device.name,
         )
         if chosen is None:
             message = refusal.for_training(self._probe, self._request, self._sizes, decision, whole.result)
@@ -259,6 +264,9 @@ class _Planner:
             micro_batch_size=size,
             need_bytes=min(need_bytes, result.peak_bytes),
             peak_bytes=self._peak_bytes(chosen),
+            tensor_bytes=self._tensor_bytes(chosen),
+            reserved_bytes=self._reserved_bytes(chosen),
+            lowers_validation=bool(self._validation and (chosen.eval_size or 0) < self._validation.up_to),
             late_oom=self._probe.report(Origin(), Measurements(observations=(late_oom,)), None, 0.0),
         )
         if size == wanted or decision.plan is None:
@@ -286,8 +294,11 @@ class _Planner:
             micro_batch_size=size,
             accumulation_steps=math.ceil(batch_size / size),
             eval_batch_size=eval_size,
+            device=torch.device(self._probe.device.name),
             limit=limit,
             _work=self._work,
+            # A rank that ran a batch again by itself would leave the others waiting.
+            _redo=Redo(size) if self._request.split and self._work.parallel is None else None,
         )
 
     def _peak_bytes(self, chosen: _Choice) -> int:
@@ -297,3 +308,21 @@ class _Planner:
             else 0
         )
         return max(chosen.result.peak_bytes, min(eval_bytes, self._allowed_bytes))
+
+    def _tensor_bytes(self, chosen: _Choice) -> int:
+        size = chosen.result.max_batch
+        tensor_bytes = chosen.result.curve.live_bytes(size)
+        if self._probe.device.has_cache:  # scratch memory follows no curve
+            traced = self._probe.executor.trace(chosen.search.task, size)
+            tensor_bytes = max(tensor_bytes, peak_live(traced.events))
+        if self._validation and chosen.eval_size:
+            return max(tensor_bytes, self._validation.tensor_bytes(chosen.search, size, chosen.eval_size))
+        return tensor_bytes
+
+    def _reserved_bytes(self, chosen: _Choice) -> int:
+        peak_bytes, size = self._peak_bytes(chosen), chosen.result.max_batch
+        if self._probe.caps_training:
+            return headroom.bytes_under_a_cap(
+                chosen.search, size, self._validation, chosen.eval_size or 0, peak_bytes
+            )
+        return headroom.least_bytes(peak_bytes) if self._probe.device.has_cache else peak_bytes

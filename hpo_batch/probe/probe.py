@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hpo_batch.device.base import Device
-from hpo_batch.device.budget import DeviceBudget
+from hpo_batch.device.budget import BudgetChanged, DeviceBudget
+from hpo_batch.device.failures import Failure
 from hpo_batch.errors import WorkerLost
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe.attempt import Attempt, Job
@@ -31,6 +32,7 @@ class Probe:
     """One workload on one device under one budget.
 
     Attributes:
+        caps_training: Whether the training will be held to its reservation.
         attempts: The sizes that were really run.
         curves: Those that this call has fitted.
         fact_getters: For each task, a function that gives what this call has measured and may share.
@@ -39,6 +41,7 @@ class Probe:
     executor: Executor
     budget: DeviceBudget
     cache: ProbeCache
+    caps_training: bool = False
     attempts: list[int] = field(default_factory=list)
     curves: dict[TaskKey, Curve] = field(default_factory=dict)
     fact_getters: dict[TaskKey, Callable[[], list[Observation]]] = field(default_factory=dict)
@@ -67,33 +70,45 @@ class Probe:
         """What another kind of GPU has measured."""
         return self.cache.elsewhere(self.base_trace.digest, self.environment)
 
-    def lease_and_reload(self) -> bool:
-        """Be the one who measures this workload. Returns whether the last holder has left new rows."""
+    def lease_and_reload(self, need_bytes: int) -> bool:
+        """Be the one who measures this workload. Returns whether the last holder has left new rows.
+
+        The memory comes first, and is given up for the lease: to wait while holding either stalls others.
+        """
         if self._lease:
             return False
-        self._lease, wait_s = ExitStack(), _TIMEOUTS_FOR_A_LEASE * self.budget.timeout_s
-        self._lease.enter_context(self.cache.lease(self.base_trace.digest, self.environment, wait_s))
-        before, self.stored = self.stored, self.cache.lookup(self.base_trace.digest, self.environment)
+        key, before = (self.base_trace.digest, self.environment), self.stored
+        self.budget.acquire_for_attempt(need_bytes, is_sure=not self.base_trace.error)
+        self._lease = ExitStack()
+        if not self._lease.enter_context(self.cache.lease(*key, wait_s=0)):
+            self.budget.reservation.step_aside([self.device], parks=True)
+            wait_s = _TIMEOUTS_FOR_A_LEASE * self.budget.timeout_s
+            if self._lease.enter_context(self.cache.lease(*key, wait_s)) and self.caps_training:
+                raise BudgetChanged  # this GPU may have been taken meanwhile, and another be free
+            self.budget.acquire(0, self.budget.reservation.parked_bytes, in_worker=not self.budget.is_inline)
+        self.stored = self.cache.lookup(*key)
         return set(self.stored.observations) != set(before.observations)
 
     def run(self, job: Job, allowed_bytes: int, need_bytes: int, is_retry: bool = False) -> Attempt:
-        """Run real steps, once the bytes that they should need are free."""
+        """Run real steps, once the bytes that they should need are ours."""
         logger.info("Running %s at batch %d within %s", job.task.mode, job.size, format_bytes(allowed_bytes))
         self.attempts.append(job.size)
-        room = self.budget.room_for_worker(min(need_bytes, allowed_bytes))
         try:
-            return self.executor.attempt(self.device, job, allowed_bytes, room)
+            # To take no more than is likely needed lets other trials go on. Only a pass counts then.
+            is_sure = bool(need_bytes) and not self.base_trace.error
+            cap_bytes = self.budget.acquire_for_attempt(need_bytes, is_sure)
+            if cap_bytes < allowed_bytes:
+                attempt = self.executor.attempt(self.device, job, cap_bytes, self.budget.making_way())
+                if not _may_lack_memory(attempt, cap_bytes):
+                    return attempt
+                self.budget.acquire_for_attempt(need_bytes, is_sure=False)
+            return self.executor.attempt(self.device, job, allowed_bytes, self.budget.making_way())
         except WorkerLost as lost:
             # One death may be the host's doing. Once there is a pattern, it is the step's.
             if is_retry or isinstance(lost, TimedOut) or self.has_lost_a_worker:
                 self.has_lost_a_worker = True
                 raise
             return self.run(job, allowed_bytes, need_bytes, is_retry=True)
-
-    def reserve(self, need_bytes: int) -> None:
-        """Claim bytes for the training that follows."""
-        self.executor.vacate(self.device)
-        self.budget.reserve(need_bytes)
 
     def report(
         self, origin: Origin, learned: Measurements, limit: Limit | None, seconds: float
@@ -118,3 +133,8 @@ class Probe:
             if limit or facts:
                 learned = Measurements(curves=curves, observations=facts)
                 self.cache.save(self.report(origin, learned, limit, seconds))
+
+
+def _may_lack_memory(attempt: Attempt, cap_bytes: int) -> bool:
+    last = attempt.validation or attempt
+    return last.failure in (Failure.OUT_OF_MEMORY, Failure.AMBIGUOUS) or last.reading.peak_bytes > cap_bytes

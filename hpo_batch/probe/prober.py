@@ -1,31 +1,36 @@
 """The prober: where to probe, under what budget, and where to remember."""
 
+import copy
 import gc
 import numbers
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from hpo_batch import defaults
+from hpo_batch.device import training
 from hpo_batch.device.base import Device
-from hpo_batch.device.budget import DeviceBudget, tries
-from hpo_batch.device.locks import DeviceLock, turn_wait_s
-from hpo_batch.device.select import open_device
-from hpo_batch.errors import DeviceBusy, UsageError
+from hpo_batch.device.budget import BudgetChanged, DeviceBudget
+from hpo_batch.device.reservation import Reservation
+from hpo_batch.device.select import AUTO, named_device, open_device, open_devices
+from hpo_batch.errors import UsageError
+from hpo_batch.memory.excess import Excess
 from hpo_batch.probe import planner
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.executor import TraceMemo, open_executor, require_workload
+from hpo_batch.probe.placement import Placement
 from hpo_batch.probe.probe import Probe
 from hpo_batch.probe.task_search import TaskSearch
 from hpo_batch.records import Limit, Origin
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.store import Store
-from hpo_batch.units import format_bytes, parse_budget, positive_int
+from hpo_batch.units import Budget, parse_budget, positive_int
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
@@ -38,7 +43,8 @@ class Prober:
 
     Args:
         store: A URL, a path or a ``Store``; else ``$HPO_BATCH_STORE``; else SQLite in the cache folder.
-        device: Else ``$HPO_BATCH_DEVICE``; else the current GPU; else ``"cpu"``.
+        device: Else ``$HPO_BATCH_DEVICE``; else the current GPU; else ``"cpu"``. With ``"auto"``, each
+            trial gets a visible GPU that has room for it, as ``plan.device``, and is held to its share.
         budget: Bytes, ``"12GiB"``, or ``"80%"`` of the capacity; else ``$HPO_BATCH_BUDGET``; else what is
             free on the GPU, or half of the host's available memory.
         margin: The share of the budget that is left unused.
@@ -70,7 +76,7 @@ class Prober:
         self._store = Store(store)
         self._budget = None if budget is None else parse_budget(budget, source)
         self._device_name, self._margin, self._timeout_s = device, float(margin), float(timeout)
-        self._inline = isolation == "inline"
+        self._inline, self._pinned_device = isolation == "inline", ""
         self._arguments = {"budget": budget, "margin": margin, "isolation": isolation, "timeout": timeout}
         if device is not None:
             self._open_device()  # an absent GPU is an error now, not in the first trial
@@ -87,7 +93,7 @@ class Prober:
 
     @property
     def device(self) -> torch.device:
-        """The device that is probed. Train on this one."""
+        """The device that is probed. Train on this one or, with ``"auto"``, on ``plan.device``."""
         return torch.device(self._open_device().name)
 
     def probe(self, work: Workload, up_to: int | None = None) -> Limit:
@@ -114,82 +120,113 @@ class Prober:
         """Answer a request, save what was learned, and reserve the memory for a plan."""
         require_workload(work)
         planner.check_request(work, request)
-        for _ in tries(self._timeout_s):
-            started, limit = time.perf_counter(), None
-            with self._open(work, memo) as probe:
-                try:
-                    decision = planner.decide(probe, work, request)
-                    is_final = decision.micro_batch_size or decision.limit.bound == "kernel"
-                    if is_final or not probe.budget.is_refused_by_others(decision.need_bytes):
-                        if decision.plan:
-                            probe.reserve(decision.peak_bytes)
-                        limit = decision.limit
-                        return decision
-                finally:
-                    probe.close(origin, limit, time.perf_counter() - started)
-        need, left = format_bytes(decision.need_bytes), format_bytes(decision.limit.budget_bytes)
-        raise DeviceBusy(f"{self.device} is busy: this needs {need}, and others leave {left}.")
+        attempts: list[int] = []
+        with self._open(work, request, memo) as placement:
+            while True:
+                with suppress(BudgetChanged):
+                    started, limit, budget = time.perf_counter(), None, placement.next_budget()
+                    probe = Probe(
+                        placement.executor, budget, ProbeCache(self._store), placement.caps, attempts
+                    )
+                    try:
+                        decision = planner.decide(probe, work, request)
+                        limit = decision.limit if placement.is_final(budget, decision) else None
+                    finally:
+                        probe.close(origin, limit, time.perf_counter() - started)
+                    if limit:
+                        return placement.reserve(budget, decision)
+                    placement.wait_if_busy(budget, decision)
 
-    def _forecast(self, work: Workload, up_to: int) -> int:
+    def _forecast(self, work: Workload, up_to: int, excess: Excess) -> int:
         """The largest size up to `up_to` that is predicted to fit. No real step is run."""
         require_workload(work)
-        try:
-            with self._open(work, None) as probe:
-                # What a busy GPU refuses must not steer the sampler.
-                return up_to if probe.budget.is_squeezed else TaskSearch(probe, Task()).forecast(up_to)
-        except ShortBatch:
-            return up_to  # the check that follows says what is wrong
+        # After a short batch, the check that follows says what is wrong.
+        with suppress(ShortBatch, BudgetChanged), self._open(work, Request(excess=excess), None) as placement:
+            probe = Probe(placement.executor, placement.next_budget(), ProbeCache(self._store))
+            if not probe.budget.is_squeezed:  # what a busy GPU refuses must not steer the sampler
+                return TaskSearch(probe, Task()).forecast(up_to)
+        return up_to
 
-    def _record_late_oom(self, decision: Decision, origin: Origin) -> bool:
-        """Keep the store from giving this answer again, unless others on the device may be the cause."""
-        self._release()
-        device = self._open_device()
+    def _is_crowded_out(self, decision: Decision) -> bool:
+        """After an OOM in training, whether others have taken its memory. Frees this process's cache."""
+        device = open_device(decision.device)
+        device.release_workspaces()
         room_bytes = device.free_bytes()
-        is_crowded_out = device.is_crowded(room_bytes) and room_bytes < decision.limit.budget_bytes
-        if decision.late_oom is None or is_crowded_out:
-            return False
-        ProbeCache(self._store).save(replace(decision.late_oom, origin=origin))
-        return True
+        is_short = room_bytes < (decision.cap_bytes or decision.limit.budget_bytes)
+        return is_short and device.is_crowded(room_bytes + device.resident_bytes())
+
+    def _record_late_oom(self, decision: Decision, origin: Origin) -> None:
+        """Keep the store from giving this answer again."""
+        if decision.late_oom:
+            ProbeCache(self._store).save(replace(decision.late_oom, origin=origin))
 
     def _release(self) -> None:
-        """Drop this thread's reservation and empty the cache."""
-        device = self._open_device()
-        DeviceLock(device).release()
-        device.release_cache()
+        """Empty the cache, and end this thread's reservation."""
+        try:
+            for device in self._open_devices():
+                device.release_workspaces()
+        finally:
+            training.release()
 
     def _held_bytes(self, expected_bytes: int | None = None) -> int:
-        """The live tensors on the device. Garbage is collected only if there are more than expected."""
-        device = self._open_device()
-        if expected_bytes is not None and (size_bytes := device.held_bytes()) <= expected_bytes:
-            return size_bytes
+        """The live tensors on the devices. Garbage is collected only if there are more than expected."""
+        devices = self._open_devices()
+        if expected_bytes is not None:
+            size_bytes = sum(device.held_bytes() for device in devices)
+            if size_bytes <= expected_bytes:
+                return size_bytes
         gc.collect()
-        return device.held_bytes()
+        return sum(device.held_bytes() for device in devices)
+
+    def _for_trainer_on(self, device: torch.device) -> "Prober":
+        """A trainer cannot be moved, so its GPU is the only one that "auto" may choose."""
+        if not (self._is_auto and device.type == "cuda"):
+            return self
+        pinned = copy.copy(self)
+        pinned._pinned_device = str(device)
+        return pinned
+
+    @property
+    def _is_auto(self) -> bool:
+        return named_device(self._device_name)[0] == AUTO
 
     @contextmanager
-    def _open(self, work: Workload, memo: TraceMemo | None) -> Iterator[Probe]:
-        """Pack the workload, take our turn on the device, and see how much of it we may use."""
-        device = self._open_device()
-        lock = DeviceLock(device)
-        lock.release()
-        with (
-            open_executor(
-                work, device, inline=self._inline, timeout_s=self._timeout_s, memo=memo
-            ) as executor,
-            # On a GPU even a trace takes memory, and another probe would skew what is free.
-            lock.turn(turn_wait_s(self._timeout_s)) if device.worker_bytes else nullcontext(),
-        ):
-            budget = DeviceBudget(
-                device, lock, executor.writer.held_on(device), self._timeout_s, self._inline
-            )
-            budget.measure(self._budget, self._margin)
-            try:
-                yield Probe(executor, budget, ProbeCache(self._store))
-            finally:
-                executor.vacate(device)
+    def _open(self, work: Workload, request: Request, memo: TraceMemo | None) -> Iterator[Placement]:
+        """Pack the workload, and find the devices that it may use."""
+        devices = self._open_devices()
+        trains = bool(request.sizes) and not (self._is_auto and request.is_for_sampler)
+        caps = trains and self._is_auto and devices[0].has_cache
+        if trains:
+            training.release()
+        with open_executor(
+            work, devices[0], inline=self._inline, timeout_s=self._timeout_s, memo=memo
+        ) as executor:
+            devices = [device for device in devices if executor.writer.is_on(device)][:1] or devices
+            held, vacate = executor.writer.held_on(devices[0]), partial(executor.vacate, devices[0])
+            with closing(Reservation(held, vacate, self._timeout_s, is_alone=caps)) as reservation:
+                budgets = [
+                    self._budget_on(device, devices, reservation, request.excess) for device in devices
+                ]
+                try:
+                    yield Placement(executor, budgets, request, trains, caps)
+                finally:
+                    vacate()
+
+    def _budget_on(
+        self, device: Device, among: list[Device], reservation: Reservation, excess: Excess
+    ) -> DeviceBudget:
+        given, capacity_bytes = self._budget, device.capacity_bytes()
+        if given and capacity_bytes < max(other.capacity_bytes() for other in among):
+            given = Budget(min(given.bytes_of(capacity_bytes), capacity_bytes))
+        excess = excess if device.has_cache else Excess()  # only a GPU's allocator shows one
+        return DeviceBudget(device, reservation, given, self._margin, self._timeout_s, self._inline, excess)
 
     def _open_device(self) -> Device:
         """Found for each call, since a pickled prober may wake up on another node."""
-        return open_device(self._device_name)
+        return open_device(self._pinned_device or self._device_name)
+
+    def _open_devices(self) -> list[Device]:
+        return open_devices(self._pinned_device or self._device_name)
 
 
 def checked_prober(prober: object) -> Prober:

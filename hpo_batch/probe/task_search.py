@@ -143,7 +143,7 @@ class TaskSearch:
 
     def _run_until_settled(self, up_to: int, only: bool = False) -> SearchResult:
         search, size = self.next_attempt(up_to, only)
-        if size and self.probe.lease_and_reload():
+        if size and self.probe.lease_and_reload(self.curve(size).bytes_at(size)):
             search, size = self.next_attempt(up_to, only)
         attempts = 0
         while size:

@@ -62,6 +62,11 @@ class Validation:
         curve = self.probe.executor.curve(self.task, self.up_to)
         return curve.holding(round(self._growth_per_sample * (self.sample_count or 0)))
 
+    def tensor_bytes(self, training: TaskSearch, size: int, eval_size: int) -> int:
+        """The peak of live tensors, with what training leaves."""
+        search = self.search_for(training, size)
+        return search.curve(eval_size).corrected(search.passes()).live_bytes(eval_size)
+
     def fits_alone(self) -> bool:
         return self.curve().fits(1, self.probe.budget.allowed_bytes)
 

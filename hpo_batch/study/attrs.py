@@ -13,6 +13,7 @@ OUTCOME = "hpo_batch:outcome"
 MAX_BATCH = "hpo_batch:max_batch"
 SIGNATURE = "hpo_batch:signature"
 MESSAGE = "hpo_batch:message"
+PEAK_BYTES = "hpo_batch:peak_bytes"
 RETRY_OF = "hpo_batch:retry_of"
 
 OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")

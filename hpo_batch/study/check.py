@@ -1,6 +1,7 @@
 """The calls that an objective makes before it trains."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal, get_args
 
 from optuna import Trial, TrialPruned
@@ -11,11 +12,12 @@ from hpo_batch.errors import DoesNotFit, UsageError
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
-from hpo_batch.study import internals
+from hpo_batch.records import Origin
+from hpo_batch.study import internals, retry
 from hpo_batch.study.attrs import OUTCOME
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_to
-from hpo_batch.study.trial_probe import TrialProbes, public_attrs
+from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
 
@@ -42,7 +44,7 @@ def check(
     Raises:
         optuna.TrialPruned: No acceptable size fits.
         DoesNotFit: The same, when ``trial`` is ``None``.
-        DeviceBusy: Others held the memory for longer than we wait.
+        DeviceBusy: Other people's processes held the memory for longer than we wait.
     """
     return check_with_validation(trial, work, batch_size, too_big, prober, eval_size=0)
 
@@ -101,6 +103,8 @@ def suggest_batch(
     plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober)
     if trial is not None and not isinstance(trial, FixedTrial | FrozenTrial):
         _record(trial, name, plan.batch_size, log)
+    if isinstance(trial, Trial):
+        retry.note_derived(RunningTrial.of_live(trial), name, sizes[-1])
     return plan
 
 
@@ -126,8 +130,11 @@ def _admit(
         probes.conclude(answer, "" if plan else refusal_note)
         decision = answer.decision
     else:
-        decision = prober._decide(work, request)
+        guarded = admissions.get()
+        decision = prober._decide(work, replace(request, is_guarded=guarded is not None))
         plan = decision.plan
+        if guarded and plan:
+            guarded.add(Answer.of(decision, prober, Origin(), work, request))
         if trial is not None:
             _mark_studyless(trial, decision)
     if plan is None:

@@ -3,37 +3,62 @@
 import functools
 import gc
 import math
-import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, TypeVar, cast
 
 from optuna import Trial, TrialPruned
-from optuna.samplers import BruteForceSampler
 from optuna.trial import BaseTrial
 
-from hpo_batch.device.failures import Failure, classify, is_out_of_memory
+from hpo_batch.device.failures import Failure, classify, drop_frames, is_out_of_memory, refused_bytes
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
+from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study import history, internals, trial_log
-from hpo_batch.study.attrs import OUTCOME, RETRY_OF, TrialReport
+from hpo_batch.study import history, retry, trial_log
+from hpo_batch.study.attrs import OUTCOME, TrialReport
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.leaks import LeakWatch
 from hpo_batch.study.sampler import consult_sampler
-from hpo_batch.study.trial_probe import Answer, admissions
+from hpo_batch.study.trial_probe import Admissions, admissions
 
 Objective = TypeVar("Objective", bound=Callable[..., Any])
 
 
-def guard(objective: Objective) -> Objective:
-    """Wrap an objective so that trouble with memory costs one trial, and not the study.
+@dataclass(frozen=True)
+class _Oom:
+    """An error without its traceback, which holds the trial's tensors."""
 
-    An out-of-memory error frees the memory, prunes the trial and corrects the store. After ``DeviceBusy`` the
-    trial fails, which teaches the sampler nothing, and is queued once more. Tensors that pile up from trial
-    to trial get a warning. Every other error passes through.
+    cause: str
+    is_host: bool
+    refused_bytes: int
+
+
+@dataclass(frozen=True)
+class _Cause:
+    """Why a trial ran out of memory, whether the model is at fault, and whether a retry can help."""
+
+    explanation: str
+    is_fact: bool = False
+    may_retry: bool = False
+
+
+def guard(objective: Objective, *, retries: int = 2) -> Objective:
+    """Wrap an objective so that trouble with memory costs neither the study nor the point.
+
+    An out-of-memory error frees the memory, prunes the trial, and queues its point again if its batch or
+    micro-batch may be smaller. On a GPU, the trial's real peak is recorded as ``hpo_batch:peak_bytes``, and
+    the study's later trials allow for what its workloads do not describe. After ``DeviceBusy`` the trial
+    fails, which teaches the sampler nothing, and is queued once more. Every other error passes through.
+
+    Args:
+        retries: How often a point that ran out of memory is queued again. Each is a new trial, and counts
+            towards ``n_trials``.
     """
     if not callable(objective):
         raise UsageError(f"guard wraps the objective function, not a {type(objective).__name__}.")
+    if isinstance(retries, bool) or not isinstance(retries, Integral) or retries < 0:
+        raise UsageError(f"retries must be a whole number, 0 or more, not {retries!r}.")
     leaks = LeakWatch()
 
     @functools.wraps(objective)
@@ -41,89 +66,108 @@ def guard(objective: Objective) -> Objective:
         trial = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, BaseTrial)), None)
         if trial is None:
             raise UsageError("A guarded objective must be called with an Optuna trial.")
-        with leaks.during(trial.number):
-            result = _run(trial, functools.partial(objective, *args, **kwargs), leaks)
-        # A returned tensor or a traceback still holds the model; then the next trial's start measures.
-        if all(isinstance(value, int | float) for value in (result if type(result) is tuple else [result])):
-            leaks.measure()
-        return result
+        return _run(trial, functools.partial(objective, *args, **kwargs), leaks, retries)
 
     return cast(Objective, guarded)
 
 
-def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch) -> Any:
-    admitted: list[Answer] = []
+def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retries: int) -> Any:
+    admitted = Admissions()
     outer = admissions.set(admitted)
     try:
-        try:
-            if isinstance(trial, Trial):
-                consult_sampler(trial)
-            return objective()
-        except DeviceBusy as busy:
-            if not isinstance(trial, Trial):
-                raise
-            _queue_once_more(RunningTrial.of_live(trial), str(busy))
-            return math.nan  # fails the trial without ending the study
-        except Exception as error:
-            if isinstance(error, TrialPruned | Error) or not is_out_of_memory(error):
-                raise
-            cause, is_host = str(error).partition("\n")[0], classify(error) is Failure.HOST_MEMORY
-            _drop_frames(error)
-        # Out here the error is gone, and the prune does not hold on to it as its context.
-        gc.collect()
-        raise TrialPruned(_take_back(trial, admitted, leaks, cause, is_host))
+        with leaks.during(trial.number):
+            result = _run_guarded(trial, objective, admitted, leaks, retries)
+        # A returned tensor or a traceback still holds the model; then the next trial's start measures.
+        if all(isinstance(value, int | float) for value in (result if type(result) is tuple else [result])):
+            leaks.measure()
+        return result
     finally:
         admissions.reset(outer)
         trial_log.save_changes()
-        for answer in admitted:
-            leaks.follow(answer.prober)
+        for answer in admitted.answers:
             answer.prober._release()
 
 
-def _drop_frames(error: BaseException | None) -> None:
-    """The frames of a traceback hold the activations, even if a logger or a debugger keeps the error."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+def _run_guarded(
+    trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions, leaks: LeakWatch, retries: int
+) -> Any:
+    oom = None
+    try:
+        if isinstance(trial, Trial):
+            consult_sampler(trial)
+        return objective()
+    except DeviceBusy as busy:
+        if not isinstance(trial, Trial):
+            raise
+        _queue_once_more(RunningTrial.of_live(trial), str(busy))
+        return math.nan  # fails the trial without ending the study
+    except Exception as error:
+        if isinstance(error, TrialPruned | Error) or not is_out_of_memory(error):
+            raise
+        oom = _Oom(
+            str(error).partition("\n")[0], classify(error) is Failure.HOST_MEMORY, refused_bytes(error)
+        )
+        drop_frames(error)
+    finally:
+        if admitted.answers:
+            leaks.follow(admitted.answers[-1].prober)
+        if admitted.watch:
+            admitted.watch.close(trial)
+            if oom is None:
+                admitted.watch.compare(trial)
+    # Out here the error is gone, and the prune does not hold on to it as its context.
+    gc.collect()
+    raise TrialPruned(_take_back(trial, _find_cause(trial, oom, admitted, leaks), retries))
 
 
-def _take_back(trial: BaseTrial, admitted: list[Answer], leaks: LeakWatch, cause: str, is_host: bool) -> str:
-    """Correct the store and mark the trial. Returns the prune's message."""
-    is_fact, lead, fix = True, "Training ran out of memory", ""
-    if not admitted:
+def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWatch) -> _Cause:
+    """Teach the store if the model is at fault, and the study if its description is."""
+    if not admitted.answers:
         Prober()._release()
         fix = "Call hb.check before training to find this out at once."
-    elif is_host and admitted[-1].decision.environment.kind != "cpu":
-        is_fact, lead = False, "The host, not the GPU, ran out of memory"
+        return _Cause(f"Training ran out of memory ({oom.cause}). {fix}", is_fact=True)
+    last, smallest = admitted.answers[-1], min(answer.smallest_size for answer in admitted.answers)
+    if oom.is_host and last.decision.environment.kind != "cpu":
         fix = "The GPU's limit stays as it is. Use fewer loader workers, or ask for more host memory."
-    else:
-        last = admitted[-1]
-        lead += f" at batch {last.size}, which the probe had passed"
-        if leaks.could_explain_oom(last.decision.limit.budget_bytes):
-            is_fact, fix = False, f"The store is left as it is. {leaks.describe()}"
-        elif is_fact := last.prober._record_late_oom(last.decision, last.origin):
-            fix = (
-                "From now on this model gets a smaller size. If validation is what ran out, "
-                "give it to the Workload as evaluate=."
+        return _Cause(f"The host, not the GPU, ran out of memory ({oom.cause}). {fix}")
+    lead = f"Training ran out of memory at batch {last.size}, which the probe had passed ({oom.cause})."
+    can_be_smaller = smallest < last.size
+    if leaks.could_explain_oom(last.decision.limit.budget_bytes):
+        return _Cause(f"{lead} The store is left as it is. {leaks.describe()}", may_retry=can_be_smaller)
+    is_crowded = last.prober._is_crowded_out(last.decision)
+    if admitted.watch and admitted.watch.explains_oom(trial, oom.refused_bytes, is_crowded):
+        if last.decision.cap_bytes:  # which was ours, so the same size may well train with more
+            return _Cause(
+                f"{lead} It needs more than its share of the GPU. Later trials get more.", may_retry=True
             )
-        else:
-            fix = "Others are crowding the device, so the store is left as it is."
-    message = f"{lead} ({cause}). {fix}"
-    if isinstance(trial, Trial):
-        _mark(RunningTrial.of_live(trial), "late_oom", message, is_fact=is_fact)
-    else:
+        fix = "It holds more than its workload describes, and this study's later trials allow for that."
+        return _Cause(f"{lead} {fix}", not is_crowded, can_be_smaller)
+    if is_crowded:
+        fix = "Others are crowding the device, so the store is left as it is."
+        return _Cause(f"{lead} {fix}", may_retry=can_be_smaller)
+    last.prober._record_late_oom(last.decision, last.origin)
+    fix = (
+        "From now on this model gets a smaller size. If validation is what ran out, "
+        "give it to the Workload as evaluate=."
+    )
+    return _Cause(f"{lead} {fix}", True, smallest < first_unsafe_after_late_oom(last.size, 1, 1))
+
+
+def _take_back(trial: BaseTrial, cause: _Cause, retries: int) -> str:
+    """Mark the trial, and queue its point again. Returns the prune's message."""
+    if not isinstance(trial, Trial):
         trial.set_user_attr(OUTCOME, "late_oom")
+        return cause.explanation
+    running = RunningTrial.of_live(trial)
+    is_queued = cause.may_retry and retry.queue_again(running, "late_oom", retries)
+    message = f"{cause.explanation} Its point is queued again." if is_queued else cause.explanation
+    # A point that is queued again has not been refused, and the sampler must not shun it.
+    _mark(running, "late_oom", message, is_fact=cause.is_fact and not is_queued)
     return message
 
 
 def _queue_once_more(trial: RunningTrial, message: str) -> None:
-    attrs = trial.frozen.user_attrs
-    # BruteForce raises when a second trial goes on from where an earlier one ended.
-    if RETRY_OF not in attrs and not internals.is_or_wraps(trial.study.sampler, BruteForceSampler):
-        theirs = {key: value for key, value in attrs.items() if not key.startswith("hpo_batch:")}
-        trial.enqueue_again(theirs | {RETRY_OF: trial.frozen.number})
+    if retry.queue_again(trial, "device_busy", 1):
         message += " The trial is queued once more."
     _mark(trial, "device_busy", message, is_fact=False)
     warn(f"Trial {trial.frozen.number} did not train. {message}")
@@ -131,4 +175,4 @@ def _queue_once_more(trial: RunningTrial, message: str) -> None:
 
 def _mark(trial: RunningTrial, outcome: str, message: str, *, is_fact: bool) -> None:
     replace(TrialReport.so_far(trial), outcome=outcome, message=message, is_fact=is_fact).save(trial)
-    history.inform_sampler(trial.study)
+    history.inform_sampler(trial)

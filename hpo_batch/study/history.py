@@ -14,11 +14,11 @@ from typing import Any
 
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+from optuna.samplers import BaseSampler, GPSampler, GridSampler, RandomSampler, TPESampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from hpo_batch.study import internals
+from hpo_batch.study import internals, retry
 from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import RunningTrial
 
@@ -69,7 +69,9 @@ class InformedSampler(BaseSampler):
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        self._base_sampler.after_trial(study, trial, state, values)
+        # A grid stops the study after its last cell, and would leave that cell's retry waiting.
+        if not _is_retried_cell(RunningTrial.of_hook(study, trial)):
+            self._base_sampler.after_trial(study, trial, state, values)
 
     def _with_corrected_history(self, study: Study) -> Study:
         is_tpe = internals.is_or_wraps(self, TPESampler)
@@ -80,13 +82,18 @@ def is_gp(sampler: BaseSampler) -> bool:
     return internals.is_or_wraps(sampler, GPSampler)
 
 
-def inform_sampler(study: Study) -> None:
-    """Wrap the study's sampler, if the refused trials would otherwise mislead it."""
+def _is_retried_cell(trial: RunningTrial) -> bool:
+    return internals.is_or_wraps(trial.study.sampler, GridSampler) and retry.is_queued_again(trial)
+
+
+def inform_sampler(trial: RunningTrial) -> None:
+    """Wrap the study's sampler, if this trial or an earlier one would otherwise mislead it."""
+    study = trial.study
     sampler = study.sampler
     if internals.is_or_wraps(sampler, InformedSampler):
         return
     trials = study.get_trials(deepcopy=False) if internals.is_or_wraps(sampler, TPESampler) else []
-    if is_gp(sampler) or _misleading_prunes(trials, _largest_budget(trials)):
+    if is_gp(sampler) or _is_retried_cell(trial) or _misleading_prunes(trials, _largest_budget(trials)):
         study.sampler = InformedSampler(sampler)
 
 

@@ -70,10 +70,12 @@ class RunningTrial:
         if HAS_CONSTRAINTS:
             self.set_system_attr(_CONSTRAINT_ATTR, value)
 
-    def enqueue_again(self, user_attrs: dict[str, Any]) -> None:
+    def enqueue_again(
+        self, params: dict[str, Any], user_attrs: dict[str, Any], system_attrs: dict[str, Any]
+    ) -> None:
         """Like ``enqueue_trial``, which would lose the cell that a grid's trial stands for."""
         attrs = {key: value for key, value in self.system_attrs.items() if key in _GRID_CELL_ATTRS}
-        attrs[_ENQUEUED_ATTR] = self.enqueued_params | self.frozen.params
+        attrs |= {**system_attrs, _ENQUEUED_ATTR: params}
         self.study.add_trial(
             create_trial(state=TrialState.WAITING, system_attrs=attrs, user_attrs=user_attrs)
         )

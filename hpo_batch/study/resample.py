@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import RandomSampler
 
 from hpo_batch.errors import DeviceBusy
-from hpo_batch.study import history
+from hpo_batch.study import history, retry
 from hpo_batch.study.internals import contains
 from hpo_batch.study.trial_probe import Answer, TrialProbes, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
@@ -51,6 +51,7 @@ class Resampler:
         self._trial = self.probes.trial
         self._settled = self._trial.settled_params
         self._refused: set[str] = set()
+        self._wanted_before = retry.derived_sizes(self._trial)  # by the trial that this one retries
 
     def first_that_fits(self) -> Candidate:
         """The first proposal that fits. Raises ``TrialPruned`` when the draws run out."""
@@ -74,10 +75,14 @@ class Resampler:
             self.probes.save(outcome="too_big", message=chosen.refusal, is_fact=False)
         if not chosen.fits:
             raise TrialPruned(chosen.answer.decision.message if chosen.answer else chosen.refusal)
+        if chosen.answer and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
+            retry.note_derived(self._trial, name, chosen.answer.asked_batch)
         return chosen
 
     def _try(self, joint: dict[str, Any], draw: Draw, *, is_samplers: bool) -> Candidate:
-        candidate = Candidate(joint, self._draft(joint if is_samplers else {}, draw))
+        candidate = Candidate(
+            joint, self._draft({**joint, **self._wanted_before} if is_samplers else {}, draw)
+        )
         # A sampler learns from how far a point overshoots, which a forecast does not tell. For TPE the
         # first proposal is enough; GP would repeat each one that it heard nothing of.
         informs_sampler = is_samplers and (

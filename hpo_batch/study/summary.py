@@ -3,7 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import median_high
 from typing import TYPE_CHECKING
 
 from optuna import Study
@@ -11,8 +12,9 @@ from optuna.trial import TrialState
 
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.paths import parse_path
-from hpo_batch.study.attrs import OUTCOMES, TrialReport
+from hpo_batch.study.attrs import OUTCOMES, PEAK_BYTES, RETRY_OF, TrialReport
 from hpo_batch.study.trial_probe import nothing_trains_warning
+from hpo_batch.units import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +35,8 @@ class Summary:
         probing_seconds: The time spent probing, over all trials.
         trial_seconds: The time that the finished trials took, probing included.
         prunes: Why each trial was pruned for memory, by its number.
+        peak_bytes: What each guarded trial on a GPU really allocated at its peak, by its number.
+        retries: The trials that ran an earlier trial's point again.
     """
 
     trials: int
@@ -44,6 +48,11 @@ class Summary:
     trial_seconds: float
     prunes: Mapping[int, str]
     _reports: Mapping[int, TrialReport]
+    peak_bytes: Mapping[int, int] = field(default_factory=dict)
+    retries: int = 0
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"peak_bytes": {}, **state})  # the first release had none
 
     def __repr__(self) -> str:
         counts = {**self.outcomes, "not probed": self.trials - sum(self.outcomes.values())}
@@ -60,6 +69,12 @@ class Summary:
         ]
         if self.redraws:
             lines.append(f"Redraws:     {self.redraws}")
+        if self.retries:
+            lines.append(f"Retries:     {self.retries}")
+        if peaks := self.peak_bytes:
+            number = max(peaks, key=peaks.__getitem__)
+            typical, most = format_bytes(median_high(peaks.values())), format_bytes(peaks[number])
+            lines.append(f"Peak memory: {typical} in the median trial, and {most} in trial {number}")
         latest = list(self.prunes.items())[-_PRUNES_SHOWN:]
         if latest:
             lines.append("Pruned:" if len(latest) == len(self.prunes) else "Pruned, most recently:")
@@ -107,5 +122,7 @@ def summary(study: Study) -> Summary:
         prunes={
             n: report.message for n, report in reports.items() if report.outcome in ("too_big", "late_oom")
         },
+        peak_bytes={t.number: t.user_attrs[PEAK_BYTES] for t in trials if PEAK_BYTES in t.user_attrs},
+        retries=sum(RETRY_OF in trial.user_attrs for trial in trials),
         _reports=reports,
     )

@@ -17,12 +17,11 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Grant, TrialRecord
 from hpo_batch.store.failsafe import SHORT_WAIT_S
-from hpo_batch.study.attrs import MESSAGE, OUTCOME, RETRY_OF
+from hpo_batch.study.attrs import MESSAGE, OUTCOME, PEAK_BYTES, RETRY_OF
 from hpo_batch.study.internals import RunningTrial
 
 # With ask and tell, a process has many trials open at once.
 _MOST_FOLLOWED = 256
-_PEAK_BYTES = "hpo_batch:peak_bytes"
 
 
 @dataclass
@@ -35,7 +34,7 @@ class _Followed:
 
     def state(self) -> tuple[object, ...]:
         """A parameter never changes once it is set, and may be of a class that cannot be compared."""
-        return len(self.params), *map(self.user_attrs.get, (OUTCOME, MESSAGE, RETRY_OF, _PEAK_BYTES))
+        return len(self.params), *map(self.user_attrs.get, (OUTCOME, MESSAGE, RETRY_OF, PEAK_BYTES))
 
     def save(self) -> None:
         self.stored, attrs = self.state(), self.user_attrs
@@ -46,7 +45,7 @@ class _Followed:
                 outcome=attrs[OUTCOME],
                 message=attrs.get(MESSAGE, ""),
                 retry_of=attrs.get(RETRY_OF),
-                trained_bytes=attrs.get(_PEAK_BYTES),
+                trained_bytes=attrs.get(PEAK_BYTES),
             )
         )
 

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakSet
@@ -15,6 +16,7 @@ from optuna.trial import TrialState
 
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, warn
+from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.plan import Plan
@@ -24,12 +26,15 @@ from hpo_batch.store.exchange import Grant
 from hpo_batch.study import history, trial_log
 from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
+from hpo_batch.study.overruns import TrainingWatch, excess_of
 from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
 # Refusals in a row that earn a warning: from a study's start, and later on.
 _REFUSALS_AT_START = 3
 _REFUSALS_LATER = 20
+
+_ALLOWS_FOR_EXCESS = "The rest of the budget is for what this study's trials hold beyond their workloads."
 
 _warned_studies: WeakSet[Study] = WeakSet()
 
@@ -43,6 +48,15 @@ class Answer:
     origin: Origin
     name: str | None = None  # the workload's
     asked_batch: int = 0
+    smallest_size: int = 0  # in a forward pass, that the request allows
+
+    @classmethod
+    def of(
+        cls, decision: Decision, prober: Prober, origin: Origin, work: Workload, request: Request
+    ) -> "Answer":
+        sizes = request.sizes or [0]
+        smallest = work.multiple_of if request.split else sizes[0]
+        return cls(replace(decision, plan=None), prober, origin, work.name, sizes[-1], smallest)
 
     @property
     def size(self) -> int:
@@ -65,8 +79,21 @@ class Answer:
         )
 
 
-# While a guard runs, the answers that let its trial train. It may have to take the last one back.
-admissions: ContextVar[list[Answer] | None] = ContextVar("admissions", default=None)
+@dataclass
+class Admissions:
+    """The answers that have let a guarded trial train. The guard may have to take the last one back."""
+
+    answers: list[Answer] = field(default_factory=list)
+    watch: TrainingWatch | None = None
+
+    def add(self, answer: Answer) -> None:
+        self.answers.append(answer)
+        if self.watch:
+            self.watch.close()
+        self.watch = TrainingWatch(answer.decision) if answer.decision.environment.kind == "cuda" else None
+
+
+admissions: ContextVar[Admissions | None] = ContextVar("admissions", default=None)
 
 
 def public_attrs(decision: Decision) -> dict[str, Any]:
@@ -89,16 +116,25 @@ class TrialProbes:
         origin = Origin(
             study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
         )
-        decision = self._prober._decide(work, request, origin, self.memo)
-        self._attempts += len(decision.limit.attempts)
-        asked_batch = request.sizes[-1] if request.sizes else 0
-        return Answer(
-            replace(decision, plan=None), self._prober, origin, work.name, asked_batch
-        ), decision.plan
+        excess, can_be_lowered = self._excess, request.split or len(request.sizes or ()) > 1
+        is_over = partial(_is_finished, self.trial.study, self.trial.frozen.number)
+        request = replace(request, is_over=is_over, is_guarded=admissions.get() is not None)
+        # What is only guessed after an OOM may lower a batch, and never refuses one.
+        known = replace(excess, most_bytes=0)
+        for allowed_for in dict.fromkeys([excess if can_be_lowered else known, known]):
+            decision = self._prober._decide(work, replace(request, excess=allowed_for), origin, self.memo)
+            self._attempts += len(decision.limit.attempts)
+            if decision.micro_batch_size:
+                break
+        if decision.message and decision.environment.kind == "cuda" and allowed_for != Excess():
+            decision = replace(decision, message=f"{decision.message} {_ALLOWS_FOR_EXCESS}")
+        return Answer.of(decision, self._prober, origin, work, request), decision.plan
 
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
-        return self.ask(work, Request(sizes=sizes, may_lower_validation=False), params)[0]
+        return self.ask(work, Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True), params)[
+            0
+        ]
 
     def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
         """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""
@@ -117,7 +153,7 @@ class TrialProbes:
         return None if answer.size else answer.decision.message
 
     def is_promising(self, work: Workload, size: int) -> bool:
-        return self._prober._forecast(work, size) >= size
+        return self._prober._forecast(work, size, replace(self._excess, most_bytes=0)) >= size
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -154,7 +190,7 @@ class TrialProbes:
         if not answer.size:
             _warn_if_nothing_trains(self.trial.study)
         elif (guarded := admissions.get()) is not None:
-            guarded.append(answer)
+            guarded.add(answer)
 
     def save(self, answer: Answer | None = None, **verdict: Any) -> None:
         before = TrialReport.so_far(self.trial)
@@ -169,7 +205,11 @@ class TrialProbes:
         if "outcome" in verdict:
             params = dict(answer.origin.params) if answer else {}
             trial_log.follow(self.trial, self._prober, answer.grant if answer else None, params)
-        history.inform_sampler(self.trial.study)
+        history.inform_sampler(self.trial)
+
+    @cached_property
+    def _excess(self) -> Excess:
+        return excess_of(self.trial.study)
 
     def _takes_constraint(self, decision: Decision) -> bool:
         if decision.outcome == "too_big":
@@ -181,6 +221,10 @@ class TrialProbes:
         # GP raises unless all completed trials have the constraint, or none has.
         completed = self.trial.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
         return all(constraint_of(trial) is not None for trial in completed)
+
+
+def _is_finished(study: Study, number: int) -> bool:
+    return study.get_trials(deepcopy=False)[number].state.is_finished()
 
 
 def out_of_memory_while_building(error: Exception) -> str:

@@ -76,6 +76,11 @@ class PayloadWriter:
             to_be_sharded,
         )
 
+    def is_on(self, device: Device) -> bool:
+        """Whether the model is on this device or, for a model on the host, another of the tensors."""
+        places = {tensor.device for tensor in own_tensors(self.work) if not tensor.is_cpu}
+        return torch.device(device.name) in (places or {storage.device for storage in self._table.storages})
+
     def held_on(self, device: Device) -> list[torch.UntypedStorage]:
         """The caller's storages on the device that a worker has copies of, and that may wait on the host."""
         own = own_tensors(self.work)

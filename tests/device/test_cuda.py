@@ -3,10 +3,9 @@
 import multiprocessing
 import os
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import optuna
 import pytest
 import torch
 from torch import nn
@@ -169,18 +168,6 @@ def test_a_gpu_that_admits_one_process_names_the_fix_and_the_fix_works():
         hb.Prober(budget="64MiB").probe(workload(), up_to=8)
     assert inline(budget="64MiB").probe(workload(), up_to=8).attempts == (8,)
     assert (torch.cuda.get_per_process_memory_fraction(), torch.cuda.memory_reserved()) == (1.0, 0)
-
-
-def test_what_one_trial_is_about_to_use_is_not_offered_to_another():
-    def check(batch_size):
-        return hb.check(study.ask(), workload(), batch_size=batch_size, too_big="shrink", prober=inline())
-
-    study = optuna.create_study()
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        one, other = first.submit(check, 3000).result(), second.submit(check, 8000).result()
-    assert one.batch_size == 3000 and 1000 < other.batch_size < 8000
-    peaks = [truth.peak_within(workload(), plan.batch_size, None) for plan in (one, other)]
-    assert sum(peaks) < truth.free_bytes()
 
 
 @pytest.mark.parametrize("budget", [None, "4GiB"])

@@ -1,14 +1,17 @@
-"""Workers on one device take turns, and do not reserve the same bytes."""
+"""Workers on one device do not reserve the same bytes. tests/device/test_sharing.py has the GPU's cases."""
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
 
+import optuna
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.device.cpu import Cpu
-from hpo_batch.device.locks import DeviceLock
+from hpo_batch.device.locks import locked_workers
 from tests.models import MIB, workload
 
 
@@ -17,18 +20,46 @@ def small_host(monkeypatch):
     monkeypatch.setattr("hpo_batch.device.cpu.host_memory", lambda: (16 * MIB, 10 * MIB))
 
 
-def largest_plan(prober):
-    return hb.check(None, workload(), 65_536, too_big="shrink", prober=prober).limit
+def largest_plan(prober, trial=None):
+    return hb.check(trial, workload(), 65_536, too_big="shrink", prober=prober).limit
 
 
-def test_a_second_thread_gets_what_the_first_left_and_all_of_it_once_that_ends(small_host):
-    with ThreadPoolExecutor(1) as other:
-        first = other.submit(largest_plan, hb.Prober(budget="8MiB")).result()
-        second = hb.Prober().probe(workload())
-        assert 0 < second.peak_bytes <= 10 * MIB - first.peak_bytes
-        with pytest.raises(hb.DeviceBusy, match="reserved by another"):
-            largest_plan(hb.Prober(budget="8MiB", timeout=3))
+@contextmanager
+def training_in_a_thread(prober, trial=None):
+    limits, is_done = SimpleQueue(), threading.Event()
+    thread = threading.Thread(target=lambda: (limits.put(largest_plan(prober, trial)), is_done.wait()))
+    thread.start()
+    try:
+        yield limits.get(timeout=60)
+    finally:
+        is_done.set()
+        thread.join()
+
+
+def test_a_thread_does_not_wait_for_ever_for_another_whose_check_had_no_trial(small_host):
+    refused = pytest.raises(hb.DeviceBusy, match="reserved by another thread")
+    with training_in_a_thread(hb.Prober(budget="8MiB")) as first, refused:
+        largest_plan(hb.Prober(budget="8MiB", timeout=0.5, isolation="inline"))
     assert largest_plan(hb.Prober(budget="8MiB")).max_batch == first.max_batch
+
+
+def test_a_thread_waits_until_anothers_trial_is_over(small_host):
+    study, prober = optuna.create_study(), hb.Prober(budget="8MiB")
+    trial = study.ask()
+    with training_in_a_thread(prober, trial) as first:
+        ending = threading.Timer(2, study.tell, (trial, 0))
+        ending.start()
+        assert largest_plan(prober).max_batch == first.max_batch
+        assert study.trials[0].state.is_finished()
+    ending.join()
+
+
+def test_with_no_guard_the_main_thread_and_an_idle_one_give_way_to_the_next_check(small_host):
+    study, prober = optuna.create_study(), hb.Prober(budget="8MiB")
+    first = largest_plan(prober, study.ask())
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(largest_plan, prober, study.ask()).result(60).max_batch == first.max_batch
+        assert largest_plan(prober).max_batch == first.max_batch
 
 
 def test_a_bare_probe_reserves_nothing(small_host):
@@ -37,30 +68,30 @@ def test_a_bare_probe_reserves_nothing(small_host):
         assert largest_plan(hb.Prober(budget="8MiB", timeout=3)).max_batch == first.max_batch
 
 
-def test_a_process_holds_its_turn_and_its_reservation_until_it_is_killed(small_host):
+def test_a_claim_ends_with_its_process_even_if_a_forked_child_lives_on():
     code = """
-from hpo_batch.device.cpu import Cpu
-from hpo_batch.device.locks import DeviceLock
-lock = DeviceLock(Cpu())
-lock.reserve(2**20)
-with lock.turn(1):
+import os
+from hpo_batch.device.locks import Claim, locked_workers
+with locked_workers() as (own, *_):
+    own.claims.append(Claim(0, 0, "cpu", 123))
+if os.fork():
     print(flush=True)
-    input()
+input()
 """
-    lock = DeviceLock(Cpu())
+
+    def claimed():
+        with locked_workers() as (_, *others):
+            return [claim.size_bytes for worker in others for claim in worker.claims]
+
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
-        try:
-            holder.stdout.readline()
-            with pytest.raises(hb.DeviceBusy), lock.turn(0.1):
-                pass
-            assert len(list(lock._folder.glob("*.json"))) == 1
-        finally:
-            holder.kill()
-    with lock.turn(5):
-        assert lock.room_bytes() == 10 * MIB
-    assert list(lock._folder.glob("*.json")) == []
+        holder.stdout.readline()
+        assert claimed() == [123]
+        holder.kill()
+        holder.wait()
+        assert claimed() == []
+        holder.stdin.write(b"\n")
 
 
 def test_a_lock_folder_that_cannot_be_made_stops_nothing(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 import gc
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import optuna
@@ -12,8 +11,7 @@ from optuna.samplers import GridSampler, RandomSampler
 from optuna.trial import FixedTrial, TrialState
 
 import hpo_batch as hb
-from hpo_batch.device.cpu import Cpu
-from hpo_batch.device.locks import DeviceLock
+from hpo_batch.device.locks import locked_workers
 from hpo_batch.errors import HpoBatchWarning, UsageError
 from tests.study import space
 from tests.study.space import SMALL, TIGHT, outcomes, work, workload
@@ -202,23 +200,21 @@ class TestLeaks:
 
 @pytest.mark.usefixtures("no_leak_watch")
 @pytest.mark.parametrize("asker", ["guard", "sampler"])
-def test_the_bytes_promised_to_a_trial_go_back_to_the_other_workers_when_it_ends(prober, monkeypatch, asker):
-    monkeypatch.setattr(Cpu, "free_bytes", lambda self: 2**30)
-
-    def room_for_another_thread():
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(DeviceLock(Cpu()).room_bytes).result()
+def test_a_trials_reservation_ends_with_it(prober, asker):
+    def reserved_bytes():
+        with locked_workers() as (own, *_):
+            return sum(claim.size_bytes for claim in own.claims)
 
     def objective(trial):
         space.objective(trial)
         if asker == "guard":
             hb.check(trial, work(SMALL), 8, prober=prober)
-        return room_for_another_thread()
+        return reserved_bytes()
 
     sampler = hb.MemorySampler(RandomSampler(0), lambda trial: work(SMALL), 8, prober)
     study = optuna.create_study(sampler=sampler if asker == "sampler" else None)
     study.optimize(hb.guard(objective) if asker == "guard" else objective, n_trials=1)
-    assert study.best_value < room_for_another_thread() == 2**30
+    assert study.best_value > reserved_bytes() == 0
 
 
 @pytest.mark.usefixtures("no_leak_watch")

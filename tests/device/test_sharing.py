@@ -1,0 +1,248 @@
+"""Workers on one node wait for their bytes in order, and a trial's batch does not depend on the others."""
+
+import logging
+import multiprocessing
+import threading
+import time
+import traceback
+import warnings
+from contextlib import ExitStack
+
+import optuna
+import pytest
+import torch
+from torch import nn
+
+import hpo_batch as hb
+from hpo_batch.device.locks import locked_workers
+from hpo_batch.errors import HpoBatchWarning
+from hpo_batch.units import GIB
+from tests.gpu.neighbour import Neighbour
+
+pytestmark = pytest.mark.null_gpu(mib=8192)
+two_gpus = pytest.mark.null_gpu(count=2, mib="6144,12288")
+TOO_LARGE, PATIENCE_S = 16384, 60  # each sample takes 1 MiB
+
+
+def loss(model, batch):
+    return model(batch).square().mean()
+
+
+def workload(model=None, loss=loss):
+    model = model or nn.Sequential(nn.Linear(4, 1024), nn.GELU(), nn.Linear(1024, 4))
+    return hb.Workload(model, lambda size: torch.zeros(size, 64, 4), loss=loss, optimizer=torch.optim.AdamW)
+
+
+def check(size, work=None, trial=None, **options):
+    # Our own trials are waited for however short the timeout, which inline attempts do not otherwise have.
+    prober = hb.Prober(**{"isolation": "inline", "timeout": 0.5, **options})
+    return hb.check(trial, work or workload(), size, too_big="shrink", prober=prober)
+
+
+def train(size, work=None, trial=None, **options):
+    work = work or workload()
+    plan = check(size, work, trial, **options)
+    optimizer = torch.optim.AdamW(work.model.to(plan.device).parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss(work.model, work.data(plan.batch_size).to(plan.device)).backward()
+        optimizer.step()
+    return plan.batch_size, plan.device.index
+
+
+def train_guarded(size, **options):
+    results = []
+    optuna.create_study().optimize(
+        hb.guard(lambda trial: results.append(train(size, None, trial, **options)) or 0), 1
+    )
+    return results[0]
+
+
+def train_with_large_model_on_gpu(size):
+    model = nn.Sequential(nn.Linear(4, 1024), nn.GELU(), nn.Linear(1024, 4)).cuda()
+    model.register_buffer("table", torch.empty(GIB, dtype=torch.uint8, device="cuda"))
+    return train(size, workload(model))
+
+
+class Worker:
+    """A process that calls what it is sent. Its reservation lasts until its next check."""
+
+    def __init__(self):
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("fork").Process(target=self._serve, args=(theirs,))
+        self.process.start()
+
+    def send(self, function, *args, **kwargs):
+        self._pipe.send((function, args, kwargs))
+        return self
+
+    def has_answered(self, within_s=0):
+        return self._pipe.poll(within_s)
+
+    def answer(self):
+        assert self.has_answered(PATIENCE_S)
+        result, error = self._pipe.recv()
+        assert not error, error
+        return result
+
+    def until_it_waits(self):
+        give_up = time.monotonic() + PATIENCE_S
+        while time.monotonic() < give_up and not self.has_answered(0.05):
+            with locked_workers() as workers:
+                if any(c.waits_for for w in workers if w.pid == self.process.pid for c in w.claims):
+                    return self
+        raise AssertionError(f"It did not wait, and answered {self.answer()}")
+
+    def _serve(self, pipe):
+        warnings.simplefilter("error", HpoBatchWarning)
+        while True:
+            function, args, kwargs = pipe.recv()
+            try:
+                pipe.send((function(*args, **kwargs), ""))
+            except Exception:
+                pipe.send((None, traceback.format_exc()))
+
+
+@pytest.fixture
+def start():
+    """Call it before this process starts CUDA."""
+    with ExitStack() as stack:
+
+        def start_workers(count):
+            workers = [Worker() for _ in range(count)]
+            for worker in workers:
+                stack.callback(worker.process.join)
+                stack.callback(worker.process.kill)
+            return workers
+
+        yield start_workers
+
+
+def test_a_trial_waits_for_a_neighbours_training_says_so_and_gets_the_batch_that_it_gets_alone(start, caplog):
+    (neighbour,) = start(1)
+    neighbour.send(train_guarded, 8).answer()
+    train_guarded(8)
+    alone = train_guarded(TOO_LARGE)
+    neighbour.send(train, 3000).answer()
+    threading.Timer(3, neighbour.send, (train_guarded, 8)).start()
+    with (
+        warnings.catch_warnings(action="error", category=HpoBatchWarning),
+        caplog.at_level(logging.WARNING),
+    ):
+        assert train_guarded(TOO_LARGE) == alone
+    assert f"behind the trials of process {neighbour.process.pid}" in caplog.text
+
+
+def test_the_line_is_served_in_order_and_a_killed_holder_frees_its_bytes(start):
+    holder, large, small = start(3)
+    holder.send(train, 3000).answer()
+    large.send(train, TOO_LARGE).until_it_waits()
+    small.send(train, 8).until_it_waits()  # it would fit beside the holder, and must not starve the large one
+    holder.process.kill()
+    assert large.answer()[0] > 5000
+    assert not small.has_answered(1)
+    large.process.kill()
+    assert small.answer()[0] == 8
+
+
+def test_models_that_wait_on_the_gpu_make_way_for_each_other(start):
+    holder, first, second = start(3)
+    for worker in (first, second):
+        worker.send(train_guarded, 8).answer()
+    holder.send(train, 2000).answer()
+    first.send(train_with_large_model_on_gpu, TOO_LARGE).until_it_waits()
+    second.send(train_with_large_model_on_gpu, TOO_LARGE).until_it_waits()
+    holder.process.kill()
+    size = first.answer()[0]
+    first.send(train_guarded, 8)
+    assert second.answer()[0] == size > 4500
+
+
+def hangs_in_its_attempt(path):
+    def hanging(model, batch):
+        if type(batch) is torch.Tensor:
+            path.touch()
+            time.sleep(PATIENCE_S)
+        return loss(model, batch) * 2
+
+    return check(64, workload(loss=hanging))
+
+
+def test_a_hit_does_not_wait_for_another_workers_attempt(start, tmp_path):
+    (other,) = start(1)
+    train_guarded(64)
+    other.send(hangs_in_its_attempt, tmp_path / "started")
+    while not (tmp_path / "started").exists():
+        assert not other.has_answered(0.05)
+    assert check(64).limit.attempts == ()
+    assert not other.has_answered()
+
+
+def test_a_shrink_that_other_peoples_processes_cause_gets_a_warning():
+    with (
+        Neighbour(leaving=4 * GIB),
+        pytest.warns(HpoBatchWarning, match="Other processes hold .* of cuda:0"),
+    ):
+        assert train(5000)[0] < 4000
+
+
+@two_gpus
+def test_small_trials_share_the_gpus_and_a_large_one_goes_to_the_gpu_that_holds_it(start):
+    *small, large = start(4)
+    places = [worker.send(train, 900, device="auto").answer() for worker in small]
+    assert places == [(900, 0), (900, 1), (900, 0)]
+    assert large.send(train, 6000, device="auto").answer() == (6000, 1)
+    large.send(train, TOO_LARGE, device="auto").until_it_waits()
+    small[1].process.kill()
+    size, index = large.answer()
+    assert index == 1 and size > 9000
+
+
+@two_gpus
+def test_auto_holds_a_trial_to_its_reservation_and_then_restores_the_cap():
+    def objective(trial):
+        index = train(500, trial=trial, device="auto")[1]
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(GIB, dtype=torch.uint8, device=index)
+        return index
+
+    torch.cuda.set_per_process_memory_fraction(0.9, 0)
+    study = optuna.create_study()
+    study.optimize(hb.guard(objective), 1)
+    assert [torch.cuda.get_per_process_memory_fraction(index) for index in (0, 1)] == pytest.approx([0.9, 1])
+
+
+@two_gpus
+def test_auto_judges_by_the_largest_gpu_unless_the_model_is_on_another():
+    prober = hb.Prober(device="auto", budget="10GiB")
+    assert prober.device == torch.device("cuda:0")
+    assert 9 * GIB < prober.probe(workload()).budget_bytes <= 10 * GIB
+    pinned = workload()
+    pinned.model.to("cuda:0")
+    plan = hb.check(None, pinned, TOO_LARGE, "shrink", hb.Prober(device="auto"))
+    assert plan.device == torch.device("cuda:0") and plan.limit.budget_bytes < 6 * GIB
+
+
+@two_gpus
+@pytest.mark.parametrize("guard", [hb.guard, lambda objective: objective])
+def test_each_thread_gets_a_gpu_of_its_own_or_waits(guard):
+    training, together = [], threading.Barrier(2, timeout=PATIENCE_S)
+
+    def objective(trial):
+        index = train(64, trial=trial, device="auto", isolation="process", timeout=PATIENCE_S)[1]
+        assert index not in training
+        training.append(index)
+        together.wait()
+        training.remove(index)
+        return index
+
+    study = optuna.create_study()
+    study.optimize(guard(objective), n_trials=4, n_jobs=3)
+    assert sorted(trial.value for trial in study.trials) == [0, 0, 1, 1]
+
+
+def test_a_probe_within_a_trial_leaves_its_reservation(start):
+    (other,) = start(1)
+    check(3000)
+    hb.Prober(isolation="inline").probe(workload(), up_to=8)
+    assert other.send(train, 5000).until_it_waits()
