@@ -1,4 +1,4 @@
-"""Run the digits study on many workers, one for each GPU, through Slurm or else on this machine.
+"""Run the digits study on many workers, one or several for each GPU, through Slurm or else on this machine.
 
 The workers share one store, so a model is probed once for each kind of card. If the store is a database
 server, Optuna's trials go there too; otherwise they go to a journal in --folder, which all nodes must see.
@@ -45,7 +45,9 @@ def work(args: argparse.Namespace, card: str | None = None) -> str:
     if card is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = card
     study = open_study(args)
-    prober = digits.default_prober(device="cpu" if args.cpu else None, budget=args.budget)
+    # With "auto", each trial is held to the bytes that it has reserved, so that it cannot crowd out another.
+    device = "cpu" if args.cpu else "auto" if args.workers_per_gpu > 1 else None
+    prober = digits.default_prober(device=device, budget=args.budget)
     if torch.device(prober.device).type == "cpu":
         torch.set_num_threads(args.cpus)  # part of the store's key, so it must not differ between nodes
     objective, count = hb.guard(functools.partial(digits.objective, prober=prober, epochs=args.epochs)), 0
@@ -75,16 +77,19 @@ def submit(args: argparse.Namespace) -> list[submitit.Job]:
     cluster = args.executor or ("slurm" if has_slurm() else "local")
     executor = submitit.AutoExecutor(args.folder, cluster=cluster)
     executor.update_parameters(name=args.study, timeout_min=args.minutes, cpus_per_task=args.cpus)
+    executor.update_parameters(tasks_per_node=args.workers_per_gpu)  # a job's tasks share its GPU
+    jobs = args.workers and args.workers // args.workers_per_gpu
     if cluster == "slurm":
         gres = None if args.cpu else "gpu:1"
         executor.update_parameters(slurm_gres=gres, slurm_partition=args.partition, slurm_mem=args.memory)
-        cards = [None] * (args.workers or WORKERS_WITHOUT_GPUS)
+        cards = [None] * (jobs or WORKERS_WITHOUT_GPUS)
     else:
         # The local executor hides every GPU, so each worker is told its own.
         found = [] if args.cpu else local_cards()
-        workers = args.workers or len(found) or WORKERS_WITHOUT_GPUS
-        cards = [found[index % len(found)] if found else "" for index in range(workers)]
-    print(f"{args.trials} trials on {len(cards)} workers ({cluster}); logs are in {args.folder}", flush=True)
+        jobs = jobs or len(found) or WORKERS_WITHOUT_GPUS
+        cards = [found[index % len(found)] if found else "" for index in range(jobs)]
+    workers = len(cards) * args.workers_per_gpu
+    print(f"{args.trials} trials on {workers} workers ({cluster}); logs are in {args.folder}", flush=True)
     return executor.map_array(functools.partial(work, args), cards)
 
 
@@ -125,7 +130,12 @@ def follow(study: optuna.Study, jobs: Sequence[submitit.Job]) -> None:
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m studies.cluster", description=__doc__)
     add = parser.add_argument
-    add("--workers", type=int, help=f"default: one for each local GPU, else {WORKERS_WITHOUT_GPUS}")
+    add(
+        "--workers",
+        type=int,
+        help=f"in all; default: those of each local GPU, else of {WORKERS_WITHOUT_GPUS}",
+    )
+    add("--workers-per-gpu", type=int, default=1, help="how many share a GPU; default: %(default)s")
     add("--trials", type=int, default=digits.TRIALS, help="in all; a larger number resumes the study")
     add("--epochs", type=int, default=digits.EPOCHS)
     add("--budget", help="default: that of studies.digits")
@@ -142,9 +152,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     only.add_argument("--create", action="store_true", help="only create the study, for workers that --join")
     only.add_argument("--join", action="store_true", help="be one worker, in this process")
     args = parser.parse_args(argv)
-    for name in ("workers", "trials", "epochs", "minutes", "cpus"):
+    for name in ("workers", "workers_per_gpu", "trials", "epochs", "minutes", "cpus"):
         if getattr(args, name) is not None and getattr(args, name) < 1:
-            parser.error(f"--{name} must be at least 1")
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if args.workers and args.workers % args.workers_per_gpu:
+        parser.error("--workers must be a multiple of --workers-per-gpu")
     args.folder = parse_path(args.folder, "--folder").resolve()
     return args
 
@@ -165,9 +177,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     jobs = submit(args)
     follow(study, jobs)
     print()
-    successes, texts = zip(*map(outcome_of, jobs), strict=True)
-    for job, text in zip(jobs, texts, strict=True):
-        print(f"Worker {job.job_id}: {text}")
+    workers = [job.task(index) for job in jobs for index in range(job.num_tasks)]
+    successes, texts = zip(*map(outcome_of, workers), strict=True)
+    for worker, text in zip(workers, texts, strict=True):
+        print(f"Worker {worker.job_id}: {text}")
     if (count := lost_trials.count_trials(study)) < args.trials:
         print(f"Only {count} of {args.trials} trials ran to their end. Run this again for the rest.")
     digits.show_result(study)

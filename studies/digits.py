@@ -62,8 +62,7 @@ def default_prober(
 def objective(trial: optuna.Trial, prober: hb.Prober | None = None, epochs: int = EPOCHS) -> float:
     """The validation loss of one ConvNet."""
     prober = prober or default_prober()
-    device = prober.device
-    side = IMAGE_SIDE[device.type]
+    side = IMAGE_SIDE[prober.device.type]
     training, validation = digits(side)
     torch.manual_seed(trial.number)
     model = conv_net(
@@ -78,6 +77,7 @@ def objective(trial: optuna.Trial, prober: hb.Prober | None = None, epochs: int 
     work = hb.Workload(model, training, loss=loss, optimizer=make_optimizer, name="digits")
     plan = hb.suggest_batch(trial, work, 16, 512, log=True, prober=prober)
 
+    device = plan.device
     optimizer = make_optimizer(model.to(device).parameters())
     for _ in range(epochs):
         for batch in DataLoader(training, plan.batch_size, shuffle=True):

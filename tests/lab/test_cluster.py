@@ -30,6 +30,8 @@ def test_without_slurm_the_study_runs_on_local_workers(tmp_path, monkeypatch, ca
     [
         ("GPU-b,GPU-a", [], ["GPU-b", "GPU-a"]),
         ("", ["--workers=3"], ["0", "1", "0"]),
+        ("", ["--workers-per-gpu=4"], ["0", "1"]),
+        ("", ["--workers=6", "--workers-per-gpu=2"], ["0", "1", "0"]),
         ("3,4", ["--cpu"], ["", ""]),
     ],
 )
