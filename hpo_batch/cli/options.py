@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from hpo_batch.cli.output import Format
 from hpo_batch.errors import UsageError
-from hpo_batch.memory.gpus import GPUS, find_gpu, with_memory_in_gb
+from hpo_batch.memory.gpus import GPUS, find_gpu
 from hpo_batch.units import parse_budget
 
 StoreUrl = Annotated[
@@ -21,13 +21,7 @@ OutputFormat = Annotated[Format, Option("--format", "-f", case_sensitive=False, 
 Model = Annotated[str, Argument(metavar="MODEL", help="A name, or the start of a signature.")]
 Gpu = Annotated[
     str | None,
-    Option(
-        "--gpu",
-        "--card",
-        "--device",
-        help='Words of a GPU\'s name, such as "A100"; or "cpu".',
-        callback=lambda name: name and with_memory_in_gb(name),
-    ),
+    Option("--gpu", "--card", "--device", help='Words of a GPU\'s name, such as "A100"; or "cpu".'),
 ]
 Study = Annotated[str | None, Option(help="Only this study.")]
 Host = Annotated[str | None, Option("--host", "--node", help="Only what this node wrote.")]

@@ -3,6 +3,7 @@
 import difflib
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from hpo_batch import defaults
 from hpo_batch.errors import UsageError
@@ -86,15 +87,9 @@ def find_gpu(name: str) -> Gpu:
     """
     if not isinstance(name, str):
         raise UsageError(f'gpu must be the name of a GPU, such as "A100-40GB", not {name!r}.')
-    model, label_gb = _parse(name)
-    found = [
-        gpu
-        for gpu in GPUS
-        if label_gb in (None, gpu.label_gb)
-        and re.fullmatch(f"{_parse(gpu.name)[0]}({gpu.label_gb}(g|gb|gib)?)?", model)
-    ]
-    if found:
-        return min(found, key=lambda gpu: gpu.capacity_bytes)
+    if found := _in_catalogue(name):
+        return found
+    model = _parse(name)[0]
     near = difflib.get_close_matches(model, {_parse(gpu.name)[0] for gpu in GPUS}, n=2, cutoff=0.7)
     meant = " or ".join(repr(gpu.name) for close in near for gpu in GPUS if _parse(gpu.name)[0] == close)
     raise UsageError(
@@ -112,6 +107,17 @@ def with_memory_in_gb(name: str) -> str:
     return re.sub(_MEMORY.pattern, r"\1GB", name, flags=re.IGNORECASE)
 
 
+@lru_cache
+def with_its_memory(device: str) -> str:
+    """A driver's name for a GPU, which often leaves the memory out, with that from the catalogue.
+
+    >>> with_its_memory("Tesla T4"), with_its_memory("NVIDIA A100-SXM4-80GB"), with_its_memory("cpu")
+    ('Tesla T4 16GB', 'NVIDIA A100-SXM4-80GB', 'cpu')
+    """
+    found = None if _parse(device)[1] else _in_catalogue(device)
+    return f"{device} {found.label_gb}GB" if found else device
+
+
 def has_large_shared_memory(capability: tuple[int, int]) -> bool:
     """Whether it is a data centre's chip since Ampere, on which attention's kernels take larger tiles."""
     return capability == AMPERE or capability[0] in (9, 10)
@@ -124,6 +130,17 @@ def usable_bytes(capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
     15744
     """
     return int(max(capacity_bytes - CONTEXT_BYTES, 0) * (1 - margin))
+
+
+def _in_catalogue(name: str) -> Gpu | None:
+    model, label_gb = _parse(name)
+    found = [
+        gpu
+        for gpu in GPUS
+        if label_gb in (None, gpu.label_gb)
+        and re.fullmatch(f"{_parse(gpu.name)[0]}({gpu.label_gb}(g|gb|gib)?)?", model)
+    ]
+    return min(found, key=lambda gpu: gpu.capacity_bytes, default=None)
 
 
 def _parse(name: str) -> tuple[str, int | None]:

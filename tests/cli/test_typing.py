@@ -4,9 +4,11 @@ import os
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+import hpo_batch as hb
 from hpo_batch.units import MIB
 from hpo_batch.web import server
 from tests.store import lab
@@ -19,6 +21,12 @@ def test_a_gpu_is_found_however_its_memory_is_spelt(cli, typed):
         (found,) = cli(*command, "--gpu", typed, "--format", "json").json
         assert found["device"] == lab.LONG_GPU.device
     assert cli("list", "--gpu", typed.replace("40", "80"), "--format", "json").json == []
+    assert len(hb.Store().results(gpu=typed)) == len(cli("list", "A100", "40G", "--format", "json").json) == 1
+
+
+def test_a_gpu_whose_name_leaves_its_memory_out_is_found_with_it():
+    lab.save(None, lab.probed(lab.TINY, replace(lab.LONG_GPU, device="NVIDIA GeForce RTX 4090"), 8))
+    assert [len(hb.Store().results(gpu=typed)) for typed in ("RTX 4090 24G", "4090 48G")] == [1, 0]
 
 
 @pytest.mark.parametrize(

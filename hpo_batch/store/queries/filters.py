@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, FromClause, and_, func, or_, select
 
 from hpo_batch.errors import UsageError
+from hpo_batch.memory.gpus import with_its_memory, with_memory_in_gb
 from hpo_batch.store import text
 from hpo_batch.store.schema import environments, observations, parameters, results
 
@@ -109,7 +110,7 @@ def names_gpu(wanted: str, device: str) -> bool:
     >>> names_gpu("a100-40gb", "NVIDIA A100-SXM4-40GB"), names_gpu("A10", "NVIDIA A100-SXM4-40GB")
     (True, False)
     """
-    words, asked = _words(device), _words(wanted)
+    words, asked = _words(with_its_memory(with_memory_in_gb(device))), _words(with_memory_in_gb(wanted))
     runs = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
     return wanted == device or (bool(asked) and runs.issuperset(asked))
 
