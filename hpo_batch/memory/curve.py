@@ -17,6 +17,8 @@ _FORMAT = 1
 _SIZES_CHECKED_BELOW = 16
 # A byte for each set of three samples. Anything less is rounding, or a bend.
 _LEAST_CUBIC = 1 / 6
+# Reading a curve replays it at each anchor. This is hundreds of anchors for the largest models.
+_MOST_EVENTS_REPLAYED = 10**8
 
 Polynomial = tuple[float, ...]
 
@@ -164,6 +166,8 @@ class Curve:
                 raise ValueError("an allocation is freed twice")
             if any(first >= second for first, second in pairwise((0, *(size for size, _ in curve.anchors)))):
                 raise ValueError("its anchors are not at rising batch sizes")
+            if len(curve.anchors) * len(curve.events) > _MOST_EVENTS_REPLAYED:
+                raise ValueError("it has too many anchors for its length")
             curve.live_bytes(2)
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"not a memory curve: {error}") from error

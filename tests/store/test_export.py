@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,9 +15,10 @@ from hpo_batch.store import jsonl, results, schema, upsert
 from hpo_batch.units import MIB
 from tests.store import lab
 from tests.store.lab import RESNET, probed, save
-from tests.store.reports import A100, T4, stored
+from tests.store.reports import A100, T4, curve, stored
 
 TABLES = (*upsert.DATA_TABLES, schema.parameters, schema.results)
+ENDLESS_CURVE = replace(curve(), events=(0,) * 20_000, anchors=tuple((n, 1) for n in range(1, 20_000)))
 
 
 def contents(store):
@@ -139,6 +141,7 @@ def changed(exported, table, **fields):
         (("observations", {"exact": "false"}), "true or false"),
         (("observations", {"batch_size": 0}), "from 1"),
         (("curves", {"curve": '{"format":1}'}), "not a memory curve"),
+        (("curves", {"curve": ENDLESS_CURVE.to_json()}), "too many anchors"),
     ],
     ids=lambda value: str(value)[:30],
 )
