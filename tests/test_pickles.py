@@ -12,6 +12,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+import sqlalchemy
 
 import hpo_batch as hb
 from hpo_batch import _released_pickles
@@ -25,6 +26,9 @@ IS_SAME_OPTUNA = optuna.__version__.startswith("5.1.")
 
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs Linux's /proc")
 needs_same_optuna = pytest.mark.skipif(not IS_SAME_OPTUNA, reason="these hold objects of Optuna 5.1")
+needs_same_sqlalchemy = pytest.mark.skipif(
+    sqlalchemy.__version__.startswith("2.0."), reason="these hold objects of SQLAlchemy 2.1"
+)
 
 # Each pickle is the first thing of ours that its process meets. Forking spares the import of torch.
 LOAD_EACH = """
@@ -65,6 +69,7 @@ def test_each_loads_in_a_fresh_process():
 
 
 @needs_proc
+@needs_same_sqlalchemy
 def test_a_prober_a_store_and_a_limit(released):
     then, now = released("limit"), released("prober").probe(space.work(space.TIGHT), up_to=256)
     assert now.budget_bytes == then.budget_bytes == int(space.BUDGET * 0.9)
@@ -73,6 +78,7 @@ def test_a_prober_a_store_and_a_limit(released):
     assert [result.max_batch for result in released("store").results()] == [now.max_batch]
 
 
+@needs_same_sqlalchemy
 def test_a_prober_keeps_its_arguments(released):
     state = released("prober").__getstate__()
     assert [state[name] for name in ("device", "margin", "isolation", "timeout")] == [
@@ -131,6 +137,8 @@ def test_new_pickles_name_only_public_classes(tmp_path):
         Path("/lab/$HOME 50%20?a=b.db"),
         "sqlite:///a.db?mode=ro",
         "postgres://u:p%40%3Fx=@a:1,b:2/d?o=-c%20x+y",
+        "mysql://u:%2541@[::1]:3307/a%20b",
+        "postgresql:///lab",
     ],
 )
 def test_a_store_keeps_its_address(url):

@@ -64,7 +64,8 @@ class Address:
             location = os.environ.get("HPO_BATCH_STORE", "").strip()
             location = location or (_typed_cache_folder() or cache_folder()) / "store.db"
         if isinstance(location, URL):
-            location = location.render_as_string(hide_password=False)
+            is_file = location.get_backend_name() == "sqlite"
+            location = str(location) if is_file else cls(location).with_password()
         text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
         if not isinstance(text, str):
             raise UsageError(f"{source} must be a URL, a path or a Store, not a {type(location).__name__}.")
@@ -96,8 +97,7 @@ class Address:
 
     def with_password(self) -> str:
         """The URL that :meth:`parse` reads back as this address."""
-        bare = self.url.set(query={}).render_as_string(hide_password=False)
-        place = f"sqlite:///{quote(str(self.path))}" if self.path else bare
+        place = f"sqlite:///{quote(str(self.path))}" if self.path else _server_text(self.url)
         return f"{place}?{urlencode(self.url.query, doseq=True, quote_via=quote)}".removesuffix("?")
 
     def __str__(self) -> str:
@@ -134,6 +134,15 @@ def temporary_folder() -> Path:
     with tolerating(OSError, doing="finding a writable temporary folder"):
         return Path(tempfile.gettempdir(), f"hpo-batch-{user}")
     return Path(os.sep, "tmp", f"hpo-batch-{user}")
+
+
+def _server_text(url: URL) -> str:
+    """A server's URL without its options. Early SQLAlchemy 2.0 would leave "%" and "?" unescaped."""
+    user, password, host, database = (
+        quote(str(part or ""), safe="") for part in (url.username, url.password, url.host, url.database)
+    )
+    host = f"[{url.host}]" if ":" in (url.host or "") else host
+    return f"{url.drivername}://{user}:{password}@{host}{f':{url.port}' if url.port else ''}/{database}"
 
 
 def _read(text: str, *, is_typed: bool) -> URL:

@@ -2,11 +2,11 @@
 
 import pytest
 from optuna.samplers import TPESampler
-from optuna.testing import pytest_samplers as cases
 
 import hpo_batch as hb
 from tests.study.space import workload
 
+cases = pytest.importorskip("optuna.testing.pytest_samplers", reason="older Optunas do not publish theirs")
 pytestmark = [pytest.mark.usefixtures("replayed"), pytest.mark.filterwarnings("ignore")]
 
 
