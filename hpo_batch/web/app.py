@@ -13,7 +13,7 @@ from hpo_batch.store.queries.studies import UnknownStudy
 from hpo_batch.store.store import Store
 from hpo_batch.version import __version__
 from hpo_batch.web import api, pages
-from hpo_batch.web.reader import Reader, StoreDown
+from hpo_batch.web.reader import StoreDown, StoreHistory
 from hpo_batch.web.render import render
 
 _STATUS: dict[type[Exception], int] = {
@@ -35,7 +35,7 @@ def create_app(store: Store, *, host_names: Collection[str] | None = None) -> Fa
     """The dashboard of a store. With ``host_names`` it refuses other names, which stops DNS rebinding."""
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(title="hpo-batch", version=__version__, docs_url=None, redoc_url=None)
-    app.state.reader = Reader(store.database)
+    app.state.history = StoreHistory(store.database)
     app.include_router(pages.routes)
     app.include_router(api.routes)
     for kind in (Error, HTTPException, RequestValidationError):

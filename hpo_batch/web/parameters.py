@@ -12,12 +12,12 @@ from hpo_batch.web.reader import Reader
 MOST_ROWS = 2**53
 
 
-def _reader(request: Request) -> Reader:
-    reader: Reader = request.app.state.reader
-    return reader
+# Not on the pool of threads, so that it runs as the request arrives.
+async def _reader(request: Request) -> Reader:
+    return Reader(request.app.state.history)
 
 
-def _provenance(
+async def _provenance(
     study: str = "", host: str = "", user: str = "", version: str = "", since: str = "", until: str = ""
 ) -> filters.Provenance:
     labels = {"study": study, "host": host, "user": user, "version": version}
@@ -27,7 +27,7 @@ def _provenance(
 Asked = Annotated[filters.Provenance, Depends(_provenance)]
 
 
-def _selection(
+async def _selection(
     asked: Asked,
     q: str = "",
     name: str = "",

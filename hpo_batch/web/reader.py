@@ -1,9 +1,11 @@
 """Reads the store for a request, and says in bounded time what is wrong with it and what to do."""
 
+import re
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any, Literal, TypeVar
+from concurrent.futures import wait
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 from sqlalchemy import Connection
 
@@ -17,15 +19,17 @@ State = Literal["empty", "missing", "vanished", "frozen", "unreadable"]
 DEADLINE_S = 10.0
 # A driver gives up on a server that does not greet it after 5 s.
 _SLOW_FAILURE_S = 4.5
-# Each query that hangs holds a thread and a connection, so beyond these, requests are refused at once.
-_MOST_OVERDUE = 4
+
+# PostgreSQL gives no code for a connection that it refuses.
+_NO_DATABASE = re.compile(r'database ".*" does not exist|Unknown database')
 
 _WHERE = "If it is elsewhere, restart `hpo-batch serve` with --store or HPO_BATCH_STORE naming it."
 _FIXES: dict[State, str] = {
     "empty": f"The first study or `hpo-batch probe` that uses it makes its tables. {_WHERE}",
-    "missing": f"The first study or `hpo-batch probe` that uses it makes it. {_WHERE}",
-    "vanished": "Look for a disk that was unmounted or a file that was moved, or restore it with "
-    "`hpo-batch import`. A study that goes on starts an empty one.",
+    "missing": "The first study or `hpo-batch probe` that uses a file makes it. "
+    f"On a server, run `CREATE DATABASE` first. {_WHERE}",
+    "vanished": "Look for a disk that was unmounted, a file that was moved or a database that was dropped, "
+    "and put it back, or restore an export with `hpo-batch import`.",
     "frozen": "Look for a server or disk that hangs, or a client that holds a lock, and end or restart it. "
     "Studies go on, and send their results once it answers.",
     "unreadable": "Check that its server runs and that this login may read it. `hpo-batch doctor` tests it.",
@@ -40,39 +44,53 @@ class StoreDown(StoreError):
         self.state, self.cause, self.fix = state, cause, _FIXES[state]
 
 
+@dataclass
+class StoreHistory:
+    """What earlier requests have seen of the store."""
+
+    database: Database
+    has_existed: bool = False
+    last_frozen: tuple[float, str] | None = None  # when it was found so, and the cause
+
+
 class Reader:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self._has_existed = False
-        self._overdue: list[tuple[float, Future[Any]]] = []
+    """One request's access to the store. Make it as the request arrives."""
+
+    def __init__(self, history: StoreHistory) -> None:
+        self.database, self._history, self._arrived = history.database, history, time.monotonic()
 
     def ask(self, query: Callable[[Connection], T]) -> T:
         """The result of ``query``. Only a deadline on our side bounds a frozen server or a dead mount."""
-        began = time.monotonic()
-        # One that never ends must not keep us from trying again.
-        self._overdue = [(at, one) for at, one in self._overdue if not one.done() and began - at < DEADLINE_S]
-        if len(self._overdue) < _MOST_OVERDUE:
-            answer = in_background(lambda: self._read(query, began))
-            if wait([answer], DEADLINE_S).done:
-                return answer.result()
-            self._overdue.append((time.monotonic(), answer))
-        raise StoreDown("frozen", f"The store {self.database} gave no answer in {DEADLINE_S:g} s.")
+        # This request has queued for a thread behind others that met a frozen store, and has waited enough.
+        if (frozen := self._history.last_frozen) and frozen[0] > self._arrived:
+            raise StoreDown("frozen", frozen[1])
+        answer = in_background(lambda: self._read(query))
+        try:
+            if not wait([answer], DEADLINE_S).done:
+                raise StoreDown("frozen", f"The store {self.database} gave no answer in {DEADLINE_S:g} s.")
+            return answer.result()
+        except StoreDown as down:
+            if down.state == "frozen":
+                self._history.last_frozen = time.monotonic(), down.cause
+            raise
 
-    def _read(self, query: Callable[[Connection], T], began: float) -> T:
-        refusal = None
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        began, refusal = time.monotonic(), None
         try:
             with self.database.reading() as connection:
-                self._has_existed = True
+                self._history.has_existed = True
                 try:
                     return query(connection)
                 except StoreError as error:  # such as an unknown name, which is no fault of the store
                     refusal = error
-        except NoStore as error:
-            if self._has_existed:
-                raise StoreDown("vanished", f"The store {self.database} was here, and is gone.") from None
-            is_missing = self.database.path and not self.database.path.exists()
-            raise StoreDown("missing" if is_missing else "empty", str(error)) from None
         except StoreError as error:
-            is_slow = time.monotonic() - began > _SLOW_FAILURE_S
-            raise StoreDown("frozen" if is_slow else "unreadable", str(error)) from None
+            raise self._diagnose(error, time.monotonic() - began) from None
         raise refusal
+
+    def _diagnose(self, error: StoreError, seconds: float) -> StoreDown:
+        if not isinstance(error, NoStore) and not _NO_DATABASE.search(str(error)):
+            return StoreDown("frozen" if seconds > _SLOW_FAILURE_S else "unreadable", str(error))
+        if self._history.has_existed:
+            return StoreDown("vanished", f"The store {self.database} was here, and is gone.")
+        is_empty = isinstance(error, NoStore) and (not self.database.path or self.database.path.exists())
+        return StoreDown("empty" if is_empty else "missing", str(error))
