@@ -4,13 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import compress
 from typing import Any
 
 from hpo_batch.records import Breakdown
 from hpo_batch.units import format_bytes
 
 SHORT_SIGNATURE = 8
-_BATCH_SIZE = re.compile(r"batch(?!.?norm)|^bs(_request)?$", re.IGNORECASE)
+# Hyperparameters that belong to one trial, and are in no signature.
+_OF_ONE_TRIAL = re.compile(
+    r"batch(?!.?norm)|(^|[^a-z])(bs|lr|seed|epochs?|momentum)($|[^a-z])|learning.?rate|decay", re.IGNORECASE
+)
 _OUTCOMES = {"fits": "fits", "oom": "out of memory", "kernel": "kernel error", "late_oom": "late OOM"}
 TRIAL_OUTCOMES = {
     "fits": "fits",
@@ -50,7 +54,7 @@ def traits(models: Sequence[Mapping[str, Any]], *, with_weights: bool = False) -
     namesakes = defaultdict(list)
     for model in models:
         namesakes[title(model)].append(model)
-    found = {}
+    found: dict[int, list[str]] = {}
     for same in namesakes.values():
         signatures = {model["signature"] for model in same}
         if len(signatures) > 1 or not same[0]["name"]:
@@ -65,17 +69,34 @@ def _traits(models: Sequence[Mapping[str, Any]], with_weights: bool) -> list[lis
     ]
     differs = [len(set(column)) > 1 for column in zip(*described, strict=True)]
     differs[0] &= with_weights
-    found = []
-    for model, words in zip(models, described, strict=True):
-        # The batch size and floats such as the learning rate belong to one trial, and are in no signature.
-        shaping = {
-            name: value
-            for name, value in model["params"].items()
-            if not isinstance(value, float) and not _BATCH_SIZE.search(name)
-        }
-        own = [word for word, is_telling in zip(words, differs, strict=True) if word and is_telling]
-        found.append([*pairs(shaping), *own])
+    found = [
+        [*pairs(shaping(one["params"])), *filter(None, compress(words, differs))]
+        for one, words in zip(models, described, strict=True)
+    ]
+    # A float seldom shapes the step, but it can. And a new release may give the same step a new signature.
+    floats = [pairs(shaping(one["params"], floats=True)) for one in models]
+    versions = [[f"version {one['version']}"] if one.get("version") else [] for one in models]
+    for further in (floats, versions):
+        alike = defaultdict(list)
+        for one, words, more in zip(models, found, further, strict=True):
+            alike[tuple(words)].append((one["signature"], tuple(more)))
+        for words, more in zip(found, further, strict=True):
+            if all(len(set(column)) > 1 for column in zip(*alike[tuple(words)], strict=True)):
+                words += more
     return found
+
+
+def shaping(params: Mapping[str, Any], *, floats: bool = False) -> dict[str, Any]:
+    """The hyperparameters that may shape the step: those that are floats, or the others.
+
+    >>> shaping({"width": 64, "batch_size": 32, "head_lr": 1, "dropout": 0.1, "batch_norm": True})
+    {'width': 64, 'batch_norm': True}
+    """
+    return {
+        name: value
+        for name, value in params.items()
+        if isinstance(value, float) == floats and not _OF_ONE_TRIAL.search(name)
+    }
 
 
 def short_device(device: str) -> str:

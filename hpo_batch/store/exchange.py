@@ -50,7 +50,7 @@ class TrialRecord:
 
     study: str
     trial: int
-    started: str  # tells it from its namesake in another study of this name
+    run: str  # tells its study from others of this name
     params: Mapping[str, Any]
     grant: Grant | None  # None if the prober gave no answer
     outcome: str = ""

@@ -71,7 +71,7 @@ def rows_of_trial(record: TrialRecord) -> Rows:
         for name, value in facts.items()
     }
     state = {
-        "id": text.digest(record.started),
+        "id": text.digest(record.run),
         "params": text.json_text(record.params),
         "outcome": record.outcome,
         "message": text.text(record.message),

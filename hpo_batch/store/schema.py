@@ -166,7 +166,7 @@ results = Table(
     *(Index(f"{PREFIX}results_{name}", name) for name in ("created_us", "max_batch", "peak_bytes")),
 )
 
-# One row for each trial, in its latest state. `id` digests its start, since a study's name can be used again.
+# One row for each trial, in its latest state. `id` is its study's, since a study's name can be used again.
 # A trial that was never answered, as on a busy GPU, has no signature, sizes or bytes. Revision 0002.
 trials = Table(
     f"{PREFIX}trials",

@@ -13,6 +13,8 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
+from optuna import Study
+
 from hpo_batch.probe.prober import Prober
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Grant, TrialRecord
@@ -59,16 +61,22 @@ def follow(trial: RunningTrial, prober: Prober, grant: Grant | None, params: dic
     checked = TrialRecord(
         study=trial.study.study_name,
         trial=frozen.number,
-        started=str(frozen.datetime_start),
+        run=_run_of(trial.study),
         params=params,
         grant=grant,
     )
-    key = (cache.database.address, checked.study, checked.trial, checked.started)
+    key = (cache.database.address, checked.study, checked.trial, checked.run)
     _followed[key] = _Followed(cache, checked, frozen.params, frozen.user_attrs)
     weakref.finalize(frozen, _save_from_collector).atexit = False
     save_changes()
     for oldest in list(_followed)[:-_MOST_FOLLOWED]:
         _followed.pop(oldest, None)
+
+
+def _run_of(study: Study) -> str:
+    """When its first trial began, without the digits that a worker's time zone may change."""
+    start = next(trial.datetime_start for trial in study.get_trials(deepcopy=False) if trial.datetime_start)
+    return f"{start.minute % 15}:{start:%S.%f}"
 
 
 def save_changes() -> None:

@@ -10,6 +10,7 @@ from hpo_batch.store import schema
 from hpo_batch.store.queries import fits as fitting
 from hpo_batch.store.queries import model as stored_model
 from hpo_batch.store.queries import studies as stored_studies
+from hpo_batch.store.queries.late_ooms import late_oom_page
 from hpo_batch.store.queries.paging import Page
 from hpo_batch.store.queries.results import find_page
 from hpo_batch.store.queries.stats import summarize
@@ -82,9 +83,7 @@ def ooms(
     request: Request, store: OpenStore, asked: Asked, limit: Rows = 1000, cursor: str | None = None
 ) -> Response:
     """Each OOM in training, newest first."""
-    page = store.ask(
-        lambda connection: stored_studies.late_oom_page(connection, asked, cursor=cursor, size=limit)
-    )
+    page = store.ask(lambda connection: late_oom_page(connection, asked, cursor=cursor, size=limit))
     return _paged(request, page)
 
 

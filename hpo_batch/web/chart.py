@@ -1,9 +1,11 @@
 """The charts of a model and of a study, as inline SVG."""
 
 import io
+import math
 import re
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib
 from markupsafe import Markup
@@ -16,6 +18,8 @@ from hpo_batch.formatting import printable, short_device
 from hpo_batch.memory.gpus import find_gpu
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.units import GIB, format_bytes, unit_for
+
+Point = tuple[float, float]
 
 # Told apart with any kind of colour vision.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#444444")
@@ -36,6 +40,7 @@ _STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
     "font.size": 9,
+    "lines.markeredgewidth": 1.4,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": _GREY,
@@ -46,6 +51,7 @@ _WELL_KNOWN_GPUS = ("T4", "H100", "A100-40GB", "RTX 4090", "H200", "RTX 3070")
 _LINE_OF_TEXT = 0.045  # as a share of the axes' height
 _LONGEST_LABEL = 18
 _CROWD = 100  # trials, from which their markers are smaller
+_MOST_AS_SHAPES = 1000  # trials, beyond which an image is smaller
 # Matplotlib's settings are global, and requests are served by threads.
 _drawing = threading.Lock()
 
@@ -66,9 +72,8 @@ def draw_trials(trials: Sequence[AttrDict]) -> dict[str, Markup]:
         return {}
     with _drawing, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         memory = _trial_axes(answered, "memory", "peak_bytes", "asked_bytes", _round_bytes)
-        numbers, budgets = [t.trial for t in answered], [t.budget_bytes for t in answered]
-        lefts, rights = ([number + side for number in numbers] for side in (-0.5, 0.5))
-        memory.hlines(budgets, lefts, rights, color="#1b2430", linewidth=1.4, zorder=1, gid="budget")
+        limits = [((t.trial - 0.5, t.budget_bytes), (t.trial + 0.5, t.budget_bytes)) for t in answered]
+        _segments(memory, limits, color="#1b2430", linewidth=1.4, zorder=1.5, gid="budget")
         drawn = {"Memory against the limit": _svg(memory, "Each trial's memory against its budget")}
         if sized := [trial for trial in answered if trial.micro_batch_size or trial.asked_batch]:
             batches = _trial_axes(sized, "batch", "micro_batch_size", "asked_batch", "{:,g}".format)
@@ -85,10 +90,14 @@ def _trial_axes(
     axes.set_yscale("log", base=2)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     _powers_of_two(axes.yaxis, label)
-    if lowered := [(t.trial, t[got], t[asked]) for t in trials if t[got] and (t[asked] or 0) > t[got]]:
-        numbers, lows, highs = zip(*lowered, strict=True)
-        axes.vlines(numbers, lows, highs, color="#aab3bf", linewidth=0.9, zorder=1)
-        axes.plot(numbers, highs, "_", color=_GREY, markersize=5)
+    if lowered := [t for t in trials if t[got] and (t[asked] or 0) > t[got]]:
+        lines = [((t.trial, t[got]), (t.trial, t[asked])) for t in lowered]
+        _segments(axes, lines, color="#aab3bf", linewidth=0.9, zorder=1)
+        axes.plot(*zip(*(top for _, top in lines), strict=True), "_", color=_GREY, markersize=5)
+    # From one power of two to another, so that the axis has labels however close the trials are.
+    powers = [math.log2(t[name]) for t in trials for name in (got, asked) if t[name]]
+    ends = 2.0 ** math.floor(min(powers)), 2.0 ** math.ceil(max(powers))
+    axes.update_datalim([(trials[0].trial, end) for end in ends])
     size = 6 if len(trials) < _CROWD else 3
     for outcome, (marker, colour, _) in OUTCOME_STYLES.items():
         if points := [(t.trial, t[got] or t[asked]) for t in trials if t.outcome == outcome and marker]:
@@ -96,7 +105,15 @@ def _trial_axes(
             axes.plot(
                 *zip(*points, strict=True), marker, color=colour, markersize=scaled, gid=f"{view}-{outcome}"
             )
+    for line in axes.lines:
+        line.set_rasterized(len(trials) > _MOST_AS_SHAPES)
     return axes
+
+
+def _segments(axes: Axes, segments: Sequence[tuple[Point, Point]], **style: Any) -> None:
+    """As one line with gaps, which is far faster than a line for each."""
+    points = [point for ends in segments for point in (*ends, (math.nan, math.nan))]
+    axes.plot(*zip(*points, strict=True), **style)
 
 
 def _close_up(shown: Sequence[AttrDict]) -> Markup:
@@ -196,7 +213,7 @@ def _round_bytes(size_bytes: float) -> str:
 def _svg(axes: Axes, label: str = "Memory against batch size") -> Markup:
     drawn = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    axes.figure.savefig(drawn, format="svg", transparent=True, metadata=metadata)  # type: ignore[union-attr]
+    axes.figure.savefig(drawn, format="svg", dpi=160, transparent=True, metadata=metadata)  # type: ignore[union-attr]
     # Inside HTML it needs no prologue and no namespaces, and its style sheet would apply to the whole page.
     opening, _, body = drawn.getvalue().partition("<svg")[2].partition(">")
     view_box = re.findall(r'viewBox="[^"]*"', opening)[0]

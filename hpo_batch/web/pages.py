@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from hpo_batch.store.queries import architectures, lookup, studies
 from hpo_batch.store.queries.fits import fits
+from hpo_batch.store.queries.late_ooms import late_oom_page
 from hpo_batch.store.queries.model import show
 from hpo_batch.store.queries.paging import page_of
 from hpo_batch.store.queries.results import find_page
@@ -62,19 +63,33 @@ def studies_page(request: Request, store: OpenStore, q: str = "", cursor: str | 
 
 @routes.get("/trials")
 def study_page(
-    request: Request, store: OpenStore, study: str, outcome: str = "", cursor: str | None = None
+    request: Request,
+    store: OpenStore,
+    study: str,
+    run: int | None = None,
+    outcome: str = "",
+    trial: int | None = None,
+    cursor: str | None = None,
 ) -> Response:
-    trials = store.ask(lambda connection: studies.trials_of(connection, study))
-    counts = Counter(trial.outcome for trial in trials)
-    wanted = [trial for trial in trials if outcome in ("", trial.outcome)]
+    stored = store.ask(lambda connection: studies.trials_of(connection, study))
+    starts = {one.run: one.created_at for one in reversed(stored)}
+    if run is not None and run not in starts:
+        raise studies.UnknownStudy(f"The study {study!r} has no run {run}. Its last is {max(starts)}.")
+    trials = [one for one in stored if one.run == (run or max(starts))]
+    # A link to a trial names no run.
+    numbered = trials if trial is None else [one for one in stored if one.trial == trial]
+    wanted = [one for one in numbered if outcome in ("", one.outcome)]
+    counts = Counter(one.outcome for one in trials)
     return render(
         request,
         "study.html",
         study=study,
+        starts=starts,
         trials=trials,
         counts={name: counts[name] for name in studies.OUTCOMES},
         outcome=outcome,
-        found=page_of(wanted, lambda trial: (-trial.trial, trial.id), cursor, _PAGE_TRIALS),
+        number=trial,
+        found=page_of(wanted, lambda one: (-one.trial, f"{one.run:09} {one.user}"), cursor, _PAGE_TRIALS),
         cursor=cursor,
     )
 
@@ -95,9 +110,13 @@ def model_page(
             candidates = architectures.summaries(connection, model, found)
             return {"template": "architectures.html", "name": model, "candidates": candidates}
         shown = show(connection, model, None, None)
-        gpus = fits(connection, model, batch_size) if batch_size else None
-        has_others = architectures.shares_its_title(connection, shown)
-        return {"template": "model.html", "shown": shown, "gpus": gpus, "has_others": has_others}
+        return {
+            "template": "model.html",
+            "shown": shown,
+            "gpus": fits(connection, model, batch_size) if batch_size else None,
+            "has_others": architectures.shares_its_title(connection, shown),
+            "studies": studies.studies_of(connection, {one.signature for one in shown}),
+        }
 
     return render(request, batch_size=batch_size, **store.ask(ask))
 
@@ -109,7 +128,5 @@ def stats_page(request: Request, store: OpenStore, asked: Asked) -> Response:
 
 @routes.get("/ooms")
 def ooms_page(request: Request, store: OpenStore, asked: Asked, cursor: str | None = None) -> Response:
-    found = store.ask(
-        lambda connection: studies.late_oom_page(connection, asked, cursor=cursor, size=_PAGE_ROWS)
-    )
+    found = store.ask(lambda connection: late_oom_page(connection, asked, cursor=cursor, size=_PAGE_ROWS))
     return render(request, "ooms.html", found=found, cursor=cursor)

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 
 import hpo_batch as hb
 from hpo_batch.cli import app
-from tests.store import lab
+from tests.store import lab, night
 from tests.store.lab import LONG_GPU, probed, save
 
 QUERIES = [["list"], ["show", "resnet"], ["fits", "resnet", "12"], ["stats"], ["forget", "resnet"]]
@@ -39,6 +39,15 @@ def written_to(stdout, *command):
     buffered = os.environ | {"PYTHONUNBUFFERED": ""}
     command = [sys.executable, "-m", "hpo_batch", *command]
     return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=buffered)
+
+
+def test_a_studys_list_holds_its_own_answers_and_hyperparameters(cli, monkeypatch):
+    night.fill(None)
+    monkeypatch.setenv("COLUMNS", "200")
+    for study, own in (("monday", r"at least 16 .* lr=0.001"), ("Tuesday", r"at least 48 .* lr=0.09")):
+        (line,) = [line for line in cli("list", "--study", study).out.splitlines() if "11111111" in line]
+        assert re.fullmatch(rf"\(Net\) width=64 64,000 weights .*{own}", line)
+    assert {row["study"] for row in rows(cli("list", "--study", "monday", "--format", "csv"))} == {"monday"}
 
 
 def test_json_is_what_the_python_interface_returns(cli, store):

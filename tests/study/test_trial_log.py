@@ -9,6 +9,7 @@ import torch
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.store import schema
+from hpo_batch.store.queries.studies import trials_of
 from tests.store.reports import stored
 from tests.study import space
 from tests.study.space import SMALL, TIGHT, work
@@ -79,7 +80,13 @@ def test_a_samplers_redraws_leave_one_row_with_the_values_that_trained(prober, r
     assert all((row["asked_batch"] > row["batch_size"]) == (row["outcome"] == "shrunk") for row in rows())
 
 
-def test_a_name_that_is_used_again_keeps_both_studies_trials(prober, rows):
+def test_a_study_is_one_run_in_every_worker_until_its_name_is_used_again(prober, storage, tmp_path):
     for size in (16, 64):
-        hb.check(optuna.create_study(study_name="sweep").ask(), work(SMALL), size, prober=prober)
-    assert sorted((row["trial"], row["batch_size"]) for row in rows()) == [(0, 16), (0, 64)]
+        optuna.create_study(study_name="sweep", storage=storage).enqueue_trial({})
+        for _worker in range(2):
+            trial = optuna.load_study(study_name="sweep", storage=storage).ask()
+            hb.check(trial, work(SMALL), size, prober=prober)
+        optuna.delete_study(study_name="sweep", storage=storage)
+    with hb.Store(tmp_path / "store.db").database.reading() as connection:
+        found = [(trial.run, trial.trial, trial.batch_size) for trial in trials_of(connection, "sweep")]
+    assert found == [(1, 0, 16), (1, 1, 16), (2, 0, 64), (2, 1, 64)]

@@ -11,6 +11,10 @@ from contextlib import contextmanager
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.expected_conditions import url_changes
+from selenium.webdriver.support.wait import WebDriverWait
 
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
@@ -47,3 +51,45 @@ def chromium():
         # Given the driver's path, Selenium downloads nothing.
         with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
             yield opened
+
+
+@contextmanager
+def phone(page, width=360, height=640):
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": True}
+    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    try:
+        yield
+    finally:
+        page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def texts(page, selector):
+    """What each match shows, on one line."""
+    script = (
+        "return [...document.querySelectorAll(arguments[0])].map(one => one.innerText ?? one.textContent)"
+    )
+    return [" ".join(text.split()) for text in page.execute_script(script, selector)]
+
+
+def boxes(page, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map(one => one.getBoundingClientRect())"
+    return page.execute_script(script, selector)
+
+
+def follow(page, label=None, *, css=None):
+    """Click a link by its text, or the first match of a selector."""
+    with _leaving(page):
+        page.find_element(*((By.CSS_SELECTOR, css) if css else (By.LINK_TEXT, label))).click()
+
+
+def submit(page, field, typed):
+    with _leaving(page):
+        page.find_element(By.NAME, field).send_keys(Keys.CONTROL, "a", Keys.NULL, typed, Keys.ENTER)
+
+
+@contextmanager
+def _leaving(page):
+    before, waiting = page.current_url, WebDriverWait(page, 60, poll_frequency=0.05)
+    yield
+    waiting.until(url_changes(before))
+    waiting.until(lambda _: page.execute_script("return document.readyState") == "complete")

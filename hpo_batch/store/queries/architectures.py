@@ -1,19 +1,20 @@
 """Which signatures are one model. Each GPU may run a step with other kernels, and so give it another."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from sqlalchemy import Connection, or_, select
 
-from hpo_batch.formatting import title
+from hpo_batch.formatting import shaping, title
 from hpo_batch.store.environments import is_equivalent, is_same_gpu
 from hpo_batch.store.queries import lookup
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition
+from hpo_batch.store.queries.filters import Condition, same_model
 from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, Selection, find
 from hpo_batch.store.rows import Row
-from hpo_batch.store.schema import environments, models, results
+from hpo_batch.store.schema import answers, environments, models, results
 
 
 def rows_meant(connection: Connection, model: str) -> list[Row]:
@@ -21,8 +22,9 @@ def rows_meant(connection: Connection, model: str) -> list[Row]:
     rows = _model_rows(connection, lookup.models_meant(connection, model))
     if len({row["signature"] for row in rows}) > 1:
         return rows
-    with_namesakes = rows + _namesakes(connection, rows)
-    return rows if _clash(with_namesakes) else with_namesakes
+    others = _by_signature(_namesakes(connection, rows)).values()
+    with_namesakes = rows + [row for theirs in others if not _differ([*rows, *theirs]) for row in theirs]
+    return rows if _clash(with_namesakes) or _differ(with_namesakes) else with_namesakes
 
 
 def lookalikes(connection: Connection, rows: Sequence[Row]) -> list[Row]:
@@ -34,11 +36,13 @@ def lookalikes(connection: Connection, rows: Sequence[Row]) -> list[Row]:
 
 def architectures(rows: Iterable[Row]) -> list[list[Row]]:
     """The rows of each model. Signatures are one model if they are described alike and never meet."""
-    alike = defaultdict(list)
+    alike: dict[object, list[Row]] = defaultdict(list)
     for its_rows in _by_signature(rows).values():
         alike[tuple(its_rows[0][name] for name in MODEL_FIELDS)] += its_rows
     return [
-        one for same in alike.values() for one in (_by_signature(same).values() if _clash(same) else [same])
+        one
+        for same in alike.values()
+        for one in (_by_signature(same).values() if _clash(same) or _differ(same) else [same])
     ]
 
 
@@ -50,9 +54,9 @@ def summaries(connection: Connection, model: str, found: Sequence[Sequence[Row]]
     for rows in found:
         its_results = [result for signature in _by_signature(rows) for result in listed[signature]]
         described = {name: rows[0][name] for name in ("signature", "name", *MODEL_FIELDS)}
-        record = AttrDict(
-            described, results=its_results, params=its_results[0]["params"] if its_results else {}
-        )
+        record = AttrDict(described, results=its_results, params={})
+        if its_results:
+            record.update(params=its_results[0]["params"], version=its_results[0]["version"])
         if any(result["name"] == model for result in its_results):
             record["name"] = model
         records.append(record)
@@ -68,8 +72,10 @@ def shares_its_title(connection: Connection, shown: Sequence[Row]) -> bool:
 
 def _model_rows(connection: Connection, *conditions: Condition) -> list[Row]:
     """Rows of ``models`` with their environments, newest first. Equivalent environments count as one."""
+    params = select(answers.c.params).where(same_model(answers, models)).order_by(answers.c.created_us)
     query = (
         select(models, *(environments.c[field] for field in (*DEVICE_FIELDS, "settings")))
+        .add_columns(params.limit(1).label("params"))
         .join(environments, environments.c.id == models.c.environment)
         .where(*conditions)
         .order_by(models.c.created_us.desc(), *models.primary_key)
@@ -100,6 +106,17 @@ def _namesakes(connection: Connection, rows: Sequence[Row]) -> list[Row]:
 def _clash(rows: Sequence[Row]) -> bool:
     """One model never has two signatures in one environment."""
     return any(is_equivalent(left, right) for left, right in combinations(rows, 2))
+
+
+def _differ(rows: Sequence[Row]) -> bool:
+    """With no name to vouch for it, a hyperparameter such as `checkpointing` may make them two models."""
+    asked = [
+        (row["signature"], shaping(json.loads(row["params"] or "{}"))) for row in rows if not row["name"]
+    ]
+    return any(
+        signature != other and any(theirs.get(name, value) != value for name, value in ours.items())
+        for (signature, ours), (other, theirs) in combinations(asked, 2)
+    )
 
 
 def _by_signature(rows: Iterable[Row]) -> dict[str, list[Row]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from operator import itemgetter
 
 from sqlalchemy import Connection
 
@@ -40,7 +41,8 @@ def fits(connection: Connection, model: str, batch_size: int) -> list[AttrDict]:
     if len(found := architectures.architectures(rows)) > 1:
         candidates = architectures.summaries(connection, model, found)
         raise lookup.AmbiguousModel(f"Several different models go by {model!r}", candidates)
-    known = [load(connection, row) for row in rows]
+    # In one order, whichever of its signatures was asked for.
+    known = [load(connection, row) for row in sorted(rows, key=itemgetter("created_us"), reverse=True)]
     alike = [load(connection, row) for row in architectures.lookalikes(connection, rows)]
     records, unmeasured = [], []
     for gpu in _devices(connection):

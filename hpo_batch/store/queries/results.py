@@ -55,7 +55,7 @@ class Selection:
 
     def conditions(self, connection: Connection) -> list[Condition]:
         found = about_model(connection, results, gpu=self.gpu, signature=self.signature)
-        found += searched_for(connection, self.search or "")
+        found += searched_for(connection, self.search or "", self.asked.conditions(answers))
         if self.name is not None:
             found.append(filters.matches(results.c.name, self.name))
         if self.late_oom:
@@ -93,7 +93,11 @@ def find_page(
     """The page at a cursor, or else at an offset, and for each of its rows the studies that met it."""
     cursor = Cursor.parse(written_cursor, order.sort_order(wanted.sort)[0].type.python_type)
     as_of_us = cursor.as_of_us if cursor else order.latest_us(connection)
-    found = _rows(connection, wanted, (), size + 1, 0 if cursor else offset, cursor)
+    skipped, order_us = (0, as_of_us) if cursor else (offset, None)
+    found = _rows(connection, wanted, (), size + 1, skipped, cursor, order_us)
+    if not cursor and order.latest_us(connection) != as_of_us:
+        # A study wrote meanwhile. This order is the one that later pages will have, but no index serves it.
+        found = _rows(connection, wanted, (), size + 1, offset, None, as_of_us)
     rows, has_more = found[:size], len(found) > size
     has_previous, has_next = bool(cursor or offset), has_more
     if cursor and cursor.is_backward:
@@ -107,7 +111,7 @@ def find_page(
     met = select(answers.c.result_id, answers.c.study).where(
         answers.c.result_id.in_([row["id"] for row in rows]), *wanted.asked.conditions(answers)
     )
-    studies = defaultdict(list)
+    studies: dict[str, list[str]] = defaultdict(list)
     newest_first = met.group_by(*met.selected_columns).order_by(func.max(answers.c.created_us).desc())
     for result_id, study in connection.execute(newest_first):
         studies[result_id] += [] if study is None else [study]
@@ -130,6 +134,7 @@ def _rows(
     limit: int | None,
     offset: int,
     cursor: Cursor | None = None,
+    as_of_us: int | None = None,
 ) -> Sequence[RowMapping]:
     column, descending = order.sort_order(wanted.sort)
     plain = wanted.asked.conditions(answers)
@@ -139,7 +144,7 @@ def _rows(
         for condition in by_parameter
     ]
     of_study = [] if wanted.asked.study is None else of_answer
-    key = order.sort_key(connection, column, of_study, cursor.as_of_us if cursor else None).label("rank")
+    key = order.sort_key(connection, column, of_study, as_of_us).label("rank")
     # Page first, on as few tables as can be, and then join the rest to that page alone.
     paged = select(results.c.id, key).select_from(results).where(*conditions, *wanted.conditions(connection))
     if column.table is models:
@@ -148,6 +153,8 @@ def _rows(
         descending ^= cursor.is_backward
         place, last = tuple_(key, results.c.id), (cursor.key, cursor.id)
         paged = paged.where(place < last if descending else place > last)
+    elif as_of_us is not None:
+        paged = paged.where(key.is_not(None))
     answer_id: ColumnElement[Any] = results.c.answer_id
     if of_answer:
         given = select(answers.c.id).where(answers.c.result_id == results.c.id, *of_answer).correlate(results)

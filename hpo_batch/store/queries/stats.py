@@ -1,13 +1,14 @@
 """What the cache has cost and saved, and where its answers failed."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 from sqlalchemy import Connection, case, func, select
 
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.late_ooms import late_ooms
 from hpo_batch.store.queries.results import timestamp
-from hpo_batch.store.queries.studies import late_ooms
 from hpo_batch.store.schema import answers
 
 NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late_ooms", "last_late_oom_at")
@@ -16,11 +17,9 @@ NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late
 def summarize(connection: Connection, asked: Provenance) -> AttrDict:
     of_answers = asked.conditions(answers)
     nodes = {node.host: node for node in _answers_by_node(connection, of_answers)}
-    failed = late_ooms(connection, asked)
-    late = select(failed.c.host, func.count(), func.max(failed.c.created_us)).group_by(failed.c.host)
-    for host, count, last_us in connection.execute(late):
-        node = nodes.setdefault(host, AttrDict(dict.fromkeys(NODE_FIELDS, 0), host=host))
-        node.update(late_ooms=count, last_late_oom_at=timestamp(last_us))
+    for row in sorted(late_ooms(connection, asked), key=itemgetter("created_us")):
+        node = nodes.setdefault(row["host"], AttrDict(dict.fromkeys(NODE_FIELDS, 0), host=row["host"]))
+        node.update(late_ooms=node.late_ooms + 1, last_late_oom_at=timestamp(row["created_us"]))
     model_count = connection.scalar(select(func.count(answers.c.signature.distinct())).where(*of_answers))
     return totals(list(nodes.values()), model_count or 0)
 

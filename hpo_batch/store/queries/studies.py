@@ -1,9 +1,10 @@
-"""Studies, their trials, and the trials that ran out of memory in training."""
+"""Studies and their trials. Studies that have had the same name are its runs, numbered from 1."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, get_args
 
 from sqlalchemy import (
@@ -27,15 +28,19 @@ from hpo_batch.store import text
 from hpo_batch.store.database import has_trials_table
 from hpo_batch.store.queries import lookup
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.filters import Condition
 from hpo_batch.store.queries.paging import Page, page_of
 from hpo_batch.store.queries.results import provenance, timestamp
+from hpo_batch.store.rows import Row
 from hpo_batch.store.schema import answers, environments, models, observations, trials
 
 # The last is for a trial of an earlier release, which left no word of whether it shrank, split or pruned.
 OUTCOMES = (*get_args(TrialOutcome), "over_limit")
-_WHO = ("study", "trial", "host", "username", "version")
-_NOT_IN_RECORDS = {*_WHO, "created_us", "max_batch"}
+WHO = ("study", "trial", "host", "username", "version")
+_NOT_IN_RECORDS = {*WHO, "id", "created_us", "max_batch"}
+# Without the host, since the ranks of one trial may be on several.
+_TRIAL = ("study", "trial", "username", "version")
+_COUNTED = ("study", "id", "trial", "outcome", "username", "created_us")
 
 
 class UnknownStudy(StoreError):
@@ -43,17 +48,18 @@ class UnknownStudy(StoreError):
 
 
 def studies(connection: Connection, search: str = "", *, cursor: str | None = None, size: int) -> Page:
-    """The studies with each word in their name or their users', the one that wrote last first."""
+    """The studies with each word in their name or their users', the one that wrote last first.
+
+    The counts and times are those of a name's last run.
+    """
     users: dict[str, set[str]] = defaultdict(set)
-    times: dict[str, list[int]] = defaultdict(list)
+    last_us: dict[str, int] = defaultdict(int)
     for table in trial_tables(connection):
-        span = func.min(table.c.created_us), func.max(table.c.created_us)
-        query = select(table.c.study, table.c.username, *span).where(table.c.study.is_not(None))
-        for study, user, *first_and_last in connection.execute(
-            query.group_by(table.c.study, table.c.username)
-        ):
+        query = select(table.c.study, table.c.username, func.max(table.c.created_us))
+        query = query.where(table.c.trial.is_not(None), table.c.study.is_not(None))
+        for study, user, created_us in connection.execute(query.group_by(table.c.study, table.c.username)):
             users[study].add(user)
-            times[study] += first_and_last
+            last_us[study] = max(last_us[study], created_us)
     shown = {study: " ".join([study, *users[study]]) for study in users}
     words = [word.removesuffix(",") for word in search.casefold().split()]
     found = [
@@ -61,83 +67,31 @@ def studies(connection: Connection, search: str = "", *, cursor: str | None = No
         for study, line in shown.items()
         if all(word in f"{line} {printable(line)}".casefold() for word in words)
     ]
-    page = page_of(found, lambda study: (max(times[study]), study), cursor, size)
-    counts = {study: AttrDict(dict.fromkeys(OUTCOMES, 0)) for study in page.records}
-    rows = _trials(connection, lambda table: [table.c.study.in_(counts)])
-    counted = select(rows.c.study, rows.c.outcome, func.count()).group_by(rows.c.study, rows.c.outcome)
-    for study, outcome, count in connection.execute(counted):
-        counts[study][outcome] = count
-    records = [
-        AttrDict(
-            study=study,
-            trials=sum(outcomes.values()),
-            outcomes=outcomes,
-            users=sorted(users[study]),
-            first_at=timestamp(min(times[study])),
-            last_at=timestamp(max(times[study])),
-        )
-        for study, outcomes in counts.items()
-    ]
-    return replace(page, records=records)
+    page = page_of(found, lambda study: (last_us[study], study), cursor, size)
+    rows, by_study = _trials(connection, lambda table: [table.c.study.in_(page.records)]), defaultdict(list)
+    for row in _select(connection, *(rows.c[name] for name in _COUNTED)):
+        by_study[row["study"]].append(row)
+    return replace(page, records=[_summary(by_study[study]) for study in page.records if by_study[study]])
 
 
 def trials_of(connection: Connection, study: str) -> list[AttrDict]:
-    """A study's trials by their number. The name is exact."""
-    found = _records(connection, _trials(connection, lambda table: [table.c.study == text.label(study)]))
-    if not found:
+    """A study's trials, by their run and their number. The name is exact."""
+    rows = _trials(connection, lambda table: [table.c.study == text.label(study)])
+    if not (found := _select(connection, rows, *model_columns(rows))):
         advice = lookup.suggestion(connection, answers.c.study, study)
         raise UnknownStudy(f"No study has the name {study!r}. {advice}".strip())
-    return found
-
-
-def late_ooms(connection: Connection, asked: Provenance) -> Subquery:
-    """Every OOM in training. One that did not lower the model's answer is on its trial alone."""
-    is_late = observations.c.outcome == "late_oom"
-    lowering = (
-        select(*(observations.c[name] for name in (*_WHO, "id", "created_us", "signature", "batch_size")))
-        .add_columns(observations.c.allowed_bytes.label("budget_bytes"), environments.c.device, models.c.name)
-        .add_columns(literal(1).label("lowered"))
-        .join_from(observations, models, same_model(models, observations))
-        .join(environments, environments.c.id == observations.c.environment)
-        .where(is_late, *asked.conditions(observations))
-    )
-    if not has_trials_table(connection):
-        return lowering.subquery()
-    its_observation = select(observations.c.id).where(
-        is_late, observations.c.signature == trials.c.signature, *_same_trial(observations, trials)
-    )
-    names = (*_WHO, "id", "created_us", "signature", "micro_batch_size", "budget_bytes", "device", "name")
-    others = select(*(trials.c[name] for name in names), literal(0)).where(
-        trials.c.outcome == "late_oom", ~its_observation.exists(), *asked.conditions(trials)
-    )
-    return union_all(lowering, others).subquery()
-
-
-def late_oom_page(connection: Connection, asked: Provenance, *, cursor: str | None = None, size: int) -> Page:
-    """OOMs in training, newest first, with their trials' parameters and messages."""
-    page = page_of(
-        _select(connection, late_ooms(connection, asked)),
-        lambda row: (row["created_us"], row["id"]),
-        cursor,
-        size,
-    )
-
-    def among_them(table: Table) -> list[Condition]:
-        return [
-            table.c[name].in_({row[name] for row in page.records} - {None}) for name in ("study", "trial")
-        ]
-
-    its_trial = {
-        (trial.study, trial.trial, trial.host): {name: trial[name] for name in ("name", "params", "message")}
-        for trial in _records(connection, _trials(connection, among_them))
-        if trial.outcome == "late_oom"
-    }
-    records = [
-        AttrDict(_record(row), lowered=bool(row["lowered"]), params={}, message="") for row in page.records
+    return [
+        AttrDict(record_of(row), run=number, params=json.loads(row["params"]), message=_message(row))
+        for number, run in enumerate(_runs(found), start=1)
+        for row in sorted(run, key=itemgetter("trial", "created_us"))
     ]
-    for record in records:
-        record.update(its_trial.get((record.study, record.trial, record.host), {}))
-    return replace(page, records=records)
+
+
+def studies_of(connection: Connection, signatures: Iterable[str]) -> list[str]:
+    """The studies that met a model, the latest first."""
+    met = select(answers.c.study).where(answers.c.signature.in_(signatures), answers.c.study.is_not(None))
+    latest_first = met.group_by(answers.c.study).order_by(func.max(answers.c.created_us).desc())
+    return list(connection.scalars(latest_first))
 
 
 def trial_tables(connection: Connection) -> Iterator[Table]:
@@ -146,13 +100,53 @@ def trial_tables(connection: Connection) -> Iterator[Table]:
         yield trials
 
 
+def model_columns(rows: FromClause) -> list[ColumnElement[Any]]:
+    """The words for the model of rows that have a signature."""
+    return [
+        select(models.c[name]).where(models.c.signature == rows.c.signature).limit(1).label(name)
+        for name in ("model_class", "parameter_count")
+    ]
+
+
+def record_of(row: Row) -> dict[str, Any]:
+    return provenance(row) | {name: value for name, value in row.items() if name not in _NOT_IN_RECORDS}
+
+
+def _summary(rows: Sequence[Row]) -> AttrDict:
+    *earlier, run = _runs(rows)
+    counts, times = Counter(row["outcome"] for row in run), [row["created_us"] for row in run]
+    return AttrDict(
+        study=run[0]["study"],
+        run=len(earlier) + 1,
+        trials=len(run),
+        outcomes=AttrDict({outcome: counts[outcome] for outcome in OUTCOMES}),
+        users=sorted({row["username"] for row in run}),
+        first_at=timestamp(min(times)),
+        last_at=timestamp(max(times)),
+    )
+
+
+def _runs(rows: Iterable[Row]) -> list[list[Row]]:
+    """One name's trials by their run, the oldest first."""
+    by_id = defaultdict(list)
+    for row in sorted(rows, key=itemgetter("created_us")):
+        by_id[row["id"]].append(row)
+    numbers = {row["trial"] for run_id, run in by_id.items() if run_id for row in run}
+    # Answers name no run. They are one of their own if numbers repeat, and else from a study that went on.
+    if numbers and numbers.isdisjoint(row["trial"] for row in by_id.get("", ())):
+        for row in by_id.pop("", ()):
+            begun = [run for run in by_id.values() if run[0]["created_us"] <= row["created_us"]]
+            (begun[-1] if begun else next(iter(by_id.values()))).append(row)
+    return list(by_id.values())
+
+
 def _trials(connection: Connection, wanted: Callable[[Table], Sequence[Condition]]) -> Subquery:
     """The rows of ``trials``, and for a trial that has none, as much as its last answer tells."""
     is_unrecorded: list[Condition] = [answers.c.trial.is_not(None), *wanted(answers)]
     if has_trials := has_trials_table(connection):
         is_unrecorded.append(~select(trials.c.id).where(*_same_trial(trials, answers)).exists())
     age = func.row_number().over(
-        partition_by=[answers.c[name] for name in _WHO], order_by=answers.c.created_us.desc()
+        partition_by=[answers.c[name] for name in _TRIAL], order_by=answers.c.created_us.desc()
     )
     last = select(answers, age.label("age")).where(*is_unrecorded).subquery()
     failed_batch = select(func.max(observations.c.batch_size)).where(
@@ -166,10 +160,8 @@ def _trials(connection: Connection, wanted: Callable[[Table], Sequence[Condition
     )
     size = case((none_fits, 0), (fits, last.c.max_batch))
     told: dict[str, ColumnElement[Any]] = {
-        **{
-            name: last.c[name]
-            for name in (*_WHO, "id", "created_us", "params", "message", "signature", "name")
-        },
+        **{name: last.c[name] for name in (*WHO, "created_us", "params", "message", "signature", "name")},
+        "id": literal(""),
         "outcome": outcome,
         "device": select(environments.c.device)
         .where(environments.c.id == last.c.environment)
@@ -191,29 +183,15 @@ def _trials(connection: Connection, wanted: Callable[[Table], Sequence[Condition
 
 
 def _same_trial(left: FromClause, right: FromClause) -> list[Condition]:
-    return [left.c[name] == right.c[name] for name in _WHO]
+    return [left.c[name] == right.c[name] for name in _TRIAL]
 
 
-def _select(connection: Connection, rows: Subquery) -> list[Any]:
-    """Rows with a signature, and the words for their model."""
-    described = [
-        select(models.c[name]).where(models.c.signature == rows.c.signature).limit(1).label(name)
-        for name in ("model_class", "parameter_count")
-    ]
-    query = select(rows, *described).order_by(rows.c.trial, rows.c.created_us)
-    return list(connection.execute(query).mappings())
+def _select(connection: Connection, *columns: Any) -> list[Row]:
+    return list(map(dict, connection.execute(select(*columns)).mappings()))
 
 
-def _records(connection: Connection, rows: Subquery) -> list[AttrDict]:
-    records = []
-    for row in _select(connection, rows):
-        record = AttrDict(_record(row), params=json.loads(row["params"]))
-        if row["outcome"] == "over_limit":
-            unknown = "What the trial made of that was not recorded."
-            record["message"] = f"At most {row['max_batch']} fits. {unknown} {row['message']}".strip()
-        records.append(record)
-    return records
-
-
-def _record(row: Any) -> dict[str, Any]:
-    return provenance(row) | {name: value for name, value in row.items() if name not in _NOT_IN_RECORDS}
+def _message(row: Row) -> str:
+    if row["outcome"] != "over_limit":
+        return str(row["message"])
+    unknown = "What the trial made of that was not recorded."
+    return f"At most {row['max_batch']} fits. {unknown} {row['message']}".strip()
