@@ -52,7 +52,7 @@ class InformedSampler(BaseSampler):
     ) -> dict[str, Any]:
         if not is_gp(self):
             return self._base_sampler.sample_relative(
-                self._with_corrected_history(study), trial, search_space
+                self._with_corrected_history(study, search_space), trial, search_space
             )
         shown = internals.study_showing(study, partial(_history_for_gp, study, trial, search_space))
         proposal = self._base_sampler.sample_relative(shown, trial, search_space)
@@ -63,7 +63,7 @@ class InformedSampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        shown = self._with_corrected_history(study)
+        shown = self._with_corrected_history(study, {param_name: param_distribution})
         return self._base_sampler.sample_independent(shown, trial, param_name, param_distribution)
 
     def after_trial(
@@ -73,9 +73,9 @@ class InformedSampler(BaseSampler):
         if not _is_retried_cell(RunningTrial.of_hook(study, trial)):
             self._base_sampler.after_trial(study, trial, state, values)
 
-    def _with_corrected_history(self, study: Study) -> Study:
+    def _with_corrected_history(self, study: Study, space: dict[str, BaseDistribution]) -> Study:
         is_tpe = internals.is_or_wraps(self, TPESampler)
-        return internals.study_showing(study, _history_for_tpe) if is_tpe else study
+        return internals.study_showing(study, partial(_history_for_tpe, space)) if is_tpe else study
 
 
 def is_gp(sampler: BaseSampler) -> bool:
@@ -127,7 +127,7 @@ def _misleading_prunes(trials: list[FrozenTrial], budget_bytes: int) -> set[int]
     }
 
 
-def _history_for_tpe(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+def _history_for_tpe(space: dict[str, BaseDistribution], trials: list[FrozenTrial]) -> list[FrozenTrial]:
     budget_bytes, shown = _largest_budget(trials), []
     hidden = _misleading_prunes(trials, budget_bytes)
     for trial in trials:
@@ -137,6 +137,8 @@ def _history_for_tpe(trials: list[FrozenTrial]) -> list[FrozenTrial]:
                     trial, constraint=_overshoot(need_bytes, budget_bytes), params=params
                 )
                 refused.state, refused.intermediate_values = TrialState.PRUNED, {}
+                # Optuna 4 looks each value's distribution up here, and the trial may not have asked for it.
+                refused.distributions = trial.distributions | space
                 shown.append(refused)
         if trial.number not in hidden:
             shown.append(trial)

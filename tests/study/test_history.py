@@ -6,6 +6,8 @@ from optuna.samplers import GPSampler, TPESampler
 from optuna.trial import TrialState
 
 import hpo_batch as hb
+from hpo_batch.study import history
+from hpo_batch.study.internals import HAS_CONSTRAINTS, RunningTrial
 from tests.study import space
 from tests.study.space import HUGE, SMALL, outcomes, suggest_width, work
 
@@ -47,7 +49,8 @@ class TestGp:
         study = started(hb.MemorySampler(gp, lambda t: work(suggest_width(t)), 8, prober), checking(None))
         study.optimize(checking(None), n_trials=10)
         assert len(space.trained(study)) == len(study.trials) == 14
-        assert 1 <= hb.summary(study).redraws <= 6
+        # Without constraints GP takes longer to learn. Told nothing, it redraws 44 times.
+        assert 1 <= hb.summary(study).redraws <= (6 if HAS_CONSTRAINTS else 20)
         assert study.best_params["width"] == 1024
 
 
@@ -96,3 +99,9 @@ class TestTpe:
 def test_a_sampler_that_needs_no_help_is_left_alone(prober):
     sampler = TPESampler(seed=0)
     assert started(sampler, checking(prober), [SMALL, HUGE]).sampler is sampler
+
+
+def test_tpe_reads_a_redrawn_point_whose_trial_has_asked_for_nothing_yet():
+    study = started(history.InformedSampler(TPESampler(seed=0, n_startup_trials=4)), checking(None))
+    history.set_aside(RunningTrial.of_live(study.ask()), {"width": HUGE, "lr": 0.5}, need_bytes=2**40)
+    assert SMALL <= suggest_width(study.ask()) <= HUGE
