@@ -208,7 +208,9 @@ def test_odd_names_are_found_as_they_are(store_url):
 def test_a_search_ignores_case_beyond_ascii(store_url):
     for size, name in enumerate(["Modèle-É (v2)", "МОДЕЛЬ", "Größe", "ΟΔΟΣ", "modele-e (v2)"], start=1):
         save(store_url, probed(f"{size:064x}", T4, size, name=name))
+    save(store_url, probed("6" * 64, T4, 6, params={"données": "été"}))
     cases = [
+        ("DONNÉES ÉTÉ", [6]),
         ("MODÈLE-é", [1]),
         ("é (V2)", [1]),
         ("модел", [2]),
