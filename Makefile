@@ -7,6 +7,8 @@ BIN := $(VENV)/bin
 PY := $(BIN)/python
 OLDEST ?= $(VENV)-oldest
 OLD_DEPS ?= $(VENV)-old-deps
+# Those two are installed with no bytecode, so the first import must keep its own.
+TEST_ENV := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
 .PHONY: demo test test-gpu test-slurm test-oldest test-old-deps lint benchmarks benchmark-gpu cluster
 
@@ -28,11 +30,12 @@ test-slurm: $(VENV)/.dev
 
 # The lowest declared version of every dependency. To run a part: make test-oldest TESTS=tests/store
 test-oldest: $(OLDEST)/.installed
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+	$(TEST_ENV) $(OLDEST)/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
 
-# For CI: the same but for torch, on the tests that use those dependencies.
+# For CI: the same but for torch, on a few tests for each dependency. One process starts each server once.
+# Plugins are named, since those of the newer packages behind the old ones cannot be imported.
 test-old-deps: $(OLD_DEPS)/.installed
-	OMP_NUM_THREADS=1 $(OLD_DEPS)/bin/python -m pytest -n 2 --dist loadfile @tests/old_deps.txt
+	$(TEST_ENV) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(OLD_DEPS)/bin/python -m pytest -p pytest_timeout @tests/old_deps.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -59,8 +62,9 @@ $(VENV)/.studies $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(PY)
 
 # Each "name>=version" of pyproject.toml, as name==version.
 LOWEST = grep -oE '"[][A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/'
+# Two bounds that their owners leave out: new pyarrow needs NumPy 2, and old Starlette's test client httpx 0.27.
 INSTALL_LOWEST = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-	--requirement $(@D)/lowest.txt --editable '.[dev]'
+	--requirement $(@D)/lowest.txt 'pyarrow<25' 'httpx<0.28' --editable '.[dev]'
 
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -69,10 +73,11 @@ $(OLDEST)/.installed: pyproject.toml
 	touch $@
 
 # It sees the packages of $(VENV) behind its own, so torch is not installed twice.
+# transformers imports any `kernels` that it finds there, so it gets the one that it was made for.
 SITE = -c 'import site; print(site.getsitepackages()[0])'
 $(OLD_DEPS)/.installed: $(VENV)/.dev
 	$(PY) -m venv --without-pip $(@D)
 	$(PY) $(SITE) > "$$($(@D)/bin/python $(SITE))/shared.pth"
-	$(LOWEST) | grep -v '^torch==' > $(@D)/lowest.txt
+	$(LOWEST) | grep -v '^torch==' | sed 's/^transformers/&[kernels]/' > $(@D)/lowest.txt
 	$(INSTALL_LOWEST)
 	touch $@
