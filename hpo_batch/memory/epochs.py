@@ -59,6 +59,15 @@ def sizes_near(size: int, multiple: int) -> list[int]:
     return list(dict.fromkeys(int(size * share) // multiple * multiple for share in _NEARBY_SHARES))
 
 
+def caps_for(allowed_bytes: int, margin: float, context_bytes: int) -> list[int]:
+    """The limits that training may meet: with and without the margin, and with a smaller context.
+
+    More room is not always safer, since the allocator then releases its cache at other moments.
+    """
+    budget_bytes = int(allowed_bytes / (1 - margin))
+    return [allowed_bytes, *(budget_bytes + context_bytes * halves // 2 for halves in range(3))]
+
+
 @dataclass(frozen=True)
 class TracedSteps:
     """A curve with its events cut into steps.

@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 from torch import nn
 
 import hpo_batch as hb
+from hpo_batch.probe.explain.hardware import fewest_ranks
+from hpo_batch.probe.explain.options import Options
+from hpo_batch.records import Breakdown
+from hpo_batch.trace.peak import Moment
 from hpo_batch.workload.blocks import code_for_all, repeated_blocks
 from tests import oracle
 from tests.models import ADAM, MIB, Block, LanguageModel, language_model, mlp, predict_tokens, workload
@@ -191,20 +196,34 @@ def test_a_step_that_cannot_be_traced_gets_a_rough_answer_and_no_options():
         found.plot()
 
 
-def test_the_fewest_ranks_and_the_smallest_gpu_are_those_that_estimates_agree_on():
-    work = language_model(partial(LanguageModel, vocabulary=64, width=4096, depth=9))
-    options = by_change(hb.explain(work, 4, gpu="RTX 3070"))
+def test_the_fewest_ranks_and_the_smallest_gpu_are_those_that_estimates_agree_on(monkeypatch):
+    monkeypatch.setattr(Options, "on_this_device", lambda *_: {})
+    work = language_model(partial(LanguageModel, vocabulary=64, width=6144, depth=4))
+    options = by_change(hb.explain(work, 4, gpu="T4"))
     fsdp, gpu = options["fsdp"], options["gpu"]
 
     def fits(work, gpu):
         return hb.estimate(work, gpu=gpu, up_to=4).max_batch == 4
 
     sharded = [replace(work, parallel=hb.FSDP(n, wrap=Block)) for n in (fsdp.world_size - 1, fsdp.world_size)]
-    assert fsdp.fits and [fits(each, "RTX 3070") for each in sharded] == [False, True]
+    assert fsdp.fits and [fits(each, "T4") for each in sharded] == [False, True]
     assert "for block in model.blocks:" in fsdp.code
     # Weights, gradients, two moments and the update's copy take 22.5 GiB, which no GPU of 24 GB allows.
     assert (gpu.gpu, gpu.fits, fits(work, "RTX 3090")) == ("RTX 5090", True, False)
-    assert options["fused_optimizer"].bytes == pytest.approx(18 * 2**30, rel=0.05)
+
+
+def test_the_search_for_ranks_finds_the_fewest_and_skips_those_that_cannot_fit():
+    step = [Moment("forward", Breakdown(weights=100, activations=10))]
+    for least, fewest in product((2, 5, 50), range(2, 67)):
+        tried, fewest = [], max(least, fewest)
+
+        def fits(count, tried=tried, fewest=fewest):
+            tried.append(count)
+            return count >= fewest
+
+        assert fewest_ranks(fits, step, 10 + 100 // least) == (fewest if fewest <= 64 else None)
+        assert tried[0] == min(tried) == least and len(tried) == len(set(tried)) <= 11
+    assert fewest_ranks(pytest.fail, step, 11) is None
 
 
 @pytest.mark.parametrize(

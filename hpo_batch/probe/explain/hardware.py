@@ -6,18 +6,18 @@ from functools import cache
 
 import torch
 
-from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.gpus import AMPERE, GPUS, Gpu
 from hpo_batch.probe.estimate import budget_on
 from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.explain.sizer import open_sizer
-from hpo_batch.trace.peak import Moment
+from hpo_batch.trace.peak import Moment, Peak
 from hpo_batch.trace.tracer import Trace
+from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
 
 MOST_RANKS = 64
-# GPUs differ in their workspaces, and a step needs at least this share of what it needs on another.
-_ALIKE = 0.9
+# Workspaces aside, a step needs at least this share of what it needs on another GPU. Kernels pad differently.
+_ALIKE = 0.97
 
 
 def fewest_ranks(fits: Callable[[int], bool], step: Sequence[Moment], allowed_bytes: int) -> int | None:
@@ -52,7 +52,7 @@ def smallest_gpu(
     """The catalogue's largest if none fits.
 
     Args:
-        trace: At `batch_size`, on a GPU of `capability` or, without one, on the CPU.
+        trace: Labelled, at `batch_size`, on a GPU of `capability` or, without one, on the CPU.
         memo: It is left with the traces on the GPU that is returned.
     """
     needs_bf16 = work.autocast is torch.bfloat16
@@ -61,20 +61,23 @@ def smallest_gpu(
     # Before Ampere, attention may have no fused kernel. Then it needs more than on later GPUs, never less.
     on_any_bytes = on_old_bytes = trace.resident.weights + trace.resident.optimizer
 
-    def learn(capability: tuple[int, int], live_bytes: int) -> None:
+    def learn(capability: tuple[int, int], seen: Trace) -> None:
         nonlocal on_any_bytes, on_old_bytes
+        live_bytes = max(sum(live.values()) - live.other for _, live in Peak(seen).step())
         on_old_bytes = max(on_old_bytes, live_bytes)
         if capability >= AMPERE:
             on_any_bytes = live_bytes
 
     if capability:
-        learn(capability, peak_live(trace.needed_events))
+        learn(capability, trace)
     for gpu in smaller:
         least_bytes = on_any_bytes if gpu.capability >= AMPERE else on_old_bytes
         if least_bytes * _ALIKE <= budget_on(gpu, None, work):
             with open_sizer(work, batch_size, gpu, None, memo) as sizer:
+                seen = sizer.executor.labelled_trace(Task(), batch_size)
                 if sizer.fits(batch_size):
                     return gpu
-                learn(gpu.capability, sizer.live_bytes(batch_size))
+            if not seen.error:
+                learn(gpu.capability, seen)
             memo.clear()
     return largest

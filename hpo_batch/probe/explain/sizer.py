@@ -1,20 +1,25 @@
 """Predict one workload's limit, and its memory at one size, on the device here or a GPU of the catalogue."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from hpo_batch import defaults
+from hpo_batch.device.budget import BudgetChanged, DeviceBudget
 from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.formatting import short_device
 from hpo_batch.memory.allocator import peak_live, replay
-from hpo_batch.memory.epochs import fits_epochs, sizes_near
-from hpo_batch.memory.gpus import Gpu
+from hpo_batch.memory.curve import Curve
+from hpo_batch.memory.epochs import caps_for, fits_epochs, sizes_near
+from hpo_batch.memory.gpus import CONTEXT_BYTES, Gpu
+from hpo_batch.probe.decision import Request
 from hpo_batch.probe.estimate import Predictor, budget_on
 from hpo_batch.probe.executor import Executor, TraceMemo, open_executor
+from hpo_batch.probe.placement import Placement
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.search import AIM
 from hpo_batch.workload.tasks import Task
@@ -35,7 +40,7 @@ class Sizer:
     Args:
         name: The device's, for people.
         capability: The GPU's; None for the CPU.
-        caps: Given these, the limit is the one that a probe would reach, which replays epochs under each.
+        caps: A limit is the one that a probe would reach, which replays epochs under each of these.
     """
 
     def __init__(
@@ -47,7 +52,7 @@ class Sizer:
         batch_size: int,
         *,
         capability: tuple[int, int] | None,
-        caps: Sequence[int] = (),
+        caps: Sequence[int],
     ) -> None:
         self.executor, self.name, self.allowed_bytes = executor, name, allowed_bytes
         self.capability = capability
@@ -67,10 +72,12 @@ class Sizer:
         if task.mode != "split":
             self.up_to = self._predictor.up_to  # it falls if the data runs out
         size_bytes = found.reserved_bytes(size, self.allowed_bytes)
+        if size_bytes <= self.allowed_bytes and not self._passes_an_epoch(task, size):
+            size_bytes = self.allowed_bytes + 1
         most = found.max_batch
-        if self._caps and most < self._predictor.round_down(self._predictor.up_to):
+        if most < self._predictor.round_down(self._predictor.up_to):
             aimed = self._predictor.round_down(found.curve.largest(int(self.allowed_bytes * AIM), most))
-            most = self._lowered_for_epochs(task, aimed or most)
+            most = self._lowered_for_epochs(task, aimed or most, found.roomy)
         if size_bytes <= self.allowed_bytes:
             return Answer(max(most, size), size_bytes, True)
         return Answer(min(most, self._predictor.round_down(size - 1)), size_bytes, False)
@@ -78,16 +85,21 @@ class Sizer:
     def fits(self, size: int) -> bool:
         """With no search for the limit. A step that raises here does not fit."""
         trace = self.executor.trace(Task(), size)
-        if trace.error or self.live_bytes(size) > self.allowed_bytes:
+        if trace.error or peak_live(trace.needed_events) > self.allowed_bytes:
             return False
-        return not self._caching or replay(trace.needed_events, self.allowed_bytes) is not None
+        is_served = not self._caching or replay(trace.needed_events, self.allowed_bytes) is not None
+        return is_served and self._passes_an_epoch(Task(), size)
 
-    def live_bytes(self, size: int) -> int:
-        return peak_live(self.executor.trace(Task(), size).needed_events)
+    def _passes_an_epoch(self, task: Task, size: int) -> bool:
+        """As a real attempt runs it. The replay would insist on workspaces that cuDNN can do without."""
+        steps = None if self.executor.base(task).optional else self.executor.traced_steps(task, size)
+        return steps is None or fits_epochs(steps, size, caps=[self.allowed_bytes])
 
-    def _lowered_for_epochs(self, task: Task, size: int) -> int:
+    def _lowered_for_epochs(self, task: Task, size: int, curve: Curve) -> int:
         if not size or (steps := self.executor.traced_steps(task, size)) is None:
             return size
+        if len(curve.events) == len(steps.curve.events):
+            steps = replace(steps, curve=curve)  # it was fitted near the limit
         nearby = filter(None, sizes_near(size, self.executor.work.multiple_of))
         return next((count for count in nearby if fits_epochs(steps, count, caps=self._caps)), size)
 
@@ -103,17 +115,28 @@ def open_sizer(
     """On a GPU of the catalogue or, without one, on the device that a prober would take."""
     if gpu:
         target, allowed_bytes = EmulatedGpu(gpu), budget_on(gpu, budget, work)
+        caps = caps_for(allowed_bytes, defaults.MARGIN, CONTEXT_BYTES)
         with open_executor(work, target, inline=False, timeout_s=defaults.TIMEOUT_S, memo=memo) as executor:
-            yield Sizer(executor, target, gpu.name, allowed_bytes, batch_size, capability=gpu.capability)
+            yield Sizer(
+                executor, target, gpu.name, allowed_bytes, batch_size, capability=gpu.capability, caps=caps
+            )
         return
-    with Prober(budget=budget)._open(work, memo) as probe:
-        is_gpu = probe.environment.kind == "cuda"
+    with Prober(budget=budget)._open(work, Request(), memo) as placement:
+        here = _measured(placement)
+        device, environment = here.device, here.device.environment()
+        is_gpu = environment.kind == "cuda"
         yield Sizer(
-            probe.executor,
-            probe.device,
-            short_device(probe.environment.device) if is_gpu else "CPU",
-            probe.budget.allowed_bytes,
+            placement.executor,
+            device,
+            short_device(environment.device) if is_gpu else "CPU",
+            here.allowed_bytes,
             batch_size,
-            capability=torch.cuda.get_device_capability(probe.device.name) if is_gpu else None,
-            caps=probe.budget.caps(),
+            capability=torch.cuda.get_device_capability(device.name) if is_gpu else None,
+            caps=here.caps(),
         )
+
+
+def _measured(placement: Placement) -> DeviceBudget:
+    while True:
+        with suppress(BudgetChanged):
+            return placement.next_budget()
