@@ -129,7 +129,7 @@ def run_study(kind, method, store, count=POINTS):
     for point in points(count):
         study.enqueue_trial(point)
         while study.get_trials(states=[optuna.trial.TrialState.WAITING]):
-            study.optimize(run, n_trials=1)
+            study.optimize(run, n_trials=1, gc_after_trial=method == "catch")
         sizes.append(study.trials[-1].value or 0)
     clear_gpu()
     limits = [true_limit(*point.values(), kind) for point in points(count)]
