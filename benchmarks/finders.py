@@ -20,6 +20,7 @@ class Tally:
     steps: int = 0
     ooms: int = 0
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
 
     def admit(self, size, limit):
         """With a limit, a failure costs the rival nothing, which favours it. With None the card decides."""
@@ -61,11 +62,11 @@ def lightning_binary_search(work, limit, accelerator="cpu"):
         trainer = lightning.Trainer(
             accelerator=accelerator, devices=1, default_root_dir=folder, enable_checkpointing=False, **quiet
         )
-        started = time.perf_counter()
+        started, used = time.perf_counter(), time.process_time()
         tally.answer = Tuner(trainer).scale_batch_size(
             module, mode="binsearch", steps_per_trial=STEPS_FOR_A_SIZE
         )
-        tally.seconds = time.perf_counter() - started
+        tally.seconds, tally.cpu_seconds = time.perf_counter() - started, time.process_time() - used
     return tally
 
 

@@ -1,19 +1,23 @@
-"""A miss and a hit, beside Lightning's binary search with the same limit, in one run."""
+"""A miss and a hit, beside Lightning's binary search with the same limit, in one run.
+
+The floor is the two real updates at the limit without which no size is called safe, in a plain loop.
+"""
 
 import argparse
+import copy
 import tempfile
-import time
 from functools import partial
 from statistics import median
 
-from rich.console import Console
-from rich.table import Table
+import torch
 
 import hpo_batch as hb
 from benchmarks import finders, workloads
+from benchmarks.clock import timed
 
 # A binary search takes more rounds the larger the limit is, so each model is run with two kinds of limit.
 CASES = {
+    "resnet18-64px-512MiB": workloads.Case(partial(workloads.resnet18, side=64), "512MiB"),
     "resnet18-64px": workloads.Case(partial(workloads.resnet18, side=64), "1GiB"),
     "gpt2-4-layers": workloads.Case(partial(workloads.gpt2, layers=4, width=256, length=16), "2GiB"),
     "resnet18-224px": workloads.Case(partial(workloads.resnet18, side=224), "1GiB"),
@@ -21,36 +25,46 @@ CASES = {
 }
 
 
-def timed(call, *arguments):
-    started = time.perf_counter()
-    return call(*arguments), time.perf_counter() - started
+def two_updates(work, model, size):
+    optimizer, batch = work.optimizer(model.parameters()), work.data(size)
+    for _ in range(2):
+        optimizer.zero_grad()
+        work.loss(model, batch).backward()
+        optimizer.step()
 
 
 def race(case):
-    """One round: the miss and the hit, each with its seconds, and Lightning's tally."""
+    """One round, with a hit on either side of Lightning's search."""
     work = case.build()
     with tempfile.TemporaryDirectory() as folder:
         prober = hb.Prober(store=f"{folder}/store.db", device="cpu", budget=case.budget)
         miss, hit = timed(prober.probe, work), timed(prober.probe, work)
-    return miss, hit, finders.lightning_binary_search(work, miss[0].max_batch)
+        size = miss.result.max_batch
+        rival = finders.lightning_binary_search(work, size)
+        hits = [hit, timed(prober.probe, work), timed(prober.probe, work)]
+    assert not any(hit.result.attempts for hit in hits)
+    floor = timed(two_updates, work, copy.deepcopy(work.model).train(), size)
+    return rival, {"miss": [miss], "floor": [floor], "hit": hits}
 
 
-def rows_for(case, rounds):
-    misses, hits, rivals = zip(*(race(case) for _ in range(rounds)), strict=True)
-    for finder, results in (("hpo-batch, miss", misses), ("hpo-batch, hit", hits)):
-        limits, seconds = zip(*results, strict=True)
-        limit = max(limits, key=lambda limit: len(limit.attempts))
-        ooms = sum(size > limit.max_batch for size in limit.attempts)
-        ratios = [rival.seconds / ours for rival, ours in zip(rivals, seconds, strict=True)]
-        spread = f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
-        steps = finders.STEPS_FOR_A_SIZE * len(limit.attempts)
-        yield finder, limit.max_batch, steps, ooms, f"{median(seconds):.1f}", spread
-    for finder, tally, seconds in (
-        ("Lightning", rivals[0], f"{median(rival.seconds for rival in rivals):.1f}"),
-        ("Accelerate", finders.accelerate_counts(limit.max_batch), ""),
-        ("toma", finders.toma_counts(limit.max_batch), ""),
+def report(name, rounds):
+    rivals, limit = [rival for rival, _ in rounds], rounds[0][1]["miss"][0].result
+    seconds = median(rival.seconds for rival in rivals)
+    print(f"{name}: limit {limit.max_batch}, attempts at {limit.attempts}; Lightning {seconds:.1f} s")
+    for kind in ("miss", "floor", "hit"):
+        pairs = [(rival, ours) for rival, runs in rounds for ours in runs[kind]]
+        by_clock = median(rival.seconds / ours.seconds for rival, ours in pairs)
+        by_cpu = median(rival.cpu_seconds / ours.cpu_seconds for rival, ours in pairs)
+        seconds = median(ours.seconds for _, ours in pairs)
+        print(f"  {kind:5} {seconds:5.2f} s, {by_clock:5.1f} times as fast ({by_cpu:.1f} by CPU time)")
+    for finder, tally in (
+        ("Lightning", rivals[0]),
+        ("Accelerate", finders.accelerate_counts(limit.max_batch)),
+        ("toma", finders.toma_counts(limit.max_batch)),
     ):
-        yield finder, tally.answer, tally.steps, tally.ooms, seconds, ""
+        print(
+            f"  {finder} answers {tally.answer} after {tally.steps} steps and {tally.ooms} OOMs", flush=True
+        )
 
 
 def main():
@@ -60,19 +74,15 @@ def main():
         "--rounds", type=int, default=3, help="a shared host's speed drifts, so medians count"
     )
     options = parser.parse_args()
-    table = Table(
-        "workload", "finder", "answer", "real steps", "OOMs", "seconds", "Lightning's time over ours"
-    )
-    # The helper starts once in a process, as Lightning is imported once. Neither is in the ratios.
+    torch.set_num_threads(1)
+    # The fork server starts once in a process, as Lightning is imported once. Neither is in the ratios.
     with tempfile.TemporaryDirectory() as folder:
         prober = hb.Prober(store=f"{folder}/store.db", device="cpu", budget="1GiB")
-        _, seconds = timed(prober.probe, workloads.gpt2(layers=1, width=64, length=2), 2)
-    print(f"a first, tiny probe, which starts the helper and imports transformers there: {seconds:.1f} s")
+        for work in (workloads.gpt2(layers=1, width=64, length=2), workloads.resnet18(side=8)):
+            prober.probe(work, 2)
     for name in options.names or CASES:
-        for row in rows_for(CASES[name], options.rounds):
-            table.add_row(name, *map(str, row))
-    Console(width=120).print(table)
-    print("targets: a miss at least 3 times as fast, a hit at least 20 times")
+        report(name, [race(CASES[name]) for _ in range(options.rounds)])
+    print("targets: a miss 4 times as fast on the first and 3 times on the others, a hit 50 times")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ _layout_of = torch.Tensor.layout.__get__  # type: ignore[attr-defined]
 LATE_IMPORTS = ("torch._dynamo", "torch.fx.experimental.symbolic_shapes")
 
 without_modes = _disable_current_modes
+without_dispatch = torch._C._DisableTorchDispatch  # quicker, and for real tensors only
 without_function_modes = torch._C.DisableTorchFunction
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
@@ -52,6 +53,8 @@ unique = torch.ops.aten._unique2.default
 check_all_true = torch.ops.aten._is_all_true.default
 unscale_gradients = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 pin_memory = torch.ops.aten._pin_memory.default
+pack_padded_sequence = torch.ops.aten._pack_padded_sequence.default
+pad_packed_sequence = torch.ops.aten._pad_packed_sequence.default
 fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
 fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 
@@ -139,6 +142,17 @@ def run_on_constant(op: Any, fake: FakeTensor, *args: Any, **kwargs: Any) -> Any
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         result = op(fake.constant, *args, **kwargs)
     return fake if result is fake.constant else result
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operation changes in place."""
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_places(op)]
+
+
+@cache
+def _written_places(op: Any) -> list[tuple[int, str]]:
+    numbered = enumerate(op._schema.arguments)
+    return [(place, each.name) for place, each in numbered if each.alias_info and each.alias_info.is_write]
 
 
 def fake_parameter(fake: torch.Tensor, requires_grad: bool) -> torch.Tensor:

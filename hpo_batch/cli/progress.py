@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hpo_batch import progress as status_line
 from hpo_batch.cli import output
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.formatting import printable
@@ -25,6 +26,7 @@ def working(doing: str, *, details: bool = True) -> Iterator[Callable[[str], Non
     with contextlib.ExitStack() as stack:
         stack.enter_context(_stdout_to_stderr())
         stack.enter_context(_plain_warnings())
+        stack.enter_context(patched(status_line, "is_shown", False))
         if details:
             stack.enter_context(_logged_to_stderr(logging.getLogger("hpo_batch.probe")))
         terminal = output.console(stderr=True)

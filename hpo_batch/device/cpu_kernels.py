@@ -15,7 +15,7 @@ Rule = Callable[[Sequence[Any], Sequence[Any], KernelMemory], int]  # it returns
 
 
 def kernel_memory(op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
-    if op in _RULES and (scratch_bytes := _RULES[op](args, results, memory)):
+    if (rule := _RULES_BY_ID.get(id(op))) and (scratch_bytes := rule(args, results, memory)):
         memory.results(*results)
         memory.scratch(scratch_bytes)
 
@@ -93,3 +93,4 @@ _RULES: dict[Any, Rule] = LOSSES | {
     aten.mkldnn_rnn_layer.default: _lstm,
     aten.mkldnn_rnn_layer_backward.default: _lstm_backward,
 }
+_RULES_BY_ID = {id(op): rule for op, rule in _RULES.items()}  # an operation hashes slowly

@@ -18,6 +18,8 @@ from hpo_batch.device.failures import Failure, OverBudget, classify, headline, i
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.records import Breakdown
+from hpo_batch.trace.known_values import checksum_of
+from hpo_batch.trace.leftovers import Leftovers, clear_users_caches, refuse_fakes
 from hpo_batch.trace.tracer import no_collections
 from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
@@ -70,7 +72,9 @@ class Conditions:
     touched: frozenset[int]  # the payload's storages that the traced steps used
     follows_data: bool  # the trace could not show which parameters a batch may reach
     is_untraced: bool  # nor whether some steps are heavier than others
+    checks_values: bool  # a trace has followed the batches' integers
     updates: int
+    is_after_traces: bool = False  # in the same worker
 
 
 @dataclass
@@ -82,6 +86,7 @@ class Attempt:
     is_from_the_system: bool = False  # the failure is an OSError, which no batch size explains
     message: str = ""  # the error, why a split is not the same training, or what piles up in validation
     traceback: str = ""
+    checksum: int | None = None  # of the batches' integers, where a step may read them
     validation: "Attempt | None" = None  # the turns with validation, which follow if training has passed
 
     @property
@@ -93,6 +98,10 @@ class Attempt:
 def attempt(payload: Payload, *, device: Device, job: Job, conditions: Conditions) -> Attempt:
     result, started = Attempt(), time.perf_counter()
     data = conditions.tensor_data
+    if conditions.is_after_traces:
+        clear_users_caches()
+        if not holds_nothing(payload, device=device):
+            raise Leftovers
     try:
         with (
             payload.ranks(),
@@ -114,6 +123,16 @@ def attempt(payload: Payload, *, device: Device, job: Job, conditions: Condition
     return result
 
 
+def holds_nothing(payload: Payload, *, device: Device) -> bool:
+    """Give back all that can be. What the worker still holds on a GPU, its next steps would not count."""
+    payload.forget_values()
+    if not device.has_cache:
+        return True
+    gc.collect()
+    device.release_workspaces()
+    return not (device.held_bytes() or device.stranded_bytes())
+
+
 @dataclass
 class _Steps:
     payload: Payload
@@ -126,6 +145,7 @@ class _Steps:
         job = self.job
         self._build()
         self._make_batches()
+        result.checksum = self._checksum(self.validation if job.task.mode == "eval" else self.training)
         if job.task.mode == "eval":
             with self._measuring(result.reading) as end_step:
                 self._start_training(end_step)
@@ -137,7 +157,9 @@ class _Steps:
         if job.eval_size:
             if job.task.mode == "split":  # if validation fails, the comparison is not reached
                 result.message = _NOT_COMPARED.format("there is no room")
-            result.validation = Attempt(reading=replace(result.reading, tensor_bytes=0))
+            result.validation = Attempt(
+                reading=replace(result.reading, tensor_bytes=0), checksum=self._checksum(self.validation)
+            )
             self._take_turns(TRAINING_FIRST[1:], result.validation)
             del self.loop, self.sources, self.touched
             gc.collect()
@@ -154,6 +176,8 @@ class _Steps:
         work, self.sources, self.touched = self.payload.open_real(
             self.tensor_data, name, self.conditions.touched
         )
+        if self.conditions.is_after_traces:
+            refuse_fakes()  # only now have the user's globals their real values again
         if job.task.mode == "split":
             for size in (job.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
                 require_splittable(work, self.sources.training.batch(size), size)
@@ -181,6 +205,9 @@ class _Steps:
             by_size.setdefault(short := short_size(size, self.job.multiple), [source.batch(short)])
         on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
         return HostBatches(size, on_host, source.length)
+
+    def _checksum(self, batches: HostBatches) -> int | None:
+        return checksum_of(batches.full) if self.conditions.checks_values else None
 
     def _halves(self, batches: HostBatches) -> HostBatches:
         most = math.ceil(batches.batch_size / 2)

@@ -67,9 +67,10 @@ class AttemptLog:
         logger.info("Batch %d: %s, peak %s", size, outcome, format_bytes(reading.peak_bytes))
         # A trace that stopped at the very error that real steps meet has followed them exactly.
         is_followed = traced.exact or (self._is_foreseen(size, attempt.message) and not traced.guessed)
+        has_same_values = traced.checksum in (None, attempt.checksum)
         seen = replace(
             blank,
-            exact=self._executor.base(self._task).exact and is_followed,
+            exact=self._executor.base(self._task).exact and is_followed and has_same_values,
             outcome=outcome,
             peak_bytes=reading.peak_bytes,
             tensor_bytes=0 if attempt.failure else reading.tensor_bytes,

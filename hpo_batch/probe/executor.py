@@ -15,16 +15,18 @@ import torch
 
 from hpo_batch.device.base import Device
 from hpo_batch.device.trace_target import TraceTarget
-from hpo_batch.errors import UsageError, WorkerLost
+from hpo_batch.errors import UsageError, WorkerLost, WorkloadError, tolerating
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps, short_size
 from hpo_batch.memory.piecewise import fit_piecewise
-from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt
+from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt, holds_nothing
+from hpo_batch.progress import progress
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.later_steps import first_step_tells_all, with_later_steps
+from hpo_batch.trace.leftovers import Leftovers
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
-from hpo_batch.trace.tracer import Trace, trace
+from hpo_batch.trace.tracer import Trace, base_size_of, trace
 from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
 from hpo_batch.worker.launch import warm_up
 from hpo_batch.worker.payload import Payload
@@ -38,8 +40,6 @@ from hpo_batch.workload.tasks import Sources, Task
 from hpo_batch.workload.workload import Workload
 
 MOST_SAMPLES_IN_A_BATCH = 65_536
-# One sample takes other paths and breaks BatchNorm, so this is the size that stands for a step.
-_BASE_SIZE = 2
 # A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
 _LARGEST_SECOND_TRACE = 512
 _MOST_TRACES_IN_A_CURVE = 8
@@ -77,7 +77,7 @@ def open_executor(
 
 
 class Executor:
-    """Runs traces in one worker, and each real attempt in a new one.
+    """Runs traces and real attempts in one worker at a time. No worker runs two attempts.
 
     Args:
         timeout_s: For each call to a worker process. With None, calls run in this process.
@@ -96,19 +96,19 @@ class Executor:
         timeout_s: float | None,
     ) -> None:
         self.writer, self.work, self.sources = writer, writer.work, writer.sources
-        self.base_size = max(_BASE_SIZE, self.work.multiple_of)
+        self.base_size = base_size_of(self.work)
         self.default_up_to = min(
             self.sources.training.length or MOST_SAMPLES_IN_A_BATCH, MOST_SAMPLES_IN_A_BATCH
         )
         self._payload, self._target, self._traces, self._timeout_s = payload, target, traces, timeout_s
-        self._tracer = self._new_runner()
+        self._worker = InlineRunner(payload) if timeout_s is None else ProcessRunner(payload, timeout_s)
         self._curves: dict[object, Curve] = {}
         self._crashes_when_traced = False
         self._files = ExitStack()
 
     def close(self) -> None:
         with self._files:
-            self._tracer.close()
+            self._worker.close()
 
     def base(self, task: Task) -> Trace:
         return self.trace(task, self.base_size)
@@ -116,24 +116,23 @@ class Executor:
     def trace(self, task: Task, size: int) -> Trace:
         traces = self._traces.setdefault(task, {})
         if not traces:
-            base = partial(self._trace, task, self.base_size)
-            traces[self.base_size] = base(()) if task.mode == "eval" else heaviest_trace(base)
+            traces[self.base_size] = self._trace_base(task)
         if size not in traces:
-            traces[size] = self._trace(task, size, traces[self.base_size].quantiles)
+            traces[size] = self._trace_like(traces[self.base_size], task, size)
         return traces[size]
 
     def labelled_trace(self, task: Task, size: int) -> Trace:
         """The same trace, with the module and the operation behind each allocation."""
-        quantiles, traces = self.base(task).quantiles, self._traces[task]
+        base, traces = self.base(task), self._traces[task]
         if size not in traces or traces[size].labels is None:
-            traces[size] = self._trace(replace(task, is_labelled=True), size, quantiles)
+            traces[size] = self._trace_like(base, replace(task, is_labelled=True), size)
         return traces[size]
 
     def sketch(self, task: Task, size: int) -> Trace:
         """For predictions alone: a trace whose later steps are filled in, where the first tells them."""
         base, sketch = self.base(task), None
         if size not in self._traces[task] and task.mode != "eval" and first_step_tells_all(base):
-            sketch = with_later_steps(self._trace(task, size, (), updates=1), base)
+            sketch = with_later_steps(self._trace_like(base, task, size, updates=1), base)
         return sketch or self.trace(task, size)
 
     def curve(self, task: Task, up_to: int) -> Curve:
@@ -189,15 +188,15 @@ class Executor:
     def move_to(self, device: Device) -> None:
         """Trace on another GPU from now on. Its kernels may take other scratch memory."""
         if device.name != self._target.name:
-            self._tracer.close()
+            self._worker.close()
             if not (isinstance(self._target, Device) and self._target.environment() == device.environment()):
                 self._traces, self._curves = {}, {}
             self._target = device
 
     def vacate(self, device: Device) -> None:
-        """The tracer's CUDA context would count against what is free. The next trace starts another."""
+        """The worker's CUDA context would count against what is free. The next call starts another."""
         if device.worker_bytes:
-            self._tracer.close()
+            self._worker.close()
 
     def attempt(
         self,
@@ -206,27 +205,48 @@ class Executor:
         allowed_bytes: int,
         room: AbstractContextManager[object] | None = None,
     ) -> Attempt:
-        """Run real steps in a worker of their own, inside `room`."""
-        base = self.base(job.task)
+        """Run real steps inside `room`."""
+        base, is_inline = self.base(job.task), self._timeout_s is None
+        bases = [traces[self.base_size] for traces in self._traces.values() if traces]
         conditions = Conditions(
             allowed_bytes=allowed_bytes,
             tensor_data=self._tensor_data,
-            own_process=self._timeout_s is not None,
+            own_process=not is_inline,
             quantiles=base.quantiles,
             compiled=base.compiled,
             touched=base.touched,
-            follows_data=base.guessed or bool(base.error),
+            follows_data=base.follows_data,
             is_untraced=bool(base.error),
+            checks_values=any(each.checksum is not None for each in bases),
             updates=self._updates_needed(device, job),
         )
-        self.vacate(device)
-        with room or nullcontext(), closing(self._new_runner()) as runner:
-            try:
-                return runner.call(attempt, device=device, job=job, conditions=conditions)
-            finally:
-                if not conditions.own_process:
-                    gc.collect()
-                    device.release_cache()
+        if attempt in self._worker.called:
+            self._worker.close()
+        with room or nullcontext(), progress(f"running real steps at batch {job.size}"), ExitStack() as after:
+            if is_inline:
+                after.callback(device.release_cache)
+                after.callback(gc.collect)
+                return self._worker.call(attempt, device=device, job=job, conditions=conditions)
+            after.callback(self._worker.close)
+            found = self._attempt_in_worker(device, job, conditions)
+            if self._may_trace_after(found, device):
+                after.pop_all()
+            return found
+
+    def _attempt_in_worker(self, device: Device, job: Job, conditions: Conditions) -> Attempt:
+        run = partial(self._worker.call, attempt, device=device, job=job)
+        if self._worker.called:
+            with tolerating(Leftovers, doing="running real steps after traces"):
+                return run(conditions=replace(conditions, is_after_traces=True))
+            self._worker.close()
+        return run(conditions=conditions)
+
+    def _may_trace_after(self, found: Attempt, device: Device) -> bool:
+        """Only a context is worth keeping the worker for, and an error may have spoilt it."""
+        if device.worker_bytes and not (found.validation or found).is_error:
+            with tolerating(WorkloadError, doing="emptying a worker"):
+                return self._worker.call(holds_nothing, device=device)
+        return False
 
     def _updates_needed(self, device: Device, job: Job) -> int:
         """Every step shapes a GPU's cache, and a trace does not show how DDP rebuilds its buckets."""
@@ -240,43 +260,59 @@ class Executor:
         if (key := (task, fit, len(traces))) not in self._curves:
             whole = {size: found.events for size, found in traces.items() if not found.error}
             # A guessed route may train parameters that no real batch reaches.
-            is_sure = not (base.error or base.guessed)
-            resident = base.resident if is_sure else Breakdown(weights=base.resident.weights)
+            resident = Breakdown(weights=base.resident.weights) if base.follows_data else base.resident
             events = whole or {self.base_size: base.events}
             self._curves[key] = fit(events, caching=self._target.caching, resident=resident)
         return self._curves[key]
 
-    def _new_runner(self) -> InlineRunner | ProcessRunner:
-        if self._timeout_s is None:
-            return InlineRunner(self._payload)
-        return ProcessRunner(self._payload, self._timeout_s)
+    def _trace_base(self, task: Task) -> Trace:
+        """The batch's integers are followed only where that takes a trace further, since it takes longer."""
+        plain = self._trace(task, self.base_size, ())
+        if (plain.error or plain.lacks_values) and not (plain.is_sticky or self._crashes_when_traced):
+            informed = self._trace(task, self.base_size, (), follows_values=True)
+            plain = min(plain, informed, key=lambda found: (bool(found.error), found.lacks_values))
+        again = partial(self._trace, task, self.base_size, follows_values=plain.checksum is not None)
+        return plain if task.mode == "eval" else heaviest_trace(plain, again)
+
+    def _trace_like(self, base: Trace, task: Task, size: int, updates: int = UPDATES) -> Trace:
+        return self._trace(task, size, base.quantiles, updates, follows_values=base.checksum is not None)
 
     def _trace(
-        self, task: Task, size: int, quantiles: Quantiles, updates: int = UPDATES, is_retry: bool = False
+        self,
+        task: Task,
+        size: int,
+        quantiles: Quantiles,
+        updates: int = UPDATES,
+        *,
+        follows_values: bool = False,
+        is_retry: bool = False,
     ) -> Trace:
         logger.info("Tracing %s at batch %d", task.mode, size)
-        shortcuts = None if self._tracer.is_running else shared_shortcuts()
         try:
-            found = self._tracer.call(
-                trace,
-                target=self._target,
-                task=task,
-                size=size,
-                quantiles=quantiles,
-                updates=updates,
-                shortcuts=shortcuts,
-            )
+            with progress(f"tracing the step at batch {size}"):
+                found = self._worker.call(
+                    trace,
+                    target=self._target,
+                    task=task,
+                    size=size,
+                    quantiles=quantiles,
+                    updates=updates,
+                    samples=self.writer.samples if follows_values else None,
+                    shortcuts=None if trace in self._worker.called else shared_shortcuts(),
+                )
         except TimedOut:
             raise
         except WorkerLost as lost:
             # One death may be the host's doing. A custom kernel crashes on fake tensors every time.
             if not (is_retry or self._crashes_when_traced):
-                return self._trace(task, size, quantiles, updates, is_retry=True)
+                return self._trace(
+                    task, size, quantiles, updates, follows_values=follows_values, is_retry=True
+                )
             self._crashes_when_traced = True
             return self._blank_trace(task, str(lost))
         share_shortcuts(found.shortcuts)
         if found.is_sticky:
-            self._tracer.close()
+            self._worker.close()
         return found
 
     def _blank_trace(self, task: Task, error: str) -> Trace:

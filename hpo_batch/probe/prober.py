@@ -31,6 +31,7 @@ from hpo_batch.records import Limit, Origin
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.store import Store
 from hpo_batch.units import Budget, parse_budget, positive_int
+from hpo_batch.worker.launch import stop_starting_early, warm_up_early
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
@@ -40,6 +41,8 @@ _NOBODY = Origin()
 
 class Prober:
     """Finds a workload's largest safe batch. It is cheap to make, pickles, and can be shared by threads.
+
+    To make one starts the workers' fork server in the background, so do that before you load your data.
 
     Args:
         store: A URL, a path or a ``Store``; else ``$HPO_BATCH_STORE``; else SQLite in the cache folder.
@@ -61,6 +64,15 @@ class Prober:
         margin: float = defaults.MARGIN,
         isolation: Literal["process", "inline"] = "process",
         timeout: float = defaults.TIMEOUT_S,
+    ) -> None:
+        self._set_up(store, device, budget, margin, isolation, timeout)
+        if self._inline:
+            stop_starting_early()
+        else:
+            warm_up_early()
+
+    def _set_up(
+        self, store: Any, device: Any, budget: Any, margin: float, isolation: str, timeout: float
     ) -> None:
         if not (_is_number(margin) and 0 <= margin < 1):
             raise UsageError(
@@ -88,7 +100,7 @@ class Prober:
         arguments = dict(state["_settings"].arguments() if "_settings" in state else state)
         # The device is looked for when it is used, since a study may be read on a node that has none.
         device = arguments.pop("device")
-        Prober.__init__(self, **arguments)
+        self._set_up(device=None, **arguments)
         self._device_name = device
 
     @property

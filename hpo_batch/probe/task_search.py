@@ -1,6 +1,6 @@
 """Find one task's largest safe size: from stored rows where the rules allow, else by real attempts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
@@ -26,6 +26,8 @@ _NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range
 # Whatever the order of its steps, a loop needs less than this many times the cache of three equal ones.
 _ROOMY = 2
 _TRACE_TOLERANCE = 0.02
+# Real steps that need less than this share of what a hint says have lighter data, and may fit a larger size.
+_SAME_NEED = 0.95
 VARIANT_LENGTH = 32
 
 
@@ -93,7 +95,8 @@ class TaskSearch:
             hints = [seen for seen in stored if seen not in facts]
             curve = self.curve(up_to)
             guide = curve if facts else curve.corrected(hints or self._seen_elsewhere())
-            search = self._search(guide, [*facts, *self.log.observations], up_to, only)
+            known = [*facts, *self._confirmed_ooms(hints), *self.log.observations]
+            search = self._search(guide, known, up_to, only)
             if size := search.next_size(attempts):
                 sizes_first = self._sizes_to_try_first(curve, hints, up_to)
                 open_sizes = range(search.best + self.log.multiple, search.ceiling + 1, self.log.multiple)
@@ -229,7 +232,9 @@ class TaskSearch:
         if first := self.log.first_traced_error:
             return [first - multiple, first]
         if hints:
-            size = self._search(curve, hints, up_to).predict()
+            search = self._search(curve, hints, up_to)
+            size = search.next_size()
+            size = (size and self._lower_to_fit_epochs(size, search.best, up_to)) or search.best
             return [size, *(seen.batch_size for seen in hints if seen.batch_size == size + multiple)]
         if self.executor.base(self.task).error and up_to > _LARGEST_BLIND_ATTEMPT:
             return [max(_FIRST_SIZE_WITHOUT_A_TRACE // multiple, 1) * multiple]
@@ -267,10 +272,20 @@ class TaskSearch:
             seen for seen in self.probe.stored_elsewhere.observations if (seen.mode, seen.variant) == self.key
         ]
 
-    def _nearest(self, facts: list[Observation], size: int) -> list[Observation | None]:
-        """Another program's rows would lead attempts astray, so one is checked before the first."""
+    def _nearest(self, facts: list[Observation], size: int) -> Sequence[Observation | None]:
+        """Another program's rows would lead attempts astray, so two are checked before the first."""
         probed = [seen for seen in facts if seen.outcome != "late_oom" and not self.log.observations]
-        return [min(probed, key=lambda seen: abs(seen.batch_size - size), default=None)]
+        return sorted(probed, key=lambda seen: abs(seen.batch_size - size))[:2]
+
+    def _confirmed_ooms(self, hints: list[Observation]) -> list[Observation]:
+        """Once real steps have needed as much as a hint says, its neighbours' OOMs are not run again."""
+        is_confirmed = not self.executor.base(self.task).exact and any(
+            seen.batch_size == hint.batch_size and seen.tensor_bytes >= hint.tensor_bytes * _SAME_NEED > 0
+            for seen in self.log.observations
+            for hint in hints
+        )
+        passed = max((seen.batch_size for seen in self.log.observations if seen.outcome == "fits"), default=0)
+        return [hint for hint in hints if is_confirmed and hint.outcome == "oom" and hint.batch_size > passed]
 
     def _is_fact(self, seen: Observation) -> bool:
         return seen.exact and self.executor.base(self.task).exact

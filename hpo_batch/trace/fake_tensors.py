@@ -24,14 +24,16 @@ from hpo_batch._torch_compat import (
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error
 from hpo_batch.patching import patched
-from hpo_batch.units import MIB
+from hpo_batch.trace.known_values import KnownValues, checksum_of, has_integers
+from hpo_batch.units import GIB, MIB
 from hpo_batch.workload.batches import BatchSource
 from hpo_batch.workload.containers import copy_to, map_tensors, shapes_of, tensors_of
 from hpo_batch.workload.loop import build_model, optimizer_tensors
-from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.rng import own_generators, preserve_generators
 from hpo_batch.workload.workload import Workload
 
 _LARGEST_REAL_BATCH = 64 * MIB
+_LARGEST_BATCH_FOR_ITS_VALUES = 2 * GIB
 
 logger = logging.getLogger(__name__)
 
@@ -92,22 +94,26 @@ class Faker:
                         {k: torch.tensor(values[id(t)]) for k, t in state.items() if id(t) in values}
                     )
 
-    def batches(self, source: BatchSource, size: int) -> list[Any]:
-        """Fakes of the batches on the host. Large ones are extrapolated from small ones, and never made."""
-        seed_generators(0)
-        if (
-            size > 4
-            and source.may_grow_evenly
-            and storage_bytes(tensors_of(copy_to(source.batch(2), "cpu"))) * size // 2 > _LARGEST_REAL_BATCH
-        ):
+    def batches(self, source: BatchSource, size: int, values: KnownValues | None) -> tuple[list[Any], int]:
+        """Fakes of the batches on the host, and the checksum of what `values` was given of them.
+
+        Large ones are extrapolated from small ones, and never made.
+        """
+        most_bytes = _LARGEST_BATCH_FOR_ITS_VALUES if values else _LARGEST_REAL_BATCH
+        if size > 4 and source.may_grow_evenly and _bytes_of_two(source) * size // 2 > most_bytes:
             small = list(zip(*(source.batches(count) for count in (2, 3, 4)), strict=True))
             grown = [_extrapolated(list(series), size) for series in small]
             if None not in grown:
                 shapes = {key: shape for found in grown for key, shape in (found or {}).items()}
-                return [map_tensors(series[-1], lambda t: self._blank(t, shapes[id(t)])) for series in small]
-        return [
-            map_tensors(batch, lambda tensor: self._blank(tensor, None)) for batch in source.batches(size)
-        ]
+                return [map_tensors(each[-1], lambda t: self._blank(t, shapes[id(t)])) for each in small], 0
+        batches = source.batches(size)
+        fakes = [map_tensors(batch, lambda tensor: self._blank(tensor, None)) for batch in batches]
+        if values is None:
+            return fakes, 0
+        for fake, real in zip(tensors_of(fakes), tensors_of(batches), strict=True):
+            if has_integers(real):
+                values.give(fake, real)
+        return fakes, checksum_of(batches)
 
     @contextmanager
     def copyable(self) -> Iterator[None]:
@@ -169,6 +175,11 @@ class Faker:
     def _over(self, storage: torch.UntypedStorage, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         offset = int(like.storage_offset())
         return fake_view(self._mode, device, like.dtype, storage, offset, like.shape, like.stride())
+
+
+def _bytes_of_two(source: BatchSource) -> int:
+    with preserve_generators(own_generators(source)):  # a real attempt does not make this batch
+        return storage_bytes(tensors_of(copy_to(source.batch(2), "cpu")))
 
 
 def _extrapolated(batches: list[Any], size: int) -> dict[int, tuple[int, ...]] | None:

@@ -1,6 +1,6 @@
 """Answers for a step that asks a fake for a value: scalars are 1 or False, and masks are all true."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,16 @@ import torch
 from hpo_batch._torch_compat import read_scalar, unique
 
 aten = torch.ops.aten
+CountTrue = Callable[[torch.Tensor], int]
 
 
 class NoGuess(Exception):
     """The shape of an operation's result depends on values, and there is no rule for it."""
 
 
-def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def guess(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], count_true: CountTrue = torch.Tensor.numel
+) -> Any:
     """Call it under the fake mode. Raises `NoGuess` for an operation that has no rule."""
     tensor, packet = args[0], op.overloadpacket
     if op is read_scalar:
@@ -24,9 +27,10 @@ def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if packet is aten.nonzero:
         return tensor.new_empty((tensor.numel(), tensor.ndim), dtype=torch.int64)
     if packet is aten.masked_select:
-        return tensor.new_empty(torch.broadcast_shapes(tensor.shape, args[1].shape).numel())
+        repeats = torch.broadcast_shapes(tensor.shape, args[1].shape).numel() // max(args[1].numel(), 1)
+        return tensor.new_empty(repeats * count_true(args[1]))
     if op is aten.index.Tensor:
-        return op(tensor, [axis for index in args[1] for axis in _as_positions(index)])
+        return op(tensor, [axis for index in args[1] for axis in _as_positions(index, count_true)])
     if op is unique:
         positions = [tensor.new_empty(shape, dtype=torch.int64) for shape in (tensor.shape, tensor.numel())]
         return tensor.new_empty(tensor.numel()), *positions
@@ -37,7 +41,7 @@ def guess(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     raise NoGuess(f"the shape of {op}'s result depends on values")
 
 
-def _as_positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+def _as_positions(index: torch.Tensor | None, count_true: CountTrue) -> list[torch.Tensor | None]:
     if index is None or index.dtype not in (torch.bool, torch.uint8):
         return [index]
-    return [index.new_empty(index.numel(), dtype=torch.int64) for _ in range(index.ndim)]
+    return [index.new_empty(count_true(index), dtype=torch.int64) for _ in range(index.ndim)]

@@ -21,6 +21,7 @@ from hpo_batch._torch_compat import (
     device_of,
     device_of_fake,
     is_view,
+    pack_padded_sequence,
     pin_memory,
     read_scalar,
     run_on_constant,
@@ -33,7 +34,9 @@ from hpo_batch.device.flags import read_flags
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
+from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
+from hpo_batch.trace.sequences import pack
 from hpo_batch.workload.fixed_draws import may_choose_a_path
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
@@ -64,6 +67,7 @@ class Recorder(UncompiledMode, KernelMemory):
         optional: The numbers of the allocations that a kernel can do without.
         step_ends: For each finished step, the number of events until then.
         drew_a_number: Whether torch drew a random number that may choose a path.
+        values: Only in a trace that follows the values of its batches.
     """
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
@@ -74,6 +78,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self.optional: set[int] = set()
         self.step_ends: list[int] = []
         self.drew_a_number = False
+        self.values: KnownValues | None = None
         self.shortcuts = ShortcutFinder((type(target), target.name, read_flags()))
         self._target, self._device_type = target, torch.device(target.name).type
         self._mode = mode
@@ -160,6 +165,20 @@ class Recorder(UncompiledMode, KernelMemory):
             self.allocate(size_bytes, in_signature=False)
             self._origin -= 1  # later calls of the operation do without it
 
+    def read_lengths(self, lengths: torch.Tensor, longest: int) -> list[int]:
+        known = self.values.read(lengths) if self.values else None
+        self.guesses += known is None
+        return [longest] * lengths.numel() if known is None else known
+
+    def launch(self, kernel: object, /, *args: Any, **kwargs: Any) -> None:
+        """A kernel that is no operation of torch's, and may write to any of its arguments."""
+        self._notes.append(repr((kernel, _outline(args), _outline(list(kwargs.items())))))
+        tensors = list(tensors_in([args, *kwargs.values()]))
+        self.count(tensors)
+        self.guesses += any(map(_is_constant, tensors))
+        if self.values:
+            self.values.forget(tensors)
+
     def end_step(self) -> None:
         self._settle_frees()
         self.step_ends.append(len(self.events))
@@ -204,9 +223,9 @@ class Recorder(UncompiledMode, KernelMemory):
             self.count(inputs, are_dense=bool(key))  # a teacher model, a table in a closure
         self._origin = hash(outline)
         if shortcut is None:
-            guesses = self.guesses
+            reads = self._reads()
             result = self._run(op, args, kwargs, inputs)
-            if key and not known and guesses == self.guesses:
+            if key and not known and reads == self._reads():
                 shortcut = self.shortcuts.learn(op, key, kwargs, inputs, result)
         if key and not known:
             self._known[id(op), key] = outline, shortcut
@@ -215,11 +234,16 @@ class Recorder(UncompiledMode, KernelMemory):
         if may_draw and may_choose_a_path(result, in_place=op is _UNIFORM):
             self.drew_a_number = True
         results = list(result) if isinstance(result, (list, tuple)) else [result]
+        if self.values:
+            self.values.follow(op, args, kwargs, results)
         self._target.kernel_memory(op, args, results, self)
         self.count(tensors_in(results), are_dense=bool(shortcut))
         if self._scratch:
             self.free(*self._scratch)
         return result
+
+    def _reads(self) -> int:
+        return self.guesses + (self.values.reads if self.values else 0)
 
     def _meet(self, op: Any) -> tuple[bool, bool, bool]:
         """By id, since an operation hashes slowly. Torch keeps it alive."""
@@ -234,6 +258,10 @@ class Recorder(UncompiledMode, KernelMemory):
             return constant_fake(self._mode, args[0])
         if op is aten.record_stream.default:
             return None
+        if op is pack_padded_sequence and self.values:
+            packed, batch_sizes = pack(self.read_lengths, *args)
+            self.values.give(batch_sizes, batch_sizes)
+            return packed, batch_sizes
         if op is pin_memory:
             return args[0].clone()
         if op is unscale_gradients:  # with no overflow a gradient scaler updates, which is the heavier path
@@ -244,6 +272,8 @@ class Recorder(UncompiledMode, KernelMemory):
         except (DataDependentOutputException, DynamicOutputShapeException):
             known = next((value for flag, value in self._checks if flag() is args[0]), None)
             if known is not None:
+                return known
+            if self.values and (known := self.values.answer(op, args, kwargs)) is not None:
                 return known
             self.guesses += 1
             return guess(op, args, kwargs)

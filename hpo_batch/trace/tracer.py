@@ -21,11 +21,14 @@ from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
+from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.labels import LabellingRecorder, Labels
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
+from hpo_batch.trace.sequences import sequence_kernels
+from hpo_batch.trace.triton_kernels import recording_triton_kernels
 from hpo_batch.trace.unknown_numbers import NumberTracker
-from hpo_batch.worker.payload import FakeWeights, Payload
+from hpo_batch.worker.payload import FakeWeights, Payload, Samples
 from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.counters import VariationWatch
@@ -38,6 +41,8 @@ from hpo_batch.workload.workload import Workload, functions_of
 
 # A step that has not updated by then never will on fake tensors. The user's own loop may accumulate longer.
 _MOST_TRACED_STEPS = 16
+# One sample takes other paths and breaks BatchNorm, so this is the size that stands for a step.
+_BASE_SIZE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,8 @@ class Trace:
         error: What stopped it early.
         is_sticky: Whether that error has spoilt the worker's CUDA context.
         guessed: Whether it needed a value, drew on Python's or NumPy's randomness, or drew its shapes.
+        lacks_values: Whether a value had to be made up.
+        checksum: Of the batches' integers, if it followed them. Its real steps must have the same.
         compiled: Whether it shows the eager step, where a compiled one will run.
         touched: The payload's storages that the steps used: a teacher, an EMA copy.
         optional: The allocations that a kernel can do without.
@@ -69,6 +76,8 @@ class Trace:
     error: str = ""
     is_sticky: bool = False
     guessed: bool = False
+    lacks_values: bool = False
+    checksum: int | None = None
     compiled: bool = False
     has_batch_norm: bool = False
     touched: frozenset[int] = frozenset()
@@ -99,6 +108,11 @@ class Trace:
     def exact(self) -> bool:
         return not (self.error or self.guessed or self.compiled)
 
+    @property
+    def follows_data(self) -> bool:
+        """Whether another batch may take another route, and reach other parameters."""
+        return bool(self.error) or self.guessed or self.checksum is not None
+
 
 def trace(
     payload: Payload,
@@ -108,11 +122,16 @@ def trace(
     size: int,
     quantiles: Quantiles,
     updates: int = UPDATES,
+    samples: Samples | None = None,
     shortcuts: SharedShortcuts | None = None,
 ) -> Trace:
-    """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell."""
+    """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell.
+
+    Args:
+        samples: With these, the trace follows the values of its batches' integers.
+    """
     share_shortcuts(shortcuts or {})
-    new_tracer = partial(_Tracer, target, task, size, quantiles, updates=updates)
+    new_tracer = partial(_Tracer, target, task, size, quantiles, updates=updates, samples=samples)
     tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -120,11 +139,15 @@ def trace(
     return found
 
 
+def base_size_of(work: Workload) -> int:
+    return max(_BASE_SIZE, work.multiple_of)
+
+
 def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
     seed_generators(0)
     target, recorder, error = tracer.target, tracer.recorder, ""
     with payload.ranks(), target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
-        work, sources, fakes = payload.open_fake(fake_mode(), target.name)
+        work, sources, fakes = payload.open_fake(fake_mode(), target.name, tracer.samples)
         try:
             tracer.build(work, sources, fakes)
             tracer.run()
@@ -151,19 +174,21 @@ class _Tracer:
         quantiles: Quantiles,
         *,
         tracks_numbers: bool,
-        updates: int = UPDATES,
+        updates: int,
+        samples: Samples | None,
     ) -> None:
-        self.updates = updates
+        self.updates, self.samples = updates, samples
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
         self.labeller = LabellingRecorder(target, fake_mode()) if task.is_labelled else None
         self.recorder = self.labeller or Recorder(target, fake_mode())
+        self.recorder.values = KnownValues() if samples else None
         self.faker = Faker(fake_mode(), target.name)
         self.numbers = NumberTracker(self.recorder, is_on=tracks_numbers)
         self.loop: TrainingLoop | None = None
         self.watch: VariationWatch | None = None
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
-        self.model_end = 0
+        self.model_end = self.checksum = 0
 
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
@@ -194,6 +219,8 @@ class _Tracer:
             self.faker.lazy_modules(),
             self.numbers.tracking(*functions_of(loop.work)),
             self._following_wrappers(),
+            self._following_values(),
+            recording_triton_kernels(self.recorder),
             self.labeller.watching(loop) if self.labeller else nullcontext(),
             fake_mode(),
             self.recorder,
@@ -223,6 +250,8 @@ class _Tracer:
             error=error,
             is_sticky=is_sticky,
             guessed=guessed,
+            lacks_values=bool(recorder.guesses),
+            checksum=self.checksum if recorder.values else None,
             compiled=self.compiled,
             has_batch_norm=bool(loop and batch_norms(loop.model)),
             touched=touched,
@@ -248,13 +277,22 @@ class _Tracer:
             stack.enter_context(patched(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
         return stack
 
+    def _following_values(self) -> ExitStack:
+        stack, recorder, kind = ExitStack(), self.recorder, torch.device(self.target.name).type
+        if recorder.values:
+            stack.enter_context(recorder.values.readable())
+            stack.enter_context(sequence_kernels(kind, recorder.read_lengths, recorder.note))
+        return stack
+
     def _batches(self, source: BatchSource, size: int) -> HostBatches:
-        return HostBatches(size, {size: self.faker.batches(source, size)}, source.length)
+        batches, self.checksum = self.faker.batches(source, size, self.recorder.values)
+        return HostBatches(size, {size: batches}, source.length)
 
     def _end_step(self) -> None:
         assert self.loop is not None and self.watch is not None
         self.recorder.end_step()
-        if not self.quantiles and self.task.mode != "eval":
+        # Only the trace at the base size, which is the smallest, decides how many steps the others take.
+        if not self.quantiles and self.task.mode != "eval" and self.size <= base_size_of(self.loop.work):
             self.watch.end_step()
         most_steps = MOST_STEPS * 2 if self.loop.work.train else _MOST_TRACED_STEPS + len(self.quantiles)
         if len(self.recorder.step_ends) > most_steps:

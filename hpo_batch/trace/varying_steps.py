@@ -28,9 +28,8 @@ class _Step:
     kept_bytes: int  # alive at its start
 
 
-def heaviest_trace(trace: Callable[[Quantiles], Trace]) -> Trace:
+def heaviest_trace(plain: Trace, trace: Callable[[Quantiles], Trace]) -> Trace:
     """The plain trace or, if later steps or rare draws need more, the one whose steps include those."""
-    plain = trace(())
     quantiles = survey_quantiles(
         plain.batch_count, plain.keeps_count, plain.draws_on_host, plain.draws_in_torch
     )

@@ -18,6 +18,7 @@ import psutil
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.flags import apply_flags, read_flags
 from hpo_batch.errors import Error, WorkloadError, tolerating
+from hpo_batch.worker.launch import stop_starting_early
 from hpo_batch.worker.user_globals import frameworks_among, shadowed_frameworks
 from hpo_batch.workload.batches import ShortBatch
 
@@ -61,6 +62,7 @@ class Program:
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     faulthandler.enable()
     warnings.simplefilter("ignore")
+    stop_starting_early()  # a module of the user's may make a prober when it is imported
     # If the host runs out of memory, the kernel should take us and not the study.
     with tolerating(OSError, doing="setting the OOM score"):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -19,7 +19,7 @@ from hpo_batch._torch_compat import LATE_IMPORTS
 from hpo_batch.errors import tolerating
 from hpo_batch.worker import child
 
-_PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt", "hpo_batch.trace.tracer"]
+_PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt"]
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST = 2**17
 _POLL_SECONDS = 0.2  # how soon it notices that its caller has died
@@ -65,9 +65,11 @@ def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list
     request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 3)
     if not request:
         return False
+    _import(json.loads(request))
+    if not descriptors:
+        return True
     *sockets, log = descriptors
     channel, status = (socket.socket(fileno=descriptor) for descriptor in sockets)
-    _import(json.loads(request))
     if pid := os.fork():
         channel.close()
         os.close(log)

@@ -4,6 +4,7 @@ import atexit
 import errno
 import json
 import logging
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from typing import IO, Any, Protocol
 
 from hpo_batch.errors import WorkerNotStarted, tolerating
 from hpo_batch.worker.scratch import scratch_log
+from hpo_batch.worker.user_globals import frameworks_among
 
 # Libraries read these when they are imported, so a change needs a new fork server.
 _READ_AT_IMPORT = (
@@ -31,6 +33,11 @@ _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _START_SECONDS = 600
 _MOST_MODULES = 1000  # their names must fit in one request
+# Each takes seconds to import, and a caller that has imported one will most likely use it in its step.
+_MODEL_LIBRARIES = (
+    *("lightning", "peft", "pytorch_lightning", "timm", "torchvision"),
+    *("transformers.modeling_utils", "transformers.trainer"),
+)
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +116,7 @@ class Forked:
 class _ForkServer:
     def __init__(self) -> None:
         self.settings = _import_settings()
+        self.asked_for: set[str] = set()  # the modules to import before any worker needs them
         self._log = scratch_log()
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         entry = (
@@ -151,6 +159,7 @@ class _ForkServers:
             return self._started[-1]
 
     def request(self, frameworks: list[str], descriptors: list[int]) -> _ForkServer:
+        """With no descriptors it only imports."""
         server = self.start()
         with tolerating(OSError, doing="asking for a worker"):  # its death shows as a closed status socket
             socket.send_fds(server.control, [json.dumps(frameworks).encode()], descriptors)
@@ -166,6 +175,7 @@ atexit.register(_servers.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_servers.forget)
 _can_fork = sys.platform == "linux"
+_starts_early = True
 _imported_by_workers: list[str] = []
 
 
@@ -186,12 +196,29 @@ def import_ahead(names: list[str]) -> None:
 
 
 def warm_up() -> None:
-    """Let the fork server import torch while the caller reads its data."""
+    """Let the fork server import torch and the caller's frameworks while the caller reads its data."""
     if _can_fork:
         try:
-            _servers.start()
+            server = _servers.start()
         except OSError as error:
             raise not_started(error) from error
+        if names := sorted(set(frameworks_among(_MODEL_LIBRARIES)) - server.asked_for):
+            server.asked_for.update(names)
+            _servers.request(names, [])
+
+
+def warm_up_early() -> None:
+    """Before any probe, so that the start overlaps the user's own set-up. A probe reports what fails."""
+    # A data loader's spawned workers run the top of the script again.
+    if _starts_early and multiprocessing.current_process().name == "MainProcess":
+        with tolerating(WorkerNotStarted, doing="starting the fork server early"):
+            warm_up()
+
+
+def stop_starting_early() -> None:
+    """For a process that is unlikely to need workers: a worker itself, or one that probes inline."""
+    global _starts_early
+    _starts_early = False
 
 
 def stop_forking() -> bool:

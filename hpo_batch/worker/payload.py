@@ -44,6 +44,10 @@ class StorageSpec:
     values: bytes | None
 
 
+# For training and validation: a data set's samples with varied values, pickled, or None for a function.
+Samples = list[tuple[bytes, list[StorageSpec]] | None]
+
+
 @dataclass
 class FakeWeights:
     """By the payload's index: all fake storages, and a tensor over each that is alive on a GPU."""
@@ -84,8 +88,10 @@ class Payload:
         """Entered before it is opened, since the pickle may name the process group."""
         return as_first_rank(self.world_size) if self.world_size else nullcontext()
 
-    def open_fake(self, mode: FakeTensorMode, device: str) -> tuple[Workload, Sources, FakeWeights]:
-        """Rebuild it with fake weights."""
+    def open_fake(
+        self, mode: FakeTensorMode, device: str, samples: Samples | None = None
+    ) -> tuple[Workload, Sources, FakeWeights]:
+        """Rebuild it with fake weights. With `samples`, its batches are those of real steps."""
         fakes = FakeWeights()
 
         def make(spec: TensorSpec) -> torch.Tensor:
@@ -102,7 +108,8 @@ class Payload:
                 fakes.on_gpu[spec.storage] = fake
             return fake.requires_grad_(spec.requires_grad)
 
-        return *self._open(make), fakes
+        work, sources = self._open(make)
+        return work, self._with_samples(sources, samples) if samples else sources, fakes
 
     def open_real(
         self, tensor_data: IO[bytes], device: str, wanted: Container[int]
@@ -137,9 +144,18 @@ class Payload:
 
         work, sources = self._open(make)
         loaded.clear()
-        return work, Sources(*map(self._with_samples, sources, samples)), found
+        return work, self._with_samples(sources, samples), found
 
-    def _with_samples(
+    def forget_values(self) -> None:
+        """Steps may have changed them."""
+        self._data.clear()
+
+    def _with_samples(self, sources: Sources, samples: Samples) -> Sources:
+        training = self._with_orders(sources.training, samples[0])
+        is_one = sources.validation is sources.training
+        return Sources(training, training if is_one else self._with_orders(sources.validation, samples[1]))
+
+    def _with_orders(
         self, source: BatchSource, pickled: tuple[bytes, list[StorageSpec]] | None
     ) -> BatchSource:
         if pickled is None:

@@ -5,6 +5,7 @@ import pickle
 import threading
 from collections.abc import Container
 from dataclasses import fields
+from functools import cached_property
 from typing import IO, Any
 
 import torch
@@ -18,7 +19,7 @@ from hpo_batch._torch_compat import (
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import storages_of
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.worker.payload import FIX, Payload, StorageSpec, memory_of
+from hpo_batch.worker.payload import FIX, Payload, Samples, StorageSpec, memory_of
 from hpo_batch.worker.pickler import (
     StepPickler,
     StorageTable,
@@ -91,10 +92,15 @@ class PayloadWriter:
             storages |= {storage_id(storage): storage for storage in shared}
         return [storage for storage in storages.values() if device.holds(storage)]
 
+    @cached_property
+    def samples(self) -> Samples:
+        training, validation = self.sources
+        pickled = self._pickle_samples(training)
+        return [pickled, pickled if validation is training else self._pickle_samples(validation)]
+
     def write_tensor_data(self, file: IO[bytes]) -> None:
         """What only real steps need: the weights, and samples with varied values."""
-        pickled = {id(source): self._pickle_samples(source) for source in self.sources}
-        pickle.dump([pickled[id(source)] for source in self.sources], file, protocol=5)
+        pickle.dump(self.samples, file, protocol=5)
         for index, storage in enumerate(self._table.storages):
             if index not in self._table.with_values:
                 on_host = storage.cpu()

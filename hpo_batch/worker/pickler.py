@@ -112,14 +112,14 @@ class StepPickler(cloudpickle.Pickler):
         ):
             self.shared[id(obj)] = obj
             return _shared, (id(obj),)
+        if is_plain(obj):
+            return self._reduce_tensor(obj)
         if reduced := reduce_special(obj):
             return reduced
         if isinstance(obj, FunctionType | type | ModuleType):
             self._note_code(obj)
         elif isinstance(obj, torch.Generator):  # its state is a tensor, which must not become a fake one
             return _generator, (obj.device, bytes(obj.get_state().tolist()), obj is torch.default_generator)
-        elif is_plain(obj):
-            return self._reduce_tensor(obj)
         return super().reducer_override(obj)
 
     def _note_code(self, code: FunctionType | type | ModuleType) -> None:

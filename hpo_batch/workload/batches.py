@@ -22,7 +22,7 @@ from hpo_batch.errors import InvalidWorkload, WorkloadError
 from hpo_batch.workload.containers import Shapes, copy_sample, copy_to, element_total, map_tensors, shapes_of
 from hpo_batch.workload.ranking import Tier
 from hpo_batch.workload.reader import Collate, with_batch_sampler
-from hpo_batch.workload.rng import own_generators, states_of
+from hpo_batch.workload.rng import own_generators, seed_generators, states_of
 from hpo_batch.workload.scan import reader_of, scan
 from hpo_batch.workload.wrappers import layers_of, wrapped_collate
 
@@ -64,12 +64,13 @@ class BatchSource(ABC):
         return self.batch(size)
 
     def batches(self, size: int) -> list[Any]:
-        """Every batch that may be the worst. Steps take them in turn."""
+        """Every batch that may be the worst. Steps take them in turn. It is seeded, so for a worker only."""
         draws = _DRAWS if self.draws_sizes else 1
+        seed_generators(0)
         return [max((make(size) for _ in range(draws)), key=element_total) for make in self._makers(size)]
 
     def outline(self) -> "BatchSource":
-        """Enough for a trace, which sees no values."""
+        """Enough for a trace that sees no values."""
         return self
 
     @cached_property

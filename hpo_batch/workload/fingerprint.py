@@ -9,11 +9,13 @@ import io
 import itertools
 import os
 import pickle
+import re
 import stat
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import IO, Any
 
@@ -38,6 +40,11 @@ _BYSTANDERS = (
     "torch.optim.",
     "lightning.pytorch.trainer.",
     "pytorch_lightning.trainer.",
+)
+
+_OUTPUT = re.compile(
+    r"\..*|__pycache__|lightning_logs|mlruns|wandb|events\.out\..*"
+    r"|.*\.(ckpt|err|lock|log|out|(db|sqlite3?)(-journal|-shm|-wal)?)"
 )
 
 # What a thing is; a count that reading may change (a number, a length); and its parts.
@@ -225,9 +232,20 @@ def _files(path: str) -> tuple[_Node, ...]:
         return ()
     if not stat.S_ISDIR(stamp[0]):
         return ((path, stamp, ()),)
-    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    files = tuple((file, _stamp(file), ()) for file in itertools.islice(inside, _MOST_FILES_IN_A_FOLDER))
+    inside = itertools.islice(_files_under(path), _MOST_FILES_IN_A_FOLDER)
+    files = tuple((file, _stamp(file), ()) for file in inside)
     return ((len(files), None, files),)
+
+
+def _files_under(path: str) -> Iterator[str]:
+    """A data set's root may be the working folder, as in Optuna's examples, where every trial writes."""
+    is_shared = False
+    with tolerating(OSError, doing="finding the working folder"):
+        is_shared = Path.cwd().is_relative_to(Path(path).resolve())
+    for folder, folders, names in os.walk(path):
+        for listed in (folders, names) if is_shared else ():
+            listed[:] = itertools.filterfalse(_OUTPUT.fullmatch, listed)
+        yield from (os.path.join(folder, name) for name in names)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

@@ -6,13 +6,14 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from hpo_batch.errors import InvalidWorkload, WorkloadError, warn
+from hpo_batch.progress import progress
 from hpo_batch.workload.containers import Shapes, copy_sample, shapes_of
 from hpo_batch.workload.fingerprint import Fingerprint, fingerprint
 from hpo_batch.workload.ranking import HeaviestBatches, Ranking, Tier
@@ -42,6 +43,8 @@ _SAMPLES_READ_TOGETHER = 6
 _REMEMBERED_SCANS = 8
 
 logger = logging.getLogger(__name__)
+
+Tell = Callable[[str], None]  # how far a scan has come
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +89,8 @@ def scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Scan:
         found = _recall(loader, before)
         if found is None:
             with preserve_attributes(*_roots(loader)):
-                with private_generators(*_roots(loader)) as seed:
-                    found = _read(loader, keys, seed, may_keep_batches)
+                with private_generators(*_roots(loader)) as seed, progress("scanning the data") as tell:
+                    found = _read(loader, keys, seed, may_keep_batches, tell)
                 after = fingerprint(state)
             if found.longest_batch is None or sampler is not None:  # else the order of the keys decides
                 _scans.append(_Remembered(found, before, after, _spot_checks(loader, found)))
@@ -125,15 +128,15 @@ def _roots(loader: DataLoader[Any]) -> tuple[Any, ...]:
     return loader.dataset, loader.collate_fn, loader.sampler, batch_sampler_of(loader)
 
 
-def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: bool) -> Scan:
+def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: bool, tell: Tell) -> Scan:
     def read(in_workers: bool) -> Scan:
         reader, sampler = reader_of(loader, in_workers), batch_sampler_of(loader)
         with reading():
             if has_one_batch_size(loader):
-                found = _read_samples(reader, keys, seed)
+                found = _read_samples(reader, keys, seed, tell)
                 if not may_keep_batches or _can_mix(found, reader, loader.batch_size or sampler.batch_size):
                     return replace(found, in_workers=in_workers)
-            return replace(_read_batches(reader, sampler, seed), in_workers=in_workers)
+            return replace(_read_batches(reader, sampler, seed, tell), in_workers=in_workers)
 
     if loader.num_workers and loader.worker_init_fn:
         return read(in_workers=True)
@@ -148,7 +151,7 @@ def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: boo
     return read(in_workers=True)
 
 
-def _read_samples(reader: Reader, keys: Keys, seed: Seed) -> Scan:
+def _read_samples(reader: Reader, keys: Keys, seed: Seed, tell: Tell) -> Scan:
     length = None if reader.is_stream else len(keys.keys)
     has_one_size = _is_tensors(reader.dataset) and reader.collate is default_collate
     most = _SAMPLES_OF_TENSORS if has_one_size else MOST_SAMPLES
@@ -161,6 +164,7 @@ def _read_samples(reader: Reader, keys: Keys, seed: Seed) -> Scan:
             break
         sample = fetched[0] if are_samples(fetched, single) else None
         ranking.add((single[0], sample), _measure(fetched, reader.collate))
+        tell(f"{ranking.seen:,} of {length:,} samples" if length else f"{ranking.seen:,} samples")
     else:
         length = ranking.seen
     _require_samples(ranking.seen)
@@ -202,7 +206,7 @@ def _can_mix(found: Scan, reader: Reader, size: int) -> bool:
     return True
 
 
-def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
+def _read_batches(reader: Reader, sampler: Any, seed: Seed, tell: Tell) -> Scan:
     longest = longest_batch(sampler, reader.dataset)
     _require_samples(longest)
     heaviest, started, warning = HeaviestBatches(), time.monotonic(), ""
@@ -218,6 +222,7 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
             by_key = by_key or not are_samples(fetched, keys)
             kept = fetched if reader.collate is default_collate else copy_sample(fetched)
             heaviest.add((keys, kept), len(keys), reader.collate(fetched))
+            tell(f"{heaviest.seen:,} samples")
 
     def has_room(_: object) -> bool:
         return not seen or (heaviest.seen < MOST_SAMPLES and not _is_late(started, heaviest.is_uniform))
@@ -239,7 +244,7 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed) -> Scan:
     if heaviest.seen > length and len(seen) > _BATCHES_THAT_SHOW_CHANCE and heaviest.has_outlier:
         # Batches of one length that chance fills may bring the heaviest samples together.
         if len(heaviest.batches()[0][0]) == longest:
-            found = _read_samples(reader, Keys(list(all_keys.values())), seed)
+            found = _read_samples(reader, Keys(list(all_keys.values())), seed, tell)
             if _can_mix(found, reader, longest):
                 return found
         warning = warning or (

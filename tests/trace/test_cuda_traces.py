@@ -201,4 +201,8 @@ def test_a_triton_kernel_is_not_launched_on_a_fake_tensor():
         model(batch).mean().backward()
         optimizer.step()
 
-    assert "data pointer" in trace_of(stepping(step), target=Cuda(0)).error
+    def by_its_method(model, batch, optimizer):
+        zero.run(batch, grid=(1,), warmup=False)
+
+    assert trace_of(stepping(step), target=Cuda(0)).exact
+    assert "data pointer" in trace_of(stepping(by_its_method), target=Cuda(0)).error

@@ -28,7 +28,7 @@ def using(use):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        use(loss.detach(), (batch[1] == 0).sum(), kept)
+        use(loss.detach(), (model(batch[0]).argmax(1) == batch[1]).sum(), kept)
 
     return workload(step=step)
 

@@ -133,10 +133,10 @@ def test_a_fork_server_that_fails_shows_its_traceback():
     server = launch._servers.start()
     with scratch_log() as log:
         worker = launch.launch([], log)
-        server.control.send(b"a request with no sockets")
+        server.control.send(b"a request that is no JSON")
         server.process.wait()
         assert worker.finish() == -signal.SIGKILL
-    assert "ValueError: not enough values to unpack" in server.log_tail()
+    assert "JSONDecodeError" in server.log_tail()
 
 
 def test_an_import_that_crashes_the_fork_server_is_named(tmp_path, monkeypatch):

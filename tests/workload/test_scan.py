@@ -4,6 +4,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from random import gauss
 
 import numpy as np
@@ -133,6 +134,33 @@ def test_a_file_that_has_grown_is_noticed(tmp_path):
     assert longest(DataLoader(Files(tmp_path), collate_fn=collate)) == 7
     (tmp_path / "50.txt").write_text("x" * 40)
     assert longest(DataLoader(Files(tmp_path), collate_fn=collate)) == 40
+
+
+def test_a_studys_own_files_in_a_data_sets_root_cause_no_scan_and_a_sample_does(tmp_path, monkeypatch):
+    class Files(Dataset):
+        def __init__(self):
+            self.root = str(tmp_path)
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            READS.append(index)
+            return torch.ones(len(Path(self.root, f"{index}.txt").read_text()))
+
+    monkeypatch.chdir(tmp_path)
+    for index in range(100):
+        (tmp_path / f"{index}.txt").write_text("x" * (3 + index % 5))
+    collate = partial(pad_sequence, batch_first=True)
+    assert longest(DataLoader(Files(), collate_fn=collate)) == 7
+    for name in ("study.db", "slurm-7.out", "lightning_logs/version_1/metrics.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("trial 1")
+    before = len(READS)
+    assert longest(DataLoader(Files(), collate_fn=collate)) == 7
+    assert len(READS) - before <= 2
+    (tmp_path / "50.txt").write_text("x" * 40)
+    assert longest(DataLoader(Files(), collate_fn=collate)) == 40
 
 
 def test_a_data_sets_own_way_to_pickle_is_not_run_and_hides_no_state():

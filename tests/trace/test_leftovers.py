@@ -1,0 +1,64 @@
+"""Real steps run in the worker that has traced, unless a trace has left something there."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+import hpo_batch as hb
+from benchmarks import ordinary_steps
+from tests import null_gpu
+from tests.models import MIB, classify, workload
+
+
+@functools.cache
+def cached_table():
+    return torch.ones(MIB)
+
+
+@functools.cache
+def tuned_once():
+    return len(torch.ones(MIB))
+
+
+def in_a_library():
+    """No probe sends or clears what a library keeps."""
+    if not hasattr(functools, "table"):
+        functools.table = torch.ones(MIB)
+    return functools.table
+
+
+@pytest.mark.parametrize(("first_use", "workers"), [(cached_table, 1), (tuned_once, 1), (in_a_library, 2)])
+def test_what_a_step_makes_only_once_is_measured(first_use, workers, tmp_path):
+    def loss(model, batch):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        first_use()
+        return classify(model, batch)
+
+    assert hb.Prober(budget="16MiB").probe(workload(loss=loss), up_to=4).peak_bytes > 4 * MIB
+    assert len(list(tmp_path.glob("*.pid"))) == workers
+
+
+@pytest.mark.null_gpu(mib=2048, shared=True)
+@pytest.mark.parametrize(
+    ("name", "attempts_again"),
+    [("with_validation", 0), ("packed_sequences", 0), ("ctc_loss", 0), ("few_samples_that_branch", 1)],
+)
+def test_each_attempt_makes_one_context_and_a_hit_no_more(name, attempts_again):
+    probe = functools.partial(hb.Prober(budget="64MiB").probe, getattr(ordinary_steps, name)())
+    limit, attempts, contexts = ordinary_steps.asked(probe)
+    assert limit > 0 and contexts == attempts
+    assert ordinary_steps.asked(probe) == (limit, attempts_again, 1)
+
+
+@pytest.mark.null_gpu(mib=2048, shared=True)
+def test_what_a_trace_leaves_on_the_gpu_is_not_taken_for_a_neighbours():
+    def model():
+        if not hasattr(functools, "teacher"):
+            functools.teacher = torch.ones(32 * MIB, dtype=torch.uint8, device="cuda")
+        return torch.nn.Linear(16, 4)
+
+    before, limit = null_gpu.contexts_made(), hb.Prober(budget="128MiB").probe(workload(model), up_to=4)
+    assert limit.peak_bytes > 32 * MIB
+    assert null_gpu.contexts_made() == before + 2
