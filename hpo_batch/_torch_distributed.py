@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -152,3 +153,17 @@ def bucket_indices(parameters: list[Any], cap_mb: float | None) -> list[list[int
     """How DDP groups these parameters' gradients. By default the first bucket is a small one."""
     limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, 25 * 2**20] if cap_mb is None else [int(cap_mb * 2**20)]
     return dist._compute_bucket_assignment_by_size(parameters, limits)[0]
+
+
+def timeout_of(group: Any) -> timedelta:
+    return min(group._get_backend(device).options._timeout for device in group._device_types)  # type: ignore[no-any-return]
+
+
+def collective_counts(*, but: Any) -> dict[str, int]:
+    """How many collectives this rank has started in each of its groups, by a name that their ranks share."""
+    return {
+        f"{name} {ranks} {device}": group._get_backend(device)._get_sequence_number_for_group()
+        for group, name in c10d._world.pg_names.items()
+        if group is not but and (ranks := dist.get_process_group_ranks(group))
+        for device in group._device_types
+    }

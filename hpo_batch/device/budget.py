@@ -32,6 +32,8 @@ class DeviceBudget:
         given: The user's budget. Without one, it is all that our trials can share.
         is_inline: Whether attempts run in this process, which then needs no further context.
         excess: What the study's training holds beyond a workload with `weight_bytes` of weights.
+        ranks: Those that share the device, and its room, equally.
+        nccl_bytes: What to leave free for NCCL.
         whole_bytes: The budget, for the workload and its excess.
         allowed_bytes: What that leaves for the workload, less the margin.
         idle_bytes: The same, were there no other people's processes.
@@ -45,6 +47,8 @@ class DeviceBudget:
     is_inline: bool = False
     excess: Excess = field(default_factory=Excess)
     weight_bytes: int = 0
+    ranks: int = 1
+    nccl_bytes: int = 0
     room: Room = field(init=False)
     whole_bytes: int = 0
     allowed_bytes: int = 0
@@ -136,7 +140,7 @@ class DeviceBudget:
 
     def _budget_within(self, total_bytes: int) -> int:
         device = self.device
-        room_bytes = max(total_bytes - device.worker_bytes, 0)
+        room_bytes = max(total_bytes - device.worker_bytes - self.nccl_bytes, 0) // self.ranks
         own_cap_bytes = device.bytes_under_own_cap() + self.reservation.held_bytes(device)
         if self.given is None:
             return device.default_budget(int(min(room_bytes, own_cap_bytes)))

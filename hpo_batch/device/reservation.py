@@ -53,6 +53,7 @@ class Reservation:
         held: The caller's storages that the reservation covers, and that may wait on the host.
         vacate: Ends the call's workers.
         is_alone: Whether the training needs a GPU that no other thread of this process uses.
+        is_rank: Whether other ranks hold their bytes while this call waits, so that it may not wait for ever.
     """
 
     def __init__(
@@ -61,11 +62,13 @@ class Reservation:
         vacate: Callable[[], None],
         timeout_s: float,
         is_alone: bool = False,
+        is_rank: bool = False,
     ) -> None:
-        self.held, self._vacate, self._is_alone = held, vacate, is_alone
-        self.wait_s = min(timeout_s, LONGEST_WAIT_FOR_OTHERS_S)
+        self.held, self._vacate, self._is_alone, self._is_rank = held, vacate, is_alone, is_rank
+        self._timeout_s, self.wait_s = timeout_s, min(timeout_s, LONGEST_WAIT_FOR_OTHERS_S)
         self._claim = Claim(time.monotonic_ns(), threading.get_ident())
         self._has_worker = self._has_told = False
+        self.nccl_bytes = 0  # so much of what others seem to hold may be this process's NCCL
         self._parking, self.parked_bytes = ExitStack(), 0
 
     def close(self) -> None:
@@ -104,6 +107,11 @@ class Reservation:
                 self._give_up(wanted, parks=bool(blockers))
                 is_waiting = True
                 continue
+            if self._is_rank and time.monotonic() - started > self._timeout_s and blockers:
+                raise DeviceBusy(
+                    f"{_names(wanted)} is reserved by another trial or rank. A rank waits no longer than the "
+                    f"prober's timeout of {self._timeout_s:g} s, since the other ranks hold their GPUs."
+                )
             if not all(training.has_no_known_end(claim) for _, claim in blockers):
                 last_blocked = time.monotonic()
             elif is_overdue:
@@ -217,7 +225,9 @@ class Reservation:
         elif usable_bytes - free_bytes <= others_bytes or are_all_here or is_overdue or not known:
             measured_ns, others_bytes = time.monotonic_ns(), usable_bytes - free_bytes
         own.others[name] = [measured_ns, others_bytes]
-        return Room(usable_bytes - others_bytes, others_bytes, free_bytes + device.worker_bytes * has_worker)
+        total_bytes = usable_bytes - others_bytes
+        others_bytes -= min(max(others_bytes, 0), self.nccl_bytes)
+        return Room(total_bytes, others_bytes, free_bytes + device.worker_bytes * has_worker)
 
     def _preference(self, workers: list[Worker], device: Device) -> tuple[bool, bool, int, int]:
         """Stay where we are, since a context never leaves. Else take the least busy, then the smallest."""

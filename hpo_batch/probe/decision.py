@@ -25,6 +25,9 @@ class Request:
         excess: What the study's training is known to hold beyond its workloads.
         is_over: Whether the trial has ended.
         is_guarded: Whether `guard` is going to end the reservation.
+        ranks_on_device: How many of the ranks that check together use this device; 0 for a check alone.
+        nccl_bytes: What a live group's NCCL has been measured to take.
+        most, most_eval: The largest forward and validation sizes that another rank allows; 0 for any.
     """
 
     sizes: Sequence[int] | None = None
@@ -36,6 +39,10 @@ class Request:
     excess: Excess = field(default_factory=Excess)
     is_over: Callable[[], bool] | None = field(default=None, repr=False)
     is_guarded: bool = field(default=False, repr=False)
+    ranks_on_device: int = 0
+    nccl_bytes: int | None = None
+    most: int = 0
+    most_eval: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import UsageError
 from hpo_batch.records import Limit
 from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
+from hpo_batch.workload.gradient_sync import backward_on_rank
 from hpo_batch.workload.redo import Redo
 from hpo_batch.workload.workload import Workload
 
@@ -44,6 +45,9 @@ class Plan:
         those that are there, as with ``loss.backward()``. Under ``too_big="split"``, a batch that runs out
         of memory is run again in smaller micro-batches, unless that would lose such earlier gradients.
 
+        With ``parallel=``, every rank calls it with its wrapped model. DDP synchronizes after the last
+        micro-batch only, the gradients are those of the global batch, and no batch is run again.
+
         Args:
             scaler: A ``torch.amp.GradScaler``. Go on with ``scaler.step(optimizer)`` and ``scaler.update()``.
         """
@@ -67,6 +71,7 @@ class Plan:
         scale = scaler.scale if scaler else lambda loss: loss
         if self._redo:
             return self._redo.backward(work, model, batch, chunks, scale)
-        return backward_in_chunks(
-            work, model, chunks, shares_of(work, chunks), next(model.parameters()).device, scale
-        )
+        device = next(model.parameters()).device
+        if work.parallel:
+            return backward_on_rank(work, model, chunks, device, scale, is_split=size < self.batch_size)
+        return backward_in_chunks(work, model, chunks, shares_of(work, chunks), device, scale)

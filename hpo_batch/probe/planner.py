@@ -75,7 +75,7 @@ class _Planner:
         self._split = TaskSearch(probe, Task("split", self._wanted), self._joint_validation)
 
     def decide(self) -> Decision:
-        whole, chosen = self._choose(self._wanted)
+        whole, chosen = self._choose(self._request.most or self._wanted)
         if chosen and chosen.eval_size == 0 and self._validation and self._validation.fits_alone():
             whole, chosen = self._make_room_for_validation(whole, chosen)
         wanted_bytes = whole.result.peak_bytes
@@ -182,7 +182,7 @@ class _Planner:
         given = request.trainer_eval_size or getattr(self._work.eval_data, "batch_size", None)
         return Validation(
             self._probe,
-            given if isinstance(given, int) else self._wanted,
+            request.most_eval or (given if isinstance(given, int) else self._wanted),
             is_given=isinstance(given, int),
             may_lower=request.may_lower_validation,
             empties_cache=request.trainer_eval_size > 0,
@@ -289,6 +289,8 @@ class _Planner:
         batch_size = self._wanted if self._request.split else size
         if eval_size and self._work.eval_data is None and not self._request.trainer_eval_size:
             eval_size = min(eval_size, batch_size)
+        # A rank that ran a batch again by itself would leave the others waiting.
+        is_rank = self._work.parallel or self._request.ranks_on_device
         return Plan(
             batch_size=batch_size,
             micro_batch_size=size,
@@ -297,8 +299,7 @@ class _Planner:
             device=torch.device(self._probe.device.name),
             limit=limit,
             _work=self._work,
-            # A rank that ran a batch again by itself would leave the others waiting.
-            _redo=Redo(size) if self._request.split and self._work.parallel is None else None,
+            _redo=Redo(size) if self._request.split and not is_rank else None,
         )
 
     def _peak_bytes(self, chosen: _Choice) -> int:

@@ -1,7 +1,8 @@
 """The calls that an objective makes before it trains."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Literal, get_args
 
 from optuna import Trial, TrialPruned
@@ -14,8 +15,10 @@ from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.records import Origin
 from hpo_batch.study import internals, retry
-from hpo_batch.study.attrs import OUTCOME
+from hpo_batch.study.agreement import Agreement
+from hpo_batch.study.attrs import OUTCOME, SIGNATURE
 from hpo_batch.study.internals import RunningTrial
+from hpo_batch.study.ranks import PrunedWithRanks, Ranks, together
 from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_to
 from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
@@ -32,6 +35,9 @@ def check(
     prober: Prober | None = None,
 ) -> Plan:
     """Make sure that ``work`` fits at ``batch_size``, and return how to train it.
+
+    With a ``TorchDistributedTrial``, or with ``parallel=`` where a process group is live, every rank must
+    call it. All get the smallest of their answers, or the same kind of error.
 
     Args:
         trial: The objective's trial, or ``None`` outside a study.
@@ -58,10 +64,12 @@ def check_with_validation(
     eval_size: int,
 ) -> Plan:
     """:func:`check` for a trainer, whose validation batch is known and may be the larger one."""
-    _check_arguments(trial, work, too_big)
-    wanted = positive_int(batch_size, "batch_size")
-    sizes = sizes_to_shrink_to(wanted, work) if too_big == "shrink" else range(wanted, wanted + 1)
-    return _admit(trial, work, sizes, too_big, checked_prober(prober), eval_size=eval_size)
+    with _together(trial, work) as ranks:
+        _check_arguments(trial, work, too_big)
+        wanted = positive_int(batch_size, "batch_size")
+        sizes = sizes_to_shrink_to(wanted, work) if too_big == "shrink" else range(wanted, wanted + 1)
+        plan = _admit(trial, work, sizes, too_big, checked_prober(prober), ranks, eval_size=eval_size)
+    return _refreshing(trial, plan)
 
 
 def suggest_batch(
@@ -84,28 +92,46 @@ def suggest_batch(
     fixed under ``name`` is never lowered. With ``trial=None`` the request is the largest allowed value.
     The other arguments and the errors are those of :func:`check`.
     """
-    _check_arguments(trial, work, too_big)
-    prober, request = checked_prober(prober), f"{name}_request"
-    allowed = _distribution(low, high, step, log, choices)
-    given = {} if trial is None else internals.given_params(trial)
-    if name in given:
-        wanted = positive_int(given[name], f"The enqueued {name!r}")
-        if isinstance(trial, Trial):
-            if request not in given and internals.contains(allowed, wanted):
-                RunningTrial.of_live(trial).set_param(request, wanted, allowed)
-            _suggest(trial, request, allowed)
-            _record(trial, name, wanted, log)
-        why = f" {name}={wanted} was fixed for this trial, so it is not lowered; fix {request} to allow that."
-        return _admit(trial, work, [wanted], too_big, prober, why if too_big == "shrink" else "")
-    sizes = sizes_up_to(_suggest(trial, request, allowed), allowed, request)
-    if work.multiple_of > 1:
-        sizes = multiples_among(sizes, allowed, work.multiple_of)
-    plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober)
-    if trial is not None and not isinstance(trial, FixedTrial | FrozenTrial):
-        _record(trial, name, plan.batch_size, log)
+    with _together(trial, work) as ranks:
+        _check_arguments(trial, work, too_big)
+        prober, own = checked_prober(prober), internals.own_trial(trial)
+        allowed = _distribution(low, high, step, log, choices)
+        choose = partial(_sizes_for, own, work, name, allowed, log)
+        if ranks:  # the first has the study
+            sizes, is_fixed = ranks.each(choose if not ranks.rank or isinstance(own, Trial) else tuple)[0]
+        else:
+            sizes, is_fixed = choose()
+        note = ""
+        if is_fixed and too_big == "shrink":
+            fix = f"fix {name}_request to allow that"
+            note = f" {name}={sizes[0]} was fixed for this trial, so it is not lowered; {fix}."
+        plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober, ranks, note)
+        if not (is_fixed or own is None or isinstance(own, FixedTrial | FrozenTrial)):
+            _record(own, name, plan.batch_size, log)
+        if isinstance(own, Trial) and not is_fixed:
+            retry.note_derived(RunningTrial.of_live(own), name, sizes[-1])
+    return _refreshing(trial, plan)
+
+
+def _sizes_for(
+    trial: BaseTrial | None,
+    work: Workload,
+    name: str,
+    allowed: IntDistribution | CategoricalDistribution,
+    log: bool,
+) -> tuple[Sequence[int], bool]:
+    """Those up to the trial's request, and whether the size was fixed for it."""
+    request, given = f"{name}_request", {} if trial is None else internals.given_params(trial)
+    if name not in given:
+        sizes = sizes_up_to(_suggest(trial, request, allowed), allowed, request)
+        return multiples_among(sizes, allowed, work.multiple_of) if work.multiple_of > 1 else sizes, False
+    wanted = positive_int(given[name], f"The enqueued {name!r}")
     if isinstance(trial, Trial):
-        retry.note_derived(RunningTrial.of_live(trial), name, sizes[-1])
-    return plan
+        if request not in given and internals.contains(allowed, wanted):
+            RunningTrial.of_live(trial).set_param(request, wanted, allowed)
+        _suggest(trial, request, allowed)
+        _record(trial, name, wanted, log)
+    return [wanted], True
 
 
 def _admit(
@@ -114,31 +140,54 @@ def _admit(
     sizes: Sequence[int],
     too_big: TooBig,
     prober: Prober,
+    ranks: Ranks | None,
     refusal_note: str = "",
     eval_size: int = 0,
 ) -> Plan:
+    own, guarded = internals.own_trial(trial), admissions.get()
     request = Request(
         sizes=sizes,
         split=too_big == "split",
         may_lower_validation=too_big != "prune",
         trainer_eval_size=eval_size,
+        is_guarded=guarded is not None,
     )
-    if isinstance(trial, Trial):
-        probes = TrialProbes(RunningTrial.of_live(trial), prober, "check")
+    refusal: type[Exception] = DoesNotFit if trial is None else TrialPruned
+    settle, origin = partial(_settle_alone, request), Origin()
+    if ranks:
+        prober = prober._for_rank()
+        agreement = Agreement(ranks, own, work, request, prober)
+        settle, origin = partial(agreement.settle), agreement.origin
+        refusal = PrunedWithRanks if trial is None and agreement.has_trial else refusal
+    if isinstance(own, Trial):
+        probes = TrialProbes(RunningTrial.of_live(own), prober, "check")
         with probes.noting_busy(), probes.timed():
-            answer, plan = probes.ask(work, request, trial.params)
-        probes.conclude(answer, "" if plan else refusal_note)
-        decision = answer.decision
+            decision = settle(lambda asked: probes.decide(work, asked, own.params))
+        answer = Answer.of(decision, prober, probes.origin(own.params), work, request)
+        probes.conclude(answer, "" if decision.plan else refusal_note)
     else:
-        guarded = admissions.get()
-        decision = prober._decide(work, replace(request, is_guarded=guarded is not None))
-        plan = decision.plan
-        if guarded and plan:
-            guarded.add(Answer.of(decision, prober, Origin(), work, request))
-        if trial is not None:
-            _mark_studyless(trial, decision)
-    if plan is None:
-        raise (DoesNotFit if trial is None else TrialPruned)(decision.message + refusal_note)
+        decision = settle(lambda asked: prober._decide(work, asked, origin))
+        if guarded and decision.plan:
+            guarded.add(Answer.of(decision, prober, origin, work, request))
+        if own is not None:
+            _mark_studyless(own, decision)
+    if decision.plan is None:
+        raise refusal(decision.message + refusal_note)
+    return decision.plan
+
+
+def _settle_alone(request: Request, decide: Callable[[Request], Decision]) -> Decision:
+    return decide(request)
+
+
+def _together(trial: object, work: object) -> AbstractContextManager[Ranks | None]:
+    return together(trial, getattr(work, "parallel", None) is not None)
+
+
+def _refreshing(trial: BaseTrial | None, plan: Plan) -> Plan:
+    """Any call makes a ``TorchDistributedTrial`` fetch what rank 0 has written."""
+    if trial is not None and internals.group_of(trial) is not None:
+        trial.set_user_attr(SIGNATURE, plan.limit.signature)
     return plan
 
 

@@ -9,16 +9,18 @@ from numbers import Integral
 from typing import Any, TypeVar, cast
 
 from optuna import Trial, TrialPruned
-from optuna.trial import BaseTrial
+from optuna.trial import BaseTrial, FixedTrial
 
 from hpo_batch.device.failures import Failure, classify, drop_frames, is_out_of_memory, refused_bytes
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
 from hpo_batch.memory.evidence import first_unsafe_after_late_oom
+from hpo_batch.memory.excess import Overrun
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study import history, retry, trial_log
+from hpo_batch.study import history, internals, overruns, retry, trial_log
 from hpo_batch.study.attrs import OUTCOME, TrialReport
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.leaks import LeakWatch
+from hpo_batch.study.ranks import LateOom, RankFailed, Ranks, is_a_rank
 from hpo_batch.study.sampler import consult_sampler
 from hpo_batch.study.trial_probe import Admissions, admissions
 
@@ -41,6 +43,7 @@ class _Cause:
     explanation: str
     is_fact: bool = False
     may_retry: bool = False
+    overrun: Overrun | None = None  # for the rank that has the study
 
 
 def guard(objective: Objective, *, retries: int = 2) -> Objective:
@@ -50,6 +53,9 @@ def guard(objective: Objective, *, retries: int = 2) -> Objective:
     micro-batch may be smaller. On a GPU, the trial's real peak is recorded as ``hpo_batch:peak_bytes``, and
     the study's later trials allow for what its workloads do not describe. After ``DeviceBusy`` the trial
     fails, which teaches the sampler nothing, and is queued once more. Every other error passes through.
+
+    Ranks that check together each need the guard, and those without a trial call it with ``None``. They are
+    pruned together. If one has left the others within a collective, it raises, and the job ends.
 
     Args:
         retries: How often a point that ran out of memory is queued again. Each is a new trial, and counts
@@ -64,8 +70,9 @@ def guard(objective: Objective, *, retries: int = 2) -> Objective:
     @functools.wraps(objective)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         trial = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, BaseTrial)), None)
-        if trial is None:
+        if trial is None and not is_a_rank():
             raise UsageError("A guarded objective must be called with an Optuna trial.")
+        trial = internals.own_trial(trial) or FixedTrial({}, trial.number if trial else 0)
         return _run(trial, functools.partial(objective, *args, **kwargs), leaks, retries)
 
     return cast(Objective, guarded)
@@ -91,19 +98,48 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retri
 def _run_guarded(
     trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions, leaks: LeakWatch, retries: int
 ) -> Any:
+    try:
+        return _with_ranks(admitted, functools.partial(_train, trial, objective, admitted, leaks))
+    except DeviceBusy as busy:
+        if not (admitted.guards_all_ranks if admitted.ranks else isinstance(trial, Trial)):
+            raise
+        if isinstance(trial, Trial):
+            _queue_once_more(RunningTrial.of_live(trial), str(busy))
+        return math.nan  # fails the trial without ending the study
+    except LateOom as oom:
+        cause: _Cause = replace(oom.cause, explanation=str(oom))
+    if cause.overrun and not (admitted.watch and admitted.watch.cause_of_oom):
+        overruns.record(trial, cause.overrun)
+    if admitted.ranks and not admitted.guards_all_ranks:
+        fix = "To go on after that, wrap the objective in hb.guard on every rank."
+        raise RankFailed(f"{_take_back(trial, cause, retries=0)} {fix}")
+    raise TrialPruned(_take_back(trial, cause, retries))
+
+
+def _with_ranks(admitted: Admissions, train: Callable[[], Any]) -> Any:
+    """A trial ends in the same way on all ranks that have a guard. Only its check tells which those are."""
+    try:
+        result = train()
+    except Exception as error:
+        if admitted.ranks and admitted.guards_all_ranks:
+            admitted.ranks.raise_on_all(error)
+        raise
+    if admitted.ranks and admitted.guards_all_ranks:
+        admitted.ranks.each(lambda: None)
+    return result
+
+
+def _train(trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions, leaks: LeakWatch) -> Any:
     oom = None
     try:
-        if isinstance(trial, Trial):
+        if isinstance(trial, Trial) and not is_a_rank():  # its prune would skip the objective here alone
             consult_sampler(trial)
         return objective()
-    except DeviceBusy as busy:
-        if not isinstance(trial, Trial):
-            raise
-        _queue_once_more(RunningTrial.of_live(trial), str(busy))
-        return math.nan  # fails the trial without ending the study
     except Exception as error:
         if isinstance(error, TrialPruned | Error) or not is_out_of_memory(error):
             raise
+        if not (admitted.ranks or admitted.answers):
+            admitted.ranks, admitted.guards_all_ranks = Ranks.of_traceback(error), True
         oom = _Oom(
             str(error).partition("\n")[0], classify(error) is Failure.HOST_MEMORY, refused_bytes(error)
         )
@@ -117,7 +153,10 @@ def _run_guarded(
                 admitted.watch.compare(trial)
     # Out here the error is gone, and the prune does not hold on to it as its context.
     gc.collect()
-    raise TrialPruned(_take_back(trial, _find_cause(trial, oom, admitted, leaks), retries))
+    cause = _find_cause(trial, oom, admitted, leaks)
+    raise LateOom(cause.explanation).of(
+        replace(cause, overrun=admitted.watch and admitted.watch.cause_of_oom)
+    )
 
 
 def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWatch) -> _Cause:

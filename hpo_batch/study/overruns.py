@@ -36,6 +36,7 @@ class TrainingWatch:
 
     def __init__(self, decision: Decision) -> None:
         self._decision, self._peak = decision, PeakWatch(torch.device(decision.device).index)
+        self.cause_of_oom: Overrun | None = None
 
     def close(self, trial: BaseTrial | None = None) -> None:
         """Stop watching, and record the peak on the trial."""
@@ -49,7 +50,7 @@ class TrainingWatch:
             is_more = self._excess_bytes > _TOLERANCE * self._decision.tensor_bytes + _TOLERANCE_BYTES
             # With cudnn.benchmark, the first step tries workspaces as large as there is room for.
             is_more &= not torch.backends.cudnn.benchmark
-            _record(trial, self._overrun(self._excess_bytes if is_more else 0))
+            record(trial, self._overrun(self._excess_bytes if is_more else 0))
 
     def explains_oom(self, trial: BaseTrial, refused_bytes: int, is_crowded: bool) -> bool:
         """After an OOM, record it if the workload's description or our own cap is at fault, and say if so.
@@ -65,7 +66,8 @@ class TrainingWatch:
             excess_bytes = max(self._excess_bytes + min(refused_bytes, decision.tensor_bytes // 2), 1)
             is_capped = is_crowded or bool(decision.cap_bytes)
             overrun = self._overrun(excess_bytes if is_more else 0)
-            _record(trial, replace(overrun, failed_bytes=decision.peak_bytes, is_capped=is_capped))
+            self.cause_of_oom = replace(overrun, failed_bytes=decision.peak_bytes, is_capped=is_capped)
+            record(trial, self.cause_of_oom)
         return is_more or bool(decision.cap_bytes)
 
     @property
@@ -85,7 +87,7 @@ class TrainingWatch:
         )
 
 
-def _record(trial: BaseTrial, overrun: Overrun) -> None:
+def record(trial: BaseTrial, overrun: Overrun) -> None:
     earlier = _overruns(trial.study) if isinstance(trial, Trial) else []
     if isinstance(trial, Trial) and (overrun.excess_bytes or overrun.failed_bytes or earlier):
         RunningTrial.of_live(trial).set_system_attr(_OVERRUN, asdict(overrun))

@@ -19,7 +19,6 @@ from hpo_batch.errors import DeviceBusy, Error, warn
 from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.executor import TraceMemo
-from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.store.exchange import Grant
@@ -27,6 +26,7 @@ from hpo_batch.study import history, trial_log
 from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
 from hpo_batch.study.overruns import TrainingWatch, excess_of
+from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
@@ -81,10 +81,17 @@ class Answer:
 
 @dataclass
 class Admissions:
-    """The answers that have let a guarded trial train. The guard may have to take the last one back."""
+    """The answers that have let a guarded trial train. The guard may have to take the last one back.
+
+    Attributes:
+        ranks: Those that the trial has checked with.
+        guards_all_ranks: Whether each of them has a guard too.
+    """
 
     answers: list[Answer] = field(default_factory=list)
     watch: TrainingWatch | None = None
+    ranks: Ranks | None = None
+    guards_all_ranks: bool = False
 
     def add(self, answer: Answer) -> None:
         self.answers.append(answer)
@@ -112,10 +119,11 @@ class TrialProbes:
         self._seconds = 0.0
         self._attempts = 0
 
-    def ask(self, work: Workload, request: Request, params: Mapping[str, Any]) -> tuple[Answer, Plan | None]:
-        origin = Origin(
-            study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
-        )
+    def origin(self, params: Mapping[str, Any]) -> Origin:
+        return Origin(study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params))
+
+    def decide(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
+        origin = self.origin(params)
         excess, can_be_lowered = self._excess, request.split or len(request.sizes or ()) > 1
         is_over = partial(_is_finished, self.trial.study, self.trial.frozen.number)
         request = replace(request, is_over=is_over, is_guarded=admissions.get() is not None)
@@ -128,13 +136,12 @@ class TrialProbes:
                 break
         if decision.message and decision.environment.kind == "cuda" and allowed_for != Excess():
             decision = replace(decision, message=f"{decision.message} {_ALLOWS_FOR_EXCESS}")
-        return Answer.of(decision, self._prober, origin, work, request), decision.plan
+        return decision
 
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
-        return self.ask(work, Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True), params)[
-            0
-        ]
+        request = Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True)
+        return Answer.of(self.decide(work, request, params), self._prober, self.origin(params), work, request)
 
     def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
         """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""

@@ -1,5 +1,6 @@
 """Gradient accumulation on several ranks: when DDP synchronizes, and how the ranks stay in step."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hpo_batch._torch_compat import uncompiled
+from hpo_batch._torch_distributed import is_sharded
 from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of
 from hpo_batch.workload.parallel import FSDP, models_in
 from hpo_batch.workload.workload import Workload
@@ -28,7 +30,9 @@ def syncing(model: nn.Module, is_on: bool) -> ExitStack:
     return stack
 
 
-def turns_of(work: Workload, chunks: Sequence[Any], device: torch.device) -> list[Turn]:
+def turns_of(
+    work: Workload, chunks: Sequence[Any], device: torch.device, groups: Sequence[Any] = (None,)
+) -> list[Turn]:
     """The mean over no tokens is NaN, so a micro-batch with no share is skipped.
 
     Each of FSDP's passes is a collective, so a rank with fewer than another repeats one, with a share of 0.
@@ -37,7 +41,8 @@ def turns_of(work: Workload, chunks: Sequence[Any], device: torch.device) -> lis
     if not (isinstance(work.parallel, FSDP) and dist.is_initialized()):
         return turns
     most = torch.tensor(len(turns), device=device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
+    for group in groups:
+        dist.all_reduce(most, dist.ReduceOp.MAX, group)
     return turns + [(turns[0][0], 0.0)] * (int(most) - len(turns))
 
 
@@ -69,12 +74,23 @@ def backward_on_rank(
     is_split: bool,
 ) -> torch.Tensor:
     """`Plan.backward` on one of several ranks. Their gradients add up to those of the global batch."""
-    turns = turns_of(work, chunks, device) if is_split else [(chunks[0], 1.0)]
-    if not (dist.is_initialized() and (is_split or work.weight)):
+    groups = _groups_of(model)
+    turns = turns_of(work, chunks, device, groups) if is_split else [(chunks[0], 1.0)]
+    if not (groups and (is_split or work.weight)):
         return backward_in_turns(work, model, turns, device, scale)
     # The wrapper takes the mean over ranks, which is right only where they have equally many tokens.
     weight = sum(float((work.weight or sample_count)(chunk)) for chunk in chunks)
     total = torch.tensor(weight, dtype=torch.float64, device=device)
-    dist.all_reduce(total)
-    factor = torch.where(total > 0, weight * dist.get_world_size() / total, 1.0).float()
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    factor = torch.where(total > 0, weight * math.prod(map(dist.get_world_size, groups)) / total, 1.0).float()
     return backward_in_turns(work, model, turns, device, lambda loss: scale(loss * factor))
+
+
+def _groups_of(model: nn.Module) -> list[Any]:
+    """Those over which the wrapper averages: two under hybrid sharding, and none without a wrapper."""
+    for part in model.modules():
+        if isinstance(part, DistributedDataParallel):
+            return [part.process_group]
+    shard: Any = next(filter(is_sharded, model.parameters()), None)
+    return [] if shard is None else list(shard.device_mesh.get_all_groups())

@@ -58,6 +58,12 @@ class Parallel(ABC):
         default_bytes = NCCL_BYTES if self.world_size > 1 else 0
         return default_bytes if self._nccl_bytes is None else self._nccl_bytes
 
+    def _nccl_shares(self, measured_bytes: int | None) -> tuple[int, int]:
+        """What NCCL has yet to take, and the most that it holds. A live one began before it was measured."""
+        if measured_bytes is None:
+            return self._reserve_bytes(), 0
+        return max((self._nccl_bytes or 0) - measured_bytes, 0), measured_bytes + NCCL_BYTES
+
     def _caveats(self, *, has_gpu: bool) -> Iterator[str]:
         """What makes an estimate unsure."""
         nccl = f"{format_bytes(self._reserve_bytes())} for NCCL (nccl_reserve=)"

@@ -6,6 +6,7 @@ import optuna
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -305,7 +306,10 @@ class Iterating(Tagger):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: check(None, trainer(strategy="ddp", devices=2), Tagger(8), loader()), "DDPStrategy"),
+        (
+            lambda: check(None, trainer(strategy=ModelParallelStrategy()), Tagger(8), loader()),
+            "not supported",
+        ),
         (lambda: check(None, Tagger(8), trainer(), loader()), "must be a Lightning Trainer"),
         (lambda: check(None, trainer(), OldTagger(8), loader()), "LightningModule of lightning.pytorch"),
         (lambda: check(None, trainer(), Tagger(8)), "no training data"),

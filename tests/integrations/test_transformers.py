@@ -280,7 +280,7 @@ def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, t
     ("changes", "call", "words"),
     [
         ({"deepspeed": "zero3.json"}, lambda ours: check(None, ours), "uses DeepSpeed"),
-        ({"fsdp": True}, hyperparameter_search, "uses FSDP"),
+        ({"deepspeed": "zero3.json"}, hyperparameter_search, "DeepSpeed, which is not supported"),
         ({"_n_gpu": 2}, workload, "CUDA_VISIBLE_DEVICES"),
         ({"train_sampling_strategy": "batch_rebalance"}, workload, "its own batch sizes"),
         ({}, lambda ours: check(None, ours.model), "must be a transformers Trainer"),

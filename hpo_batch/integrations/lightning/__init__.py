@@ -10,10 +10,13 @@ from optuna.trial import BaseTrial
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.integrations.base import admit, require
 from hpo_batch.integrations.lightning.adapter import LightningAdapter
+from hpo_batch.integrations.lightning.distributed import start_ranks
+from hpo_batch.integrations.lightning.runner import package_of
 from hpo_batch.integrations.lightning.setup import set_up
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study.check import TooBig
+from hpo_batch.study.ranks import together
 from hpo_batch.workload.workload import Workload
 
 __all__ = ["check", "workload"]
@@ -38,7 +41,7 @@ def workload(
     ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`.
     """
     fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
-    return LightningAdapter(trainer, fit).workload(weight=weight, split=split, name=name)
+    return LightningAdapter.of(trainer, fit).workload(weight=weight, split=split, name=name)
 
 
 def check(
@@ -59,17 +62,18 @@ def check(
 
     The batch size is the training loader's. A split happens within each batch, so the updates, the schedule
     and all that Lightning counts in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the
-    errors are those of :func:`hpo_batch.check`.
+    errors are those of :func:`hpo_batch.check`. Under DDP every rank calls it, as every rank calls ``fit``.
     """
-    fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
-    if fit.training.batch_size is None:
-        raise InvalidWorkload(
-            "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
-            "hb.check(trial, workload(trainer, model, ...), batch_size)."
+    with together(trial, start_ranks(package_of(trainer), trainer)):
+        fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+        if fit.training.batch_size is None:
+            raise InvalidWorkload(
+                "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
+                "hb.check(trial, workload(trainer, model, ...), batch_size)."
+            )
+        plan = admit(
+            trial, LightningAdapter.of(trainer, fit), too_big, prober, weight=weight, split=split, name=name
         )
-    plan = admit(
-        trial, LightningAdapter(trainer, fit), too_big, prober, weight=weight, split=split, name=name
-    )
     if fit.holds_gpu_memory:  # which the real fit is about to allocate again
         del fit
         gc.collect()

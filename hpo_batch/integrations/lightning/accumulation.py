@@ -9,6 +9,7 @@ import torch
 from hpo_batch.integrations.base import MicroBatches
 from hpo_batch.integrations.lightning.runner import package_of
 from hpo_batch.workload.containers import tensors_of
+from hpo_batch.workload.gradient_sync import syncing
 
 
 def move_only(trainer: Any, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,17 +28,19 @@ def accumulating_closure(
 
     def accumulate(*_: Any, **__: Any) -> Any:
         losses, outputs, result = [], _JoinedOutputs(), None
-        for turn, (chunk, share) in enumerate(micro_batches(arguments["batch"])):
+        turns = micro_batches(arguments["batch"])
+        for turn, (chunk, share) in enumerate(turns):
             result, chunk = None, transfer(chunk)
             trainer._results.batch, trainer._results.batch_size = chunk, None  # self.log weighs by it
-            result = optimization._training_step(OrderedDict(arguments, batch=chunk))
-            if turn == 0 and zero_grad:
-                zero_grad()
-            if result.closure_loss is not None:
-                dtype = torch.promote_types(result.loss.dtype, torch.float32)
-                backward(result.closure_loss.to(dtype) * share)
-                losses.append(result.loss.to(dtype) * share)
-                outputs.add(result.extra, chunk, share)
+            with syncing(trainer.strategy.model, turn == len(turns) - 1):
+                result = optimization._training_step(OrderedDict(arguments, batch=chunk))
+                if turn == 0 and zero_grad:
+                    zero_grad()
+                if result.closure_loss is not None:
+                    dtype = torch.promote_types(result.loss.dtype, torch.float32)
+                    backward(result.closure_loss.to(dtype) * share)
+                    losses.append(result.loss.to(dtype) * share)
+                    outputs.add(result.extra, chunk, share)
         assert result is not None
         result.loss, result.extra = torch.stack(losses).sum(0) if losses else None, outputs.whole()
         return result

@@ -12,21 +12,50 @@ from hpo_batch._torch_compat import loader_copy
 from hpo_batch.errors import UsageError
 from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
 from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
+from hpo_batch.integrations.lightning.distributed import in_spawned_ranks, spawns_ranks
 from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.integrations.lightning.step import LightningStep
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.patching import patched
+from hpo_batch.probe.plan import Plan
 from hpo_batch.study.check import TooBig
 from hpo_batch.workload.workload import Workload
 
 
 class LightningAdapter(Adapter):
-    def __init__(self, trainer: Any, fit: Fit) -> None:
+    """A trainer and its fit. A rank that `fit` has spawned only follows a plan, and needs no fit.
+
+    Args:
+        batch_size: That of the user's training loader.
+        batches: Those of this rank's epoch at that size; 0 if unknown.
+    """
+
+    def __init__(self, trainer: Any, batch_size: int | None, batches: int, fit: Fit | None = None) -> None:
         super().__init__(trainer, trainer.strategy.root_device)
+        self._batch_size, self._batches = batch_size, batches
         self._fit, self._epoch_loop = fit, trainer.fit_loop.epoch_loop
 
+    @classmethod
+    def of(cls, trainer: Any, fit: Fit) -> "LightningAdapter":
+        batches, rank = length_of(fit.training) or 0, fit.settings.rank
+        if rank and trainer._data_connector._requires_distributed_sampler(fit.training):
+            batches = math.ceil(batches / rank.parallel.world_size)
+        return cls(trainer, fit.training.batch_size, batches, fit)
+
+    def follow(self, patches: Patches, plan: Plan, eval_size: int) -> None:
+        if self._fit is None or not spawns_ranks(self.trainer):
+            super().follow(patches, plan, eval_size)
+            return
+        loader = self._batch_size, self._batches
+
+        def follow(trainer: Any) -> None:
+            LightningAdapter(trainer, *loader).follow(Patches.reset(trainer, "rank"), plan, eval_size)
+
+        in_spawned_ranks(self.trainer, patches, follow)
+
     def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
+        assert self._fit is not None
         fit, step = self._fit, LightningStep(self._fit, may_split=too_big == "split")
         if too_big == "split" and not step.has_plain_backward:
             raise UsageError(
@@ -42,6 +71,7 @@ class LightningAdapter(Adapter):
             keeps_outputs=False,
             _keeps_batch=False,
             autocast=fit.settings.autocast,
+            parallel=fit.settings.rank.parallel if fit.settings.rank else None,
             **options,
         )
         return [
@@ -51,11 +81,11 @@ class LightningAdapter(Adapter):
         ] or [work]
 
     def set_batch_size(self, patches: Patches, size: int) -> None:
-        if size == self._fit.training.batch_size:
+        if size == self._batch_size:
             return
         patches.wrap(self.trainer.fit_loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
-        if batches := length_of(self._fit.training):
-            _stretch_schedules(self.trainer, patches, batches)
+        if self._batches:
+            _stretch_schedules(self.trainer, patches, self._batches)
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
         for loop in (self._epoch_loop.val_loop, self.trainer.validate_loop):

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hpo_batch.errors import UsageError
+from hpo_batch.integrations.lightning.distributed import Rank
 from hpo_batch.patching import patched
 from hpo_batch.workload.containers import map_tensors
 
@@ -47,6 +48,7 @@ class TrainerSettings:
     converts_weights: bool
     has_logger: bool
     arguments: dict[str, Any]
+    rank: Rank | None
     folder: str = field(default_factory=partial(tempfile.mkdtemp, prefix="hpo-batch-"))  # for what hooks save
 
     def __post_init__(self) -> None:
@@ -66,6 +68,7 @@ class TrainerSettings:
             precision=precision,
             converts_weights=type(precision).convert_module is not pl.plugins.Precision.convert_module,
             has_logger=bool(trainer.loggers),
+            rank=Rank.of(pl, trainer),
             arguments={
                 "accumulate_grad_batches": max(counts),
                 "gradient_clip_val": trainer.gradient_clip_val,
@@ -111,7 +114,7 @@ class Runner:
     def __init__(self, settings: TrainerSettings, model: Any, datamodule: Any, device: torch.device) -> None:
         self._folder = tempfile.mkdtemp(dir=settings.folder)
         self.trainer = trainer = settings.quiet_trainer(device, self._folder)
-        self.device, self._pl = device, settings.package
+        self.device, self._pl, self._rank = device, settings.package, settings.rank
         self.module = self._pl.utilities.compile._maybe_unwrap_optimized(model)
         self._loop, self._call = trainer.fit_loop.epoch_loop, self._pl.trainer.call
         trainer.state.fn = self._pl.trainer.states.TrainerFn.FITTING
@@ -126,6 +129,8 @@ class Runner:
 
         On exit, it lets go of the module and the data module.
         """
+        if self._rank:
+            self._rank.dress(self._pl, self.trainer.strategy)
         callbacks = self.hook("configure_callbacks") or []
         self._place_modules()
         self.trainer._data_connector.prepare_data()
@@ -144,6 +149,10 @@ class Runner:
     ) -> list[torch.optim.Optimizer]:
         """`loaders` has those that the module looks into, by the trainer's names for them."""
         trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
+        if self._rank:
+            self._rank.as_first().dress(self._pl, trainer.strategy)
+            if self._rank.syncs_batch_norm:
+                self._pl.plugins.TorchSyncBatchNorm().apply(self.module)
         for part in self._place_modules():
             vars(part)["log"] = self._log
         loader: DataLoader[int] = DataLoader(range(batch_count * batch_size), batch_size)  # type: ignore[arg-type]
@@ -160,6 +169,11 @@ class Runner:
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self.hook(hook)
         return list(trainer.optimizers)
+
+    def step_through(self, wrapper: Any) -> None:
+        """Under DDP, Lightning calls each step from within the wrapper's forward pass."""
+        if self._rank:
+            self.trainer.strategy.model = wrapper
 
     def hook(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self._call._call_lightning_module_hook(self.trainer, name, *args, **kwargs)

@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, Dataset
 from hpo_batch._torch_compat import loader_copy, uncompiled
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error, InvalidWorkload, UsageError, WorkloadError, warn
-from hpo_batch.integrations.base import DISTRIBUTED
 from hpo_batch.integrations.lightning.runner import Runner, TrainerSettings, overrides, package_of
 from hpo_batch.units import format_bytes
 from hpo_batch.workload.loop import model_tensors
@@ -44,10 +43,6 @@ class Fit:
 def set_up(trainer: Any, model: Any, training: Any, validation: Any, datamodule: Any) -> Fit:
     """The arguments are those of `fit`."""
     pl = package_of(trainer)
-    if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy):
-        raise InvalidWorkload(
-            f"The trainer uses {type(trainer.strategy).__name__}. {DISTRIBUTED} Pass it devices=1."
-        )
     if isinstance(training, pl.LightningDataModule):
         training, datamodule = None, training
     _check_arguments(pl, uncompiled(model), datamodule, training, validation)

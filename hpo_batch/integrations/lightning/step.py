@@ -84,6 +84,7 @@ class LightningStep(Step):
         return optimizers
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
+        self._runner.step_through(model)
         with self.without_autocast():
             for _ in range(_MOST_SKIPPED):
                 self._begin(batch)
@@ -96,12 +97,14 @@ class LightningStep(Step):
         return loss
 
     def step(self, model: nn.Module, batch: Any, optimizers: object) -> None:
+        self._runner.step_through(model)
         with self.without_autocast():
             self._begin(batch)
             self._outputs = self._runner.run_batch(self._batch, self._trained)
             self._end()
 
     def evaluate(self, loader_index: int, model: nn.Module, batch: Any) -> None:
+        self._runner.step_through(model)
         lists = [(items, len(items)) for items in _lists_in(model)] if self._concatenates else []
         with self.without_autocast():
             has_several = len(self._validation_lengths) > 1

@@ -1,5 +1,6 @@
 """Check a transformers ``Trainer`` before it trains, or each trial of its ``hyperparameter_search``."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,12 +8,13 @@ from optuna import TrialPruned
 from optuna.trial import BaseTrial
 
 from hpo_batch.errors import DoesNotFit, InvalidWorkload, UsageError
-from hpo_batch.integrations.base import DISTRIBUTED, admit, prober_for, require
+from hpo_batch.integrations.base import admit, prober_for, require
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
 from hpo_batch.study.check import TooBig
 from hpo_batch.study.guard import guard
+from hpo_batch.study.ranks import together
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
 
@@ -62,9 +64,11 @@ def check(
 
     The batch size is ``per_device_train_batch_size``. A split happens within each batch, so the updates and
     the schedule stay as they are. ``trial``, ``too_big``, ``prober`` and the errors are those of
-    :func:`hpo_batch.check`.
+    :func:`hpo_batch.check`. On several GPUs every rank calls it, as every rank calls ``train``.
     """
-    return admit(trial, _adapter(trainer, trial), too_big, prober, weight=weight, split=split, name=name)
+    _refuse_unsupported(trainer)
+    with together(trial, trainer.args.world_size > 1):
+        return admit(trial, _adapter(trainer, trial), too_big, prober, weight=weight, split=split, name=name)
 
 
 def hyperparameter_search(
@@ -82,15 +86,24 @@ def hyperparameter_search(
     The other arguments are passed on, and its result is returned.
     """
     _refuse_unsupported(trainer)
-    prober = prober_for(trainer.args.device, prober)
     if (kwargs.pop("backend", None) or "optuna") != "optuna" or kwargs.get("n_jobs", 1) != 1:
         raise UsageError('The search needs backend="optuna", and n_jobs=1 since its trials share a trainer.')
+    is_parallel = trainer.args.world_size > 1
+    if is_parallel and kwargs.get("timeout") is not None:
+        raise UsageError("The other ranks would wait for ever after a timeout=. Set n_trials alone.")
+    with together(None, is_parallel):  # from here on, the guard knows of the other ranks
+        prober = prober_for(trainer.args.device, prober)
     reasons: list[str] = []  # why each trial was pruned; empty if it was not
 
     def set_up_and_check(set_up: Callable[[BaseTrial], None], trial: BaseTrial) -> None:
-        set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of the trial
-        adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
-        admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+        with together(trial, is_parallel):
+            set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of it
+            adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
+            admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+
+    def report_on_all_ranks(report: Callable[..., None], trial: BaseTrial, *rest: Any) -> None:
+        with together(trial, is_parallel):  # or rank 0 alone would hear that the pruner stops the trial
+            report(trial, *rest)
 
     @guard
     def objective(train: Callable[..., object], trial: BaseTrial, **options: Any) -> Any:
@@ -109,12 +122,15 @@ def hyperparameter_search(
             trainer.objective = objective(train, **options)
         except TrialPruned as pruned:
             reasons[-1] = str(pruned) or "The pruner stopped it."
-            raise
+            if trainer.args.process_index == 0:
+                raise
+            trainer.objective = math.nan  # the other ranks have no study to catch it
 
     Patches.reset(trainer)
     patches = Patches.reset(trainer, "search")
     patches.wrap(trainer, "_hp_search_setup", set_up_and_check)
     patches.wrap(trainer, "train", run_trial)
+    patches.wrap(trainer, "_report_to_hp_search", report_on_all_ranks)
     try:
         return trainer.hyperparameter_search(*args, backend="optuna", **kwargs)
     except ValueError as error:
@@ -144,16 +160,25 @@ def _free_the_model(trainer: Trainer) -> None:
 def _refuse_unsupported(trainer: Trainer) -> None:
     if not isinstance(trainer, Trainer):
         raise UsageError(f"trainer must be a transformers Trainer, not a {type(trainer).__name__}.")
-    args = trainer.args
+    args, accelerator = trainer.args, trainer.accelerator
     for is_used, cause, fix in (
         (args.deepspeed or trainer.is_deepspeed_enabled, "DeepSpeed", "Leave out deepspeed=."),
-        (args.fsdp or trainer.is_fsdp_enabled, "FSDP", "Leave out fsdp=."),
-        (args.world_size > 1, "DDP", "Run one process for each GPU, each with its own trials."),
-        (args.n_gpu > 1, "DataParallel", "Show it one GPU with CUDA_VISIBLE_DEVICES."),
+        (trainer.is_fsdp_xla_enabled, "XLA's FSDP", 'Leave "xla" out of fsdp_config.'),
+        (trainer.is_fsdp_enabled and not accelerator.is_fsdp2, "FSDP1", 'Set fsdp_config={"version": 2}.'),
+        (
+            getattr(accelerator, "parallelism_config", None),
+            "tensor, context or hybrid parallelism",
+            "Leave out parallelism_config=.",
+        ),
+        (
+            args.n_gpu > 1,
+            "DataParallel",
+            "Start it with torchrun, or show it one GPU in CUDA_VISIBLE_DEVICES.",
+        ),
         (trainer.is_model_parallel, "a device map", "Load the model on one device."),
     ):
         if is_used:
-            raise InvalidWorkload(f"The trainer uses {cause}. {DISTRIBUTED} {fix}")
+            raise InvalidWorkload(f"The trainer uses {cause}, which is not supported. {fix}")
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         raise InvalidWorkload(
             'train_sampling_strategy="batch_rebalance" chooses its own batch sizes. Use "group_by_length".'

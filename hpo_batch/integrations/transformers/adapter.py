@@ -20,10 +20,12 @@ from hpo_batch.errors import UsageError, warn
 from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
 from hpo_batch.integrations.patches import Patches, unpatched_copy
 from hpo_batch.integrations.schedules import length_of, stretch
+from hpo_batch.integrations.transformers.distributed import parallel_of
 from hpo_batch.integrations.transformers.evaluation import Evaluation, batches_kept
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
 from hpo_batch.study.check import TooBig
+from hpo_batch.workload.gradient_sync import syncing
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
 
@@ -64,6 +66,7 @@ class TrainerAdapter(Adapter):
             optimizer=step.start,
             keeps_outputs=False,
             autocast=step.autocast,
+            parallel=parallel_of(trainer, twin),
             weight=weight or step.label_count,
             split=split or (_split_pairs if has_pairs else None),
             **options,
@@ -101,7 +104,7 @@ class TrainerAdapter(Adapter):
             )
         is_given = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
         if is_given and length_of(before) and args.max_steps <= 0:
-            planned = math.ceil(length_of(before) / args.gradient_accumulation_steps)
+            planned = math.ceil(length_of(before) / args.world_size / args.gradient_accumulation_steps)
             stretch(patches, trainer.lr_scheduler, planned, partial(_position, weakref.proxy(trainer)))
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
@@ -152,11 +155,11 @@ def _accumulate(
     inputs: Any,
     num_items_in_batch: Any = None,
 ) -> torch.Tensor:
-    losses = []
-    for chunk, share in micro_batches(inputs):
+    losses, turns = [], micro_batches(inputs)
+    for number, (chunk, share) in enumerate(turns, 1):
         # A loss that divides by the count, and one that takes its own mean, both come out right this way.
-        count = None if num_items_in_batch is None else num_items_in_batch * share
-        with weighted(trainer.accelerator, share):
+        count = None if num_items_in_batch is None else num_items_in_batch * (share or 1)
+        with weighted(trainer.accelerator, share), syncing(model, number == len(turns)):
             losses.append(step(model, chunk, count).float() * share)
     return torch.stack(losses).sum(0)
 

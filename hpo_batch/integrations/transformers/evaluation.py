@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
-from hpo_batch.workload.containers import tensors_of
+from hpo_batch.workload.containers import map_tensors, tensors_of
 
 # Concatenating needs a second copy. On a GPU a third: the next batch may pin the segment of the one before.
 _MORE_COPIES_TO_CONCATENATE = {"cpu": 1, "cuda": 2}
@@ -41,8 +41,10 @@ class Evaluation:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         main_input = getattr(trainer.model, "main_input_name", "input_ids")
         outputs = logits, labels, batch[main_input] if "inputs" in args.include_for_metrics else None
+        if args.world_size > 1:  # every rank gets every rank's
+            outputs = map_tensors(outputs, trainer.accelerator.gather)
         if self._batches_kept != 1:
-            self._collect(outputs, find_batch_size(batch), args)
+            self._collect(outputs, find_batch_size(batch) * args.world_size, args)
         # They outlive the next batch's forward pass, unless they have left for the host.
         return outputs if self._batches_kept != 1 or args.device.type == "cpu" else None
 

@@ -68,12 +68,14 @@ class TrainerStep(Step):
 
     def __init__(self, twin: Trainer, *, is_prepared: bool, is_stream: bool) -> None:
         self.is_overridden = getattr(twin.training_step, "__func__", None) is not Trainer.training_step
-        self.autocast = (
-            _AUTOCAST.get(twin.accelerator.mixed_precision) if twin.accelerator.native_amp else None
-        )
+        autocasts = twin.accelerator.native_amp and not twin.is_fsdp_enabled  # FSDP casts the weights instead
+        self.autocast = _AUTOCAST.get(twin.accelerator.mixed_precision) if autocasts else None
         self.label_count = LabelCount(_shifts_labels(twin))
         self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
         self._passes = twin.args.gradient_accumulation_steps
+        syncs_always = twin.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        # Between the passes of one update, the Trainer has FSDP keep the gradients unsharded.
+        self._unsynced_passes = min(self._passes - 1, 2) if twin.is_fsdp_enabled and not syncs_always else 0
         self._model: Any = None
         self._evaluation: Evaluation | None = None
         self._batch_bytes = 0
@@ -90,16 +92,13 @@ class TrainerStep(Step):
             # As accelerate does: the forward pass alone, with its outputs made float32.
             forward = torch.autocast(args.device.type, self.autocast)(model.forward)
             model.forward = lambda *inputs, **named: convert_to_fp32(forward(*inputs, **named))
-        self._model = model
-        if args.torch_compile:
-            backend = args.torch_compile_backend or "inductor"
-            self._model = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
+        self._model = None
         trainer.create_optimizer()
         trainer.lr_scheduler = get_constant_schedule(trainer.optimizer)  # a subclass may log its rate
         return with_methods(trainer.optimizer, step=self._update, zero_grad=lambda: None)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        trainer, count = self._trainer, self._begin(batch)
+        trainer, count = self._trainer, self._begin(model, batch)
         if self.is_overridden:
             # The subclass runs its own backward pass. The probe's starts it, with the micro-batch's share.
             start = torch.zeros((), requires_grad=True)
@@ -109,28 +108,45 @@ class TrainerStep(Step):
             return trainer.compute_loss(self._model, trainer._prepare_inputs(batch), num_items_in_batch=count)
 
     def step(self, model: nn.Module, batch: Any, optimizer: Optimizer) -> None:
-        count = self._begin(batch)
+        count = self._begin(model, batch)
         with self.without_autocast():
             self._trainer.training_step(self._model, batch, count)
             optimizer.step()
 
     def evaluate(self, evaluation: Evaluation, model: nn.Module, batch: Any) -> Any:
         self._evaluation = evaluation
+        self._adopt(model)
         with self.without_autocast():
             return evaluation.run(self._trainer, self._model, batch)
 
-    def _begin(self, batch: Any) -> Any:
+    def _adopt(self, model: nn.Module) -> None:
+        """The model as it arrives in a step, where DDP has wrapped it."""
+        if self._model is None:
+            args = self._trainer.args
+            self._model = self._trainer.model_wrapped = model
+            if args.torch_compile:
+                backend = args.torch_compile_backend or "inductor"
+                self._model = torch.compile(model, backend=backend, mode=args.torch_compile_mode)
+
+    def _begin(self, model: nn.Module, batch: Any) -> Any:
         """The Trainer moves all of an update's batches to the device, and counts their labels."""
+        self._adopt(model)
         if self._evaluation is not None:
             self._evaluation.end_epoch()
         switch_to_training(self._trainer.optimizer)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
         is_on_host = self.device.type == "cpu"  # where the loader reads one batch ahead
         self._waiting = None
-        self._waiting = self._room_for(self._passes - 1 + is_on_host + self._is_stream)
+        copies = self._trainer.args.world_size if self._is_stream else 0  # each rank gets every rank's batch
+        self._waiting = self._room_for(self._passes - 1 + is_on_host + copies)
         count = self._trainer.get_batch_samples(iter([batch]), 1, self.device)[1]
         # A real split gives each chunk a count in proportion to its weight.
-        return None if count is None else self.label_count(batch)
+        count = None if count is None else self.label_count(batch)
+        accelerator = self._trainer.accelerator
+        for _ in range(self._unsynced_passes):
+            with self.without_autocast(), accelerator.no_sync(model), weighted(accelerator, 0.0):
+                self._trainer.training_step(self._model, copy.copy(batch), count)
+        return count
 
     def _weighted_step(self, batch: Any, count: Any, share: torch.Tensor) -> None:
         trainer = self._trainer
@@ -149,7 +165,7 @@ class TrainerStep(Step):
         trainer.optimizer.step()
         trainer.state.global_step += 1
         # With accumulation, every pass but an update's first adds to gradients that are there.
-        trainer.model.zero_grad(set_to_none=self._passes == 1)
+        trainer.model.zero_grad(set_to_none=self._passes == 1 or self._unsynced_passes > 0)
         self._room_for(self._passes)  # the next update's batches arrive before this one's are dropped
 
     def _room_for(self, batches: int) -> torch.Tensor:
