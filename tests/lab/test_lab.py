@@ -107,7 +107,8 @@ def test_a_study_reads_a_read_only_store_and_probes_the_rest(postgresql_server, 
     assert_unharmed((first + results, warned), "denied")
 
 
-def test_a_study_outlives_a_full_disk(tmp_path):
+def test_a_study_outlives_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python 3.11 would keep a file that was cut short
     run_study(tmp_path / "other.db", WIDTHS[:1])  # so that the helper process does not inherit the limit
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4 * KIB, before[1]))
