@@ -5,6 +5,11 @@ import pytest
 pytest_plugins = ["tests.servers", "tests.null_gpu.plugin"]
 
 
+def pytest_configure(config):
+    # xdist would run the files with the fewest tests last. They are slow ones, and leave a core idle.
+    config.option.loadscopereorder = False
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()  # importing the frameworks makes millions of objects and next to no garbage

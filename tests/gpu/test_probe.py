@@ -18,7 +18,7 @@ from tests import null_gpu
 from tests.gpu import truth
 from tests.gpu.neighbour import Neighbour
 
-pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)
+pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True, imports=["transformers.modeling_utils"])
 
 
 def sized_for_this_gpu():
@@ -27,9 +27,9 @@ def sized_for_this_gpu():
 
 
 def wide(model=None):
-    """Much memory for little arithmetic."""
-    model = model or nn.Sequential(mlp(4, 512, 1), nn.Flatten())
-    return classifier(model, copies(torch.randn(4096, 4), torch.tensor(1)), SGD)
+    """Much memory for little arithmetic, and for little data on the host."""
+    model = model or nn.Sequential(mlp(4, 4096, 1), nn.Flatten())
+    return classifier(model, copies(torch.randn(512, 4), torch.tensor(1)), SGD)
 
 
 def rows():
@@ -127,7 +127,7 @@ def test_a_study_goes_on_after_a_device_side_assert():
 def test_a_step_with_a_triton_kernel_is_sized():
     from tests.gpu.triton_layer import Doubled
 
-    work = wide(nn.Sequential(nn.Linear(4, 512), Doubled(), nn.Linear(512, 1), nn.Flatten()))
+    work = wide(nn.Sequential(nn.Linear(4, 4096), Doubled(), nn.Linear(4096, 1), nn.Flatten()))
     assert_safe_and_near_the_limit(work, hb.Prober(budget=GIB).probe(work), GIB)
 
 

@@ -7,7 +7,7 @@ from benchmarks import gpu as benchmark
 from studies import digits
 from tests import manual, null_gpu
 
-pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)
+pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True, imports=["lightning", "transformers.trainer"])
 
 PAGES = {page.name: page for page in manual.PAGES_WITH_EXAMPLES}
 WITHOUT_A_GPU = ("cli.md", "estimate.md", "explain.md")  # they probe the CPU, or only predict

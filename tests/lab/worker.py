@@ -10,10 +10,12 @@ from pathlib import Path
 
 import optuna
 import torch
+import torch._dynamo  # every optimizer imports it: once, for all forks
 from torch import nn
 from torch._subclasses import FakeTensor
 
 import hpo_batch as hb
+from tests import fork_server
 from tests.store.processes import FORK, finish, spawn
 
 WIDTHS = (256, 512)
@@ -56,7 +58,9 @@ def run_study(store=None, widths=WIDTHS * 2, *, storage=None, stall=None, callba
     return [trial.user_attrs["result"] for trial in study.trials], ours
 
 
-def report(args, gate):
+def report(args, gate, server=None):
+    if server:
+        fork_server.borrow(server)
     gate.wait()
     widths = WIDTHS[:1] if args.stall else WIDTHS
     os.write(1, f"{json.dumps(run_study(None, widths, storage=args.storage, stall=args.stall))}\n".encode())
@@ -73,4 +77,5 @@ if __name__ == "__main__":
     if args.workers == 1:
         report(args, gate)
     else:
-        finish(*[spawn(report, args, gate) for _ in range(args.workers)])
+        server = fork_server.start()
+        finish(*[spawn(report, args, gate, server) for _ in range(args.workers)])

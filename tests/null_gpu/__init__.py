@@ -20,9 +20,10 @@ The marker takes the settings of `variables`; one on a test adds to its file's. 
 fork of a process that has imported its file, so it has new GPUs and CUDA has not started. Processes that
 the test starts share its GPUs. The file must not start CUDA when it is imported. The marker also takes:
 
-    shared=True   Consecutive tests of a file with equal settings share one process and its GPUs. This
-                  saves the seconds that a process's first probe in a worker spends importing torch.
-    env={...}     Variables that must be set before torch is imported. Each change costs an import.
+    shared=True   Consecutive tests of a file with equal settings share one process, its GPUs and its
+                  fixtures.
+    imports=[...] Slow modules that the test imports as it runs. They are imported once, before the forks.
+    env={...}     Variables that must be set before torch is imported. Each set costs an import.
 
 A subprocess, from a benchmark or from a test that is not itself on the null GPU:
 

@@ -2,6 +2,7 @@
 
 The library must be preloaded, so a marked test is sent to a second pytest, the fork server. That imports
 the test's file and forks. The fork sets the GPUs' variables, runs the test and sends back its reports.
+All forks get their probes' workers from one of the package's own fork servers, whose start takes seconds.
 """
 
 import atexit
@@ -20,7 +21,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests import null_gpu
+import hpo_batch
+from tests import fork_server, null_gpu
 
 _STOP_SECONDS = 10
 _REPLIED = 77  # the exit code of a fork that has sent its reports; a test might exit with 0
@@ -28,7 +30,7 @@ _REPLIED = 77  # the exit code of a fork that has sent its reports; a test might
 
 class Request(NamedTuple):
     nodeid: str
-    module: str
+    modules: list[str]
     settings: dict
     following: str | None  # the next test, if it is to run in the same fork
 
@@ -63,7 +65,7 @@ class Client:
     def __init__(self, config):
         self.config = config
         self.missing = null_gpu.missing()
-        self.process = self.connection = self.folder = self.env = None
+        self.servers = {}  # one for each `env`
 
     def runs_elsewhere(self, item):
         return settings_of(item) is not None and not self.missing
@@ -94,31 +96,36 @@ class Client:
         settings = settings_of(item)
         shares = nextitem and nextitem.path == item.path and settings_of(nextitem) == settings
         following = nextitem.nodeid if settings.pop("shared", False) and shares else None
-        self.start(settings.pop("env", {}))
+        env, modules = settings.pop("env", {}), [item.module.__name__, *settings.pop("imports", ())]
+        if (key := frozenset(env.items())) not in self.servers:
+            self.servers[key] = ServerProcess(self.config, env)
         try:
-            self.connection.send(Request(item.nodeid, item.module.__name__, settings, following))
-            reply = self.connection.recv()
+            self.servers[key].connection.send(Request(item.nodeid, modules, settings, following))
+            reply = self.servers[key].connection.recv()
         except (EOFError, OSError):
-            self.stop()
+            self.servers.pop(key).stop()
             reply = "The null GPU's fork server ended. Its errors are on standard error."
         if isinstance(reply, str):
             return [pytest.TestReport(item.nodeid, item.location, {}, "failed", reply, "call")]
         return [self.config.hook.pytest_report_from_serializable(config=self.config, data=d) for d in reply]
 
-    def start(self, env):
-        if self.process and env == self.env:
-            return
-        self.stop()
-        self.env, self.folder = env, Path(tempfile.mkdtemp(prefix="null-gpu-"))
+    def pytest_unconfigure(self):
+        for server in self.servers.values():
+            server.stop()
+
+
+class ServerProcess:
+    def __init__(self, config, env):
+        self.folder = Path(tempfile.mkdtemp(prefix="null-gpu-"))
         self.connection, theirs = Pipe()
-        capture = self.config.getoption("capture")
+        capture = config.getoption("capture")
         command = [sys.executable, "-m", "pytest", "-qq", "-p", "no:cacheprovider", f"--capture={capture}"]
         command += [f"--null-gpu-server={theirs.fileno()}", f"--basetemp={self.folder / 'tests'}"]
-        command += [f"--tb={self.config.getoption('tbstyle')}"]
+        command += [f"--tb={config.getoption('tbstyle')}"]
         with theirs:
             self.process = subprocess.Popen(
                 command,
-                cwd=self.config.rootpath,
+                cwd=config.rootpath,
                 env=null_gpu.environment(self.folder) | {"PYTEST_ADDOPTS": ""} | env,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -126,8 +133,6 @@ class Client:
             )
 
     def stop(self):
-        if not self.process:
-            return
         self.connection.close()
         try:
             self.process.wait(_STOP_SECONDS)
@@ -135,10 +140,6 @@ class Client:
             self.process.kill()
             self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.process = None
-
-    def pytest_unconfigure(self):
-        self.stop()
 
 
 class Server:
@@ -149,6 +150,7 @@ class Server:
         self.config = config
         self.connection = Connection(descriptor)
         self.folder = Path(os.environ["NULLGPU_STATE"]).parent
+        self.tally = Path(os.environ["NULLGPU_STATE"] + ".contexts")  # of processes that are no test's
         self.reports = []
 
     @pytest.hookimpl(tryfirst=True)
@@ -160,22 +162,23 @@ class Server:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
-        import torch._dynamo  # noqa: F401  every optimizer imports it, which takes seconds
-
         while request := self.receive():
-            self.import_ahead(request.module)
+            self.import_ahead(["torch._dynamo", *request.modules])  # every optimizer imports the first
+            workers = fork_server.start()
             if pid := os.fork():
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 if code != _REPLIED:
                     self.connection.send(f"The test's process on the null GPU ended with code {code}.")
                 continue
             try:
+                fork_server.borrow(workers)
                 self.run_tests(session, request)
                 os._exit(_REPLIED)
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(1)
+        fork_server.stop()
         os._exit(0)
 
     def receive(self):
@@ -184,12 +187,17 @@ class Server:
         except (EOFError, ConnectionError):
             return None
 
-    def import_ahead(self, module):
+    def import_ahead(self, modules):
+        gc.disable()
         with pytest.MonkeyPatch.context() as patch:
             # So that a library which asks for torch.cuda.is_available() on import does not start CUDA.
             patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-            importlib.import_module(module)
+            for module in modules:
+                importlib.import_module(module)
+            for name in hpo_batch.__all__:
+                getattr(hpo_batch, name)  # each is imported at its first use
         gc.freeze()  # a collection in a fork would copy every page
+        gc.enable()
 
     def run_tests(self, session, request):
         os.environ.update(null_gpu.variables(tempfile.mkdtemp(dir=self.folder), **request.settings))
@@ -199,5 +207,5 @@ class Server:
             item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(request.following))
             if not request.following:
                 atexit._run_exitfuncs()
-            self.connection.send(self.reports)
+            self.connection.send("A fork server has started CUDA." if self.tally.exists() else self.reports)
             request = request.following and self.receive()
