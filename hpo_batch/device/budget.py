@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpo_batch.device.base import Device
 from hpo_batch.device.reservation import Grant, Reservation, Room
@@ -74,6 +74,16 @@ class DeviceBudget:
     def is_refused_by_others(self, need_bytes: int) -> bool:
         """Whether a need that this budget refuses would fit if the device were idle."""
         return self.is_squeezed and need_bytes <= self.idle_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        """The largest budget that could be given, were the GPU idle."""
+        idle_bytes = self.room.total_bytes + max(self.room.others_bytes, 0)
+        return replace(self, given=None)._whole_within(idle_bytes)
+
+    def allowed_under(self, budget_bytes: int) -> int:
+        """What another budget would leave for the workload, on a device that can give it."""
+        return self.excess.left_of(int(budget_bytes * (1 - self.margin)), self.weight_bytes)
 
     def caps(self) -> list[int]:
         """The limits that training may meet: with and without the margin, and with a smaller context.
@@ -156,9 +166,8 @@ class DeviceBudget:
         return self._budget_within(total_bytes + (self.device.worker_bytes if has_spare_context else 0))
 
     def _allowed_within(self, total_bytes: int) -> int:
-        share = 1 - self.margin
-        left_bytes = self.excess.left_of(int(self._whole_within(total_bytes) * share), self.weight_bytes)
-        probed_bytes = max(int(self._budget_within(total_bytes) * share), 1)
+        left_bytes = self.allowed_under(self._whole_within(total_bytes))
+        probed_bytes = max(int(self._budget_within(total_bytes) * (1 - self.margin)), 1)
         return min(left_bytes, probed_bytes, self.excess.most_bytes or left_bytes)
 
     def _is_crowded(self, others_bytes: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.search import SearchResult
 from hpo_batch.units import format_bytes, unit_for
 from hpo_batch.workload.accumulation import chunk_size
@@ -33,9 +34,14 @@ def shortfall(result: SearchResult, size: int, need_bytes: int, allowed_bytes: i
     return f"batch {size} {_needs(need_bytes, allowed_bytes)} ({where}). {fitting}"
 
 
-def fix(result: SearchResult, size: int, *, can_split: bool, need_bytes: int) -> str:
+def allows_for(excess: Excess) -> str:
+    told = "The rest of the budget is for what this study's trials hold beyond their workloads."
+    return "" if excess == Excess() else told
+
+
+def fix(result: SearchResult, size: int, *, can_split: bool) -> str:
     if not result.max_batch:
-        return f"Use a smaller model, or a budget above {format_bytes(max(need_bytes, result.peak_bytes))}."
+        return ""
     if can_split and (micro_batch_size := chunk_size(size, result.max_batch)):
         return f'Pass too_big="split" to train it as {micro_batches(size, micro_batch_size)}.'
     return f"Allow a batch size of {result.max_batch} or less."

@@ -9,10 +9,11 @@ import torch
 
 from hpo_batch.errors import InvalidWorkload, UsageError, warn
 from hpo_batch.memory.allocator import peak_live
-from hpo_batch.probe import headroom, messages, refusal
+from hpo_batch.probe import headroom, messages
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.probe import Probe
+from hpo_batch.probe.refusal import Refusal
 from hpo_batch.probe.search import SearchResult
 from hpo_batch.probe.task_search import TaskSearch
 from hpo_batch.probe.validation import Validation
@@ -91,8 +92,7 @@ class _Planner:
             device=self._probe.device.name,
         )
         if chosen is None:
-            message = refusal.for_training(self._probe, self._request, self._sizes, decision, whole.result)
-            return replace(decision, message=message)
+            return replace(decision, message=self._refusal().for_training(decision, whole.result))
         if refused := self._refuse_for_validation(decision, chosen):
             return refused
         self._warn_of_validation(chosen)
@@ -213,21 +213,15 @@ class _Planner:
     def _bytes_over(self, result: SearchResult, size: int) -> int:
         return max(result.curve.bytes_at(size), self._allowed_bytes + 1)
 
+    def _refusal(self) -> Refusal:
+        return Refusal(self._probe, self._request, self._sizes, self._whole, self._split, self._validation)
+
     def _refuse_for_validation(self, decision: Decision, chosen: _Choice) -> Decision | None:
-        """Only validation with data of its own refuses a trial. A trainer's adapter decides for itself."""
-        validation, request = self._validation, self._request
-        if (
-            validation is None
-            or self._work.eval_data is None
-            or not request.sizes
-            or request.trainer_eval_size
-        ):
+        refusal, fitting = self._refusal(), chosen.eval_size or 0
+        if self._validation is None or fitting >= (needed := refusal.least_eval_size()):
             return None
-        needed = validation.up_to if validation.is_given and not request.may_lower_validation else 1
-        if (chosen.eval_size or 0) >= needed:
-            return None
-        need_bytes = max(validation.curve().bytes_at(needed), self._allowed_bytes + 1)
-        message = refusal.for_validation(self._probe, validation, needed, need_bytes, chosen.eval_size or 0)
+        need_bytes = max(self._validation.curve().bytes_at(needed), self._allowed_bytes + 1)
+        message = refusal.for_validation(chosen.search, chosen.result.max_batch, need_bytes, fitting)
         return replace(decision, need_bytes=need_bytes, wanted_bytes=need_bytes, message=message)
 
     def _warn_of_validation(self, chosen: _Choice) -> None:
@@ -275,7 +269,9 @@ class _Planner:
             shortfall = f"batch {wanted} is not a multiple of {self._work.multiple_of}."
         else:
             shortfall = messages.shortfall(found, wanted, decision.wanted_bytes, self._allowed_bytes)
-        gain = decision.limit._expandable_segments_gain()
+        gain = messages.sentences(
+            decision.limit._expandable_segments_gain(), messages.allows_for(self._probe.budget.excess)
+        )
         if not self._request.split:
             message = messages.sentences(shortfall, f"It trains at {size}.", gain)
             return replace(decision, outcome="shrunk", message=message)

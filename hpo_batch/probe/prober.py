@@ -198,6 +198,16 @@ class Prober:
         pinned._pinned_device = str(device)
         return pinned
 
+    def _for_rank(self) -> "Prober":
+        """A rank has chosen its GPU, and must not be capped: it could not run a trial again by itself."""
+        if not self._is_auto:
+            return self
+        own = copy.copy(self)
+        own._device_name = (
+            self._pinned_device or open_device("cuda" if self._open_device().has_cache else "cpu").name
+        )
+        return own
+
     @property
     def _is_auto(self) -> bool:
         return named_device(self._device_name)[0] == AUTO
@@ -215,9 +225,15 @@ class Prober:
         ) as executor:
             devices = [device for device in devices if executor.writer.is_on(device)][:1] or devices
             held, vacate = executor.writer.held_on(devices[0]), partial(executor.vacate, devices[0])
-            with closing(Reservation(held, vacate, self._timeout_s, is_alone=caps)) as reservation:
+            reservation = Reservation(
+                held, vacate, self._timeout_s, is_alone=caps, is_rank=request.ranks_on_device > 0
+            )
+            nccl_bytes = 0
+            if work.parallel and devices[0].has_cache:
+                nccl_bytes, reservation.nccl_bytes = work.parallel._nccl_shares(request.nccl_bytes)
+            with closing(reservation):
                 budgets = [
-                    self._budget_on(device, devices, reservation, request.excess) for device in devices
+                    self._budget_on(device, devices, reservation, request, nccl_bytes) for device in devices
                 ]
                 try:
                     yield Placement(executor, budgets, request, trains, caps)
@@ -225,13 +241,22 @@ class Prober:
                     vacate()
 
     def _budget_on(
-        self, device: Device, among: list[Device], reservation: Reservation, excess: Excess
+        self, device: Device, among: list[Device], reservation: Reservation, request: Request, nccl_bytes: int
     ) -> DeviceBudget:
         given, capacity_bytes = self._budget, device.capacity_bytes()
         if given and capacity_bytes < max(other.capacity_bytes() for other in among):
             given = Budget(min(given.bytes_of(capacity_bytes), capacity_bytes))
-        excess = excess if device.has_cache else Excess()  # only a GPU's allocator shows one
-        return DeviceBudget(device, reservation, given, self._margin, self._timeout_s, self._inline, excess)
+        return DeviceBudget(
+            device,
+            reservation,
+            given,
+            self._margin,
+            self._timeout_s,
+            is_inline=self._inline,
+            excess=request.excess if device.has_cache else Excess(),  # only a GPU's allocator shows one
+            ranks=max(request.ranks_on_device, 1),
+            nccl_bytes=nccl_bytes,
+        )
 
     def _open_device(self) -> Device:
         """Found for each call, since a pickled prober may wake up on another node."""

@@ -34,8 +34,6 @@ from hpo_batch.workload.workload import Workload
 _REFUSALS_AT_START = 3
 _REFUSALS_LATER = 20
 
-_ALLOWS_FOR_EXCESS = "The rest of the budget is for what this study's trials hold beyond their workloads."
-
 _warned_studies: WeakSet[Study] = WeakSet()
 
 
@@ -134,8 +132,6 @@ class TrialProbes:
             self._attempts += len(decision.limit.attempts)
             if decision.micro_batch_size:
                 break
-        if decision.message and decision.environment.kind == "cuda" and allowed_for != Excess():
-            decision = replace(decision, message=f"{decision.message} {_ALLOWS_FOR_EXCESS}")
         return decision
 
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:

@@ -89,7 +89,7 @@ def test_no_budget_is_named_where_none_would_do_or_none_is_known():
     assert "budget" not in refusal(failing_above(5, fail), 8, "8MiB", isolation="inline")
     too_wide = workload(partial(mlp, 16, 2**16, 4), loss=untraceable)
     assert refusal(too_wide, 8, "1MiB", isolation="inline").endswith("shows what budget would do.")
-    short = replace(workload(), data=lambda size: labelled(min(size, 2000)))
+    short = replace(workload(partial(mlp, 16, 8, 4)), data=lambda size: labelled(min(size, 2000)))
     assert refusal(short, 10**6, "1MiB", isolation="inline").endswith("shows what budget would do.")
 
 
@@ -107,7 +107,7 @@ def test_the_budget_does_on_a_gpu(work, size):
 @pytest.mark.null_gpu(gpu="T4", mib=4096, shared=True)
 def test_it_says_when_the_gpu_cannot_give_that_budget():
     message = refusal(language_model(), 20_000, "256MiB", isolation="inline")
-    assert re.search(r"cuda:0 can give at most 3\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message)
+    assert re.search(r"cuda:0 can give at most [23]\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message)
 
 
 @pytest.mark.null_gpu(mib=4096)

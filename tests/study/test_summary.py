@@ -48,7 +48,7 @@ def test_counts_and_plots_a_study_loaded_from_its_database(prober, tmp_path):
 
 @pytest.mark.usefixtures("replayed")
 def test_warns_when_every_trial_was_pruned(prober):
-    with pytest.warns(HpoBatchWarning, match="a budget above"):
+    with pytest.warns(HpoBatchWarning, match="would fit in a budget of"):
         hb.summary(study_of(prober, [HUGE]))
 
 
