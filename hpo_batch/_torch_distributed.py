@@ -35,7 +35,7 @@ class _CopiesOfThisRank(dist.ProcessGroup):
     def barrier(self, *_: Any, **__: Any) -> Any:
         return _finished([])
 
-    def broadcast(self, tensors: Any, *_: Any, **__: Any) -> Any:
+    def broadcast(self, tensors: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         return _finished(tensors)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
@@ -68,7 +68,7 @@ class _CopiesOfThisRank(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         return self.reduce_scatter(outputs, [tensor.view(self.size(), -1) for tensor in inputs], opts)
 
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, *_: Any, **__: Any) -> Any:
+    def all_to_all_single(self, output: Tensor, tensor: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         if output.shape == tensor.shape:
             output.detach().copy_(tensor.detach())
         return _finished([output])
@@ -76,11 +76,11 @@ class _CopiesOfThisRank(dist.ProcessGroup):
     allreduce_coalesced = reduce = allreduce  # type: ignore[assignment]
     gather = allgather  # type: ignore[assignment]
     # Their names in older versions of torch.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+    alltoall_base: Any = all_to_all_single
 
 
 def _finished(tensors: Sequence[Tensor]) -> Any:
@@ -162,7 +162,7 @@ def timeout_of(group: Any) -> timedelta:
 def collective_counts(*, but: Any) -> dict[str, int]:
     """How many collectives this rank has started in each of its groups, by a name that their ranks share."""
     return {
-        f"{name} {ranks} {device}": group._get_backend(device)._get_sequence_number_for_group()
+        f"{name} {ranks} {device}": group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
         for group, name in c10d._world.pg_names.items()
         if group is not but and (ranks := dist.get_process_group_ranks(group))
         for device in group._device_types

@@ -71,8 +71,8 @@ def estimate(
     store: options.UnusedStore = None,
 ) -> None:
     """Predict a workload's largest batch on one or several GPUs that need not be here."""
-    typed = [name for names in gpu or () for name in names.split(",") if name.strip()]
-    gpus = {options.gpu_name(name, budget): name for name in typed} or {options.gpu_name(None, budget): None}
+    typed: list[str | None] = [name for names in gpu or () for name in names.split(",") if name.strip()]
+    gpus = {options.gpu_name(name, budget): name for name in typed or [None]}
     with working(f"Loading {target}") as stage:
         from hpo_batch.cli.targets import Target
         from hpo_batch.probe.estimate import estimate

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
@@ -110,7 +110,7 @@ def withdraw(claim: Claim) -> None:
             own.claims = [other for other in own.claims if other is not claim]
 
 
-def _locked(folder: Path) -> filelock.AcquireReturnProxy:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o777)  # a GPU is shared between users

@@ -50,7 +50,8 @@ def merge(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
 
 def _require_room_in_a_packet(connection: Connection, size_bytes: int) -> None:
     """The server would hang up in mid-statement, which looks like an outage."""
-    if size_bytes > (most := connection.execute(select(literal_column("@@max_allowed_packet"))).one()[0]):
+    most: int = connection.execute(select(literal_column("@@max_allowed_packet"))).scalar_one()
+    if size_bytes > most:
         raise Rejected(
             f"A memory curve of {format_bytes(size_bytes)} cannot be written: the server's "
             f"max_allowed_packet is {format_bytes(most)}. Raise that."

@@ -98,7 +98,8 @@ def suggest_batch(
         allowed = _distribution(low, high, step, log, choices)
         choose = partial(_sizes_for, own, work, name, allowed, log)
         if ranks:  # the first has the study
-            sizes, is_fixed = ranks.each(choose if not ranks.rank or isinstance(own, Trial) else tuple)[0]
+            may_choose = not ranks.rank or isinstance(own, Trial)
+            sizes, is_fixed = ranks.each(lambda: choose() if may_choose else ((), False))[0]
         else:
             sizes, is_fixed = choose()
         note = ""

@@ -154,9 +154,8 @@ def _train(trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions,
     # Out here the error is gone, and the prune does not hold on to it as its context.
     gc.collect()
     cause = _find_cause(trial, oom, admitted, leaks)
-    raise LateOom(cause.explanation).of(
-        replace(cause, overrun=admitted.watch and admitted.watch.cause_of_oom)
-    )
+    overrun = admitted.watch.cause_of_oom if admitted.watch else None
+    raise LateOom(cause.explanation).of(replace(cause, overrun=overrun))
 
 
 def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWatch) -> _Cause:

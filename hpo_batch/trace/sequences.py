@@ -69,7 +69,8 @@ def _ctc_loss(
 ) -> Any:
     if not isinstance(scores, FakeTensor):
         return run_composite(op, scores, targets, *others)
-    frames, labels, blank, reduction = (*others, *(0, _MEAN)[len(others) - 2 :])[:4]
+    defaults: tuple[Any, ...] = (0, _MEAN)
+    frames, labels, blank, reduction = (*others, *defaults[len(others) - 2 :])[:4]
     most_labels = min(targets.shape[-1], len(scores))
     frames = read(frames, len(scores)) if isinstance(frames, Tensor) else frames
     labels = read(labels, most_labels) if isinstance(labels, Tensor) else labels

@@ -21,7 +21,8 @@ class DDPOnFakes(DistributedDataParallel):
     def __init__(self, module: nn.Module, device_ids: Any = None, **options: Any) -> None:
         nn.Module.__init__(self)
         self.module, self.device_ids, self.require_backward_grad_sync = module, device_ids, True
-        self.process_group, self.device = torch.distributed.group.WORLD, next(module.parameters()).device
+        self.process_group: Any = torch.distributed.group.WORLD
+        self.device = next(module.parameters()).device
         self.static_graph = bool(options.get("static_graph"))
         self.find_unused_parameters = bool(options.get("find_unused_parameters")) and not self.static_graph
         self.reducer: Any = _Reducer(

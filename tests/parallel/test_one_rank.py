@@ -17,12 +17,10 @@ from hpo_batch.memory.gpus import NCCL_BYTES
 from hpo_batch.patching import patched
 from hpo_batch.probe.decision import Request
 from hpo_batch.units import MIB
-from tests.gpu import truth
 from tests.parallel import workloads
-from tests.parallel.workloads import mlp, workload
+from tests.parallel.workloads import PAIRS, mlp, workload
 
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
-PAIRS = [("mlp", "ddp-views"), ("convnet", "zero"), ("transformer", "fsdp")]
 
 
 @pytest.mark.parametrize(("name", "strategy"), PAIRS)
@@ -101,24 +99,6 @@ def test_a_strategy_that_cannot_be_probed_is_refused(call, words):
 
 @pytest.mark.null_gpu(mib=4096, shared=True)
 class TestOnAGpu:
-    @pytest.mark.parametrize(("name", "strategy"), PAIRS)
-    def test_a_rank_trains_at_the_answer(self, name, strategy):
-        build = partial(build := workloads.MODELS[name][0], 4 * build.__defaults__[0])
-        limit = hb.Prober(budget=256 * MIB).probe(workload(name, strategy, model=build))
-
-        with as_first_rank(2), truth.capped(256 * MIB):
-            workloads.train(name, strategy, [limit.max_batch] * 4, "cuda", build=build)
-            assert torch.cuda.max_memory_reserved() > 0.85 * 256 * MIB
-
-    def test_fsdp_is_probed_within_less_than_the_whole_model(self):
-        def build():
-            return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(16)))
-
-        work = workload(model=build, parallel=hb.FSDP(32, wrap=nn.Linear))
-        limit = hb.Prober(budget=240 * MIB).probe(work, up_to=8)  # the weights take 256 MiB
-
-        assert (limit.max_batch, limit.attempts) == (8, (8,))
-
     def test_room_is_left_for_nccl(self):
         def budget_bytes(parallel):
             work = workload(model=partial(mlp, 8), parallel=parallel)

@@ -58,6 +58,7 @@ STRATEGIES = {
     "fsdp-kept": {"reshard_after_forward": False},
     "fsdp-bf16": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
 }
+PAIRS = [("mlp", "ddp-views"), ("convnet", "zero"), ("transformer", "fsdp")]
 
 
 def classify(model, batch):

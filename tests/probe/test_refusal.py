@@ -107,7 +107,9 @@ def test_the_budget_does_on_a_gpu(work, size):
 @pytest.mark.null_gpu(gpu="T4", mib=4096, shared=True)
 def test_it_says_when_the_gpu_cannot_give_that_budget():
     message = refusal(language_model(), 20_000, "256MiB", isolation="inline")
-    assert re.search(r"cuda:0 can give at most [23]\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message)
+    assert re.search(
+        r"cuda:0 can give at most [23]\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message
+    )
 
 
 @pytest.mark.null_gpu(mib=4096)
