@@ -340,10 +340,12 @@ def _note_structure(
 def _describe(work: Workload, loop: TrainingLoop | None, batch: Any) -> Description:
     parameters = loop.model.parameters() if loop else ()
     shapes = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape[1:])}" for t in tensors_of(batch)[:8]]
-    strategy = f" under {work.parallel!r}" if work.parallel else ""
+    model_class = type(loop.model).__name__ if loop else ""
+    if loop and work.parallel:  # fully_shard puts its letters before the name of a module's class
+        model_class = f"{model_class.removeprefix('FSDP')} under {work.parallel!r}"
     return Description(
         name=work.name,
-        model_class=type(loop.model).__name__ + strategy if loop else "",
+        model_class=model_class,
         parameter_count=sum(parameter.numel() for parameter in parameters if not is_lazy(parameter)),
         optimizer=", ".join(type(optimizer).__name__ for optimizer in loop.optimizers) if loop else "",
         autocast=str(work.autocast).removeprefix("torch.") if work.autocast else None,

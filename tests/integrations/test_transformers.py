@@ -226,9 +226,9 @@ def test_the_workload_has_the_trials_model_and_an_overridden_loader(tmp_path):
     assert generator_states() == before
 
 
-def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, tmp_path):
+def test_a_search_splits_prunes_retries_a_late_oom_and_keeps_no_model(prober, tmp_path):
     models, alive, started = [], [], []
-    cells = [(32, 16), (512, 16), (32, 3), (16, 4)]
+    cells = [(32, 16), (512, 16), (32, 3), (32, 3), (16, 4)]  # the fourth is the third's retry
 
     def model_init(trial):
         alive.append(sum(model() is not None for model in models[1:]))  # the first is the Trainer's own
@@ -245,7 +245,7 @@ def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, t
             started.append((args.per_device_train_batch_size, "training_step" in vars(ours)))
 
         def on_step_end(self, args, *_, **__):
-            if args.per_device_train_batch_size == 3:
+            if started[-1] == (3, False):
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
     data = {"train_dataset": texts(24), "eval_dataset": {"held_out": texts(8)}}
@@ -255,7 +255,7 @@ def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, t
         ours,
         space,
         lambda metrics: metrics["eval_held_out_loss"],
-        n_trials=4,
+        n_trials=5,
         too_big="split",
         prober=prober(2 * MIB),
         storage=storage,
@@ -267,12 +267,13 @@ def test_a_search_splits_prunes_survives_a_late_oom_and_keeps_no_model(prober, t
         "split",
         "too_big",
         "late_oom",
+        "split",
         "fits",
     ]
-    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "PRUNED", "COMPLETE"]
-    assert best.objective == min(trials[0].value, trials[3].value)
-    assert started == [(16, True), (3, False), (4, False)]
-    assert alive == [0] * 5
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "PRUNED", "COMPLETE", "COMPLETE"]
+    assert best.objective == min(trials[0].value, trials[3].value, trials[4].value)
+    assert started == [(16, True), (3, False), (3, True), (4, False)]
+    assert alive == [0] * 6
     assert not {"train", "training_step", "_hp_search_setup"} & vars(ours).keys()
 
 

@@ -152,7 +152,7 @@ def test_a_workload_that_cannot_be_measured_is_an_error_and_no_huge_limit(option
         ({"timeout": 0}, "positive number of seconds"),
         ({"device": "cuda:99"}, "GPU"),
         ({"device": "mps"}, "not supported"),
-        ({"device": "gpu"}, "not a device"),
+        ({"device": "fastest"}, "not a device"),
     ],
 )
 def test_bad_settings_are_refused_at_once(options, cause):

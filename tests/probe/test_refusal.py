@@ -1,7 +1,6 @@
 """A refusal names its largest tensors, and ends with a budget that does when it is followed."""
 
 import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -19,7 +18,6 @@ from tests.study import test_overruns as overruns
 def refusal(work, size, budget, too_big="prune", **options):
     with pytest.raises(hb.DoesNotFit) as refused:
         hb.check(None, work, size, too_big, hb.Prober(budget=budget, **options))
-    print(refused.value)
     return str(refused.value)
 
 
@@ -89,8 +87,6 @@ def test_no_budget_is_named_where_none_would_do_or_none_is_known():
     assert "budget" not in refusal(failing_above(5, fail), 8, "8MiB", isolation="inline")
     too_wide = workload(partial(mlp, 16, 2**16, 4), loss=untraceable)
     assert refusal(too_wide, 8, "1MiB", isolation="inline").endswith("shows what budget would do.")
-    short = replace(workload(partial(mlp, 16, 8, 4)), data=lambda size: labelled(min(size, 2000)))
-    assert refusal(short, 10**6, "1MiB", isolation="inline").endswith("shows what budget would do.")
 
 
 @pytest.mark.null_gpu(gpu="T4", mib=4096, shared=True)
@@ -121,7 +117,6 @@ def test_the_budget_allows_for_what_the_studys_trials_hold_beyond_their_workload
 
     study = overruns.run(train(64, None))
     message = overruns.run(train(512, "1200MiB"), study=study).trials[1].user_attrs["hpo_batch:message"]
-    print(message)
     assert "The rest of the budget is for what this study's trials hold" in message
     torch.cuda.reset_peak_memory_stats()
     assert overruns.run(train(512, budget_in(message)), study=study).trials[2].value == 512

@@ -84,8 +84,8 @@ class LightningStep(Step):
         return optimizers
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        self._runner.step_through(model)
         with self.without_autocast():
+            self._runner.step_through(model)
             for _ in range(_MOST_SKIPPED):
                 self._begin(batch)
                 loss, self._outputs = self._runner.forward(self._batch, self._trained)
@@ -97,16 +97,16 @@ class LightningStep(Step):
         return loss
 
     def step(self, model: nn.Module, batch: Any, optimizers: object) -> None:
-        self._runner.step_through(model)
         with self.without_autocast():
+            self._runner.step_through(model)
             self._begin(batch)
             self._outputs = self._runner.run_batch(self._batch, self._trained)
             self._end()
 
     def evaluate(self, loader_index: int, model: nn.Module, batch: Any) -> None:
-        self._runner.step_through(model)
         lists = [(items, len(items)) for items in _lists_in(model)] if self._concatenates else []
         with self.without_autocast():
+            self._runner.step_through(model)
             has_several = len(self._validation_lengths) > 1
             self._runner.validate_batch(batch, self._validated, loader_index if has_several else None)
         self._validated += 1
