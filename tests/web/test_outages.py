@@ -86,7 +86,7 @@ def test_a_lock_that_is_held_fails_the_health_check(store_url, monkeypatch):
 
 def test_a_frozen_postgresql_is_named_within_15_s_to_all_who_ask(browser, postgresql_server, postgresql_url):
     lab.fill(postgresql_url)
-    limits = httpx.Limits(max_connections=None)
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # the server ends idle ones
     with (
         served(postgresql_url) as url,
         httpx.Client(base_url=url, timeout=15, limits=limits, trust_env=False) as client,
