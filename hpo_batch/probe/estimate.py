@@ -19,7 +19,7 @@ from hpo_batch.memory.piecewise import fit_piecewise
 from hpo_batch.probe.attempt import Job
 from hpo_batch.probe.executor import Executor, open_executor, require_workload
 from hpo_batch.records import Bound, Breakdown
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.units import GIB, format_bytes, parse_budget, positive_int
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task

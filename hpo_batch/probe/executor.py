@@ -26,7 +26,8 @@ from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.later_steps import first_step_tells_all, with_later_steps
 from hpo_batch.trace.leftovers import Leftovers
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
-from hpo_batch.trace.tracer import Trace, base_size_of, trace
+from hpo_batch.trace.result import Trace
+from hpo_batch.trace.tracer import base_size_of, trace
 from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
 from hpo_batch.worker.launch import warm_up
 from hpo_batch.worker.payload import Payload

@@ -15,7 +15,7 @@ from hpo_batch.probe.executor import Executor, logger
 from hpo_batch.records import Environment, Limit, Mode, Observation, Origin
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, ProbeReport
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 from hpo_batch.worker.runner import TimedOut
 from hpo_batch.workload.tasks import Task

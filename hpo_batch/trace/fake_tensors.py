@@ -10,17 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from hpo_batch._torch_compat import (
-    FakeTensor,
-    FakeTensorMode,
-    UninitializedTensorMixin,
-    fake_parameter,
-    fake_view,
-    new_fake_mode,
-    own_tensors,
-    storage_id,
-    without_modes,
-)
+from hpo_batch._torch_compat import UninitializedTensorMixin, own_tensors, storage_id, without_modes
+from hpo_batch._torch_fake import FakeTensor, FakeTensorMode, fake_parameter, fake_view, new_fake_mode
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error
 from hpo_batch.patching import patched

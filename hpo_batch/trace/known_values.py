@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import FakeTensor, storage_id, without_dispatch, written_arguments
+from hpo_batch._torch_compat import storage_id, without_dispatch, written_arguments
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.device.storages import tensors_in
 from hpo_batch.errors import tolerating
 from hpo_batch.patching import patched

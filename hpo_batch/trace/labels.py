@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hpo_batch._torch_compat import FakeTensorMode, is_in_backward, next_node_number, running_node_number
+from hpo_batch._torch_compat import is_in_backward, next_node_number, running_node_number
+from hpo_batch._torch_fake import FakeTensorMode
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.trace.recorder import Recorder

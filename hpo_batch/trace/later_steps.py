@@ -5,7 +5,7 @@ An estimate traces several sizes, and this spares it two steps of three. No prob
 
 from dataclasses import replace
 
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.trace.varying_steps import is_steady
 
 

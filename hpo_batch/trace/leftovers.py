@@ -2,7 +2,7 @@
 
 import gc
 
-from hpo_batch._torch_compat import FakeTensor
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.errors import Error
 from hpo_batch.worker.pickler import CachedFunction
 from hpo_batch.workload.references import home_of, is_users

@@ -12,7 +12,7 @@ import torch
 
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.labels import Label, Labels, Phase
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 
 _MOST_MOMENTS = 600

@@ -11,25 +11,27 @@ from typing import Any
 import torch
 
 from hpo_batch._torch_compat import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
     UncompiledMode,
     check_all_true,
-    constant_fake,
-    device_of,
-    device_of_fake,
     is_view,
     pack_padded_sequence,
     pin_memory,
     read_scalar,
-    run_on_constant,
     storage_id,
     unscale_gradients,
     without_function_modes,
 )
 from hpo_batch._torch_distributed import is_sharded, local_part
+from hpo_batch._torch_fake import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    constant_fake,
+    device_of,
+    device_of_fake,
+    run_on_constant,
+)
 from hpo_batch.device.flags import read_flags
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpo_batch._torch_compat import FakeTensor
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.patching import patched
 from hpo_batch.trace.recorder import Recorder
 from hpo_batch.worker.user_globals import home_of, is_users

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from hpo_batch.errors import warn
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.units import KIB, format_bytes
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.loop import UPDATES

@@ -17,13 +17,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hpo_batch._torch_compat import (
-    FakeTensorMode,
-    fake_parameter,
-    fake_view,
-    unset_fake_temporarily,
-)
 from hpo_batch._torch_distributed import as_first_rank
+from hpo_batch._torch_fake import FakeTensorMode, fake_parameter, fake_view, unset_fake_temporarily
 from hpo_batch.errors import Error, InvalidWorkload
 from hpo_batch.worker.pickler import (
     StepUnpickler,

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hpo_batch._torch_compat import FakeTensor
 from hpo_batch._torch_distributed import local_part
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.gpus import NCCL_BYTES
 from hpo_batch.units import MIB, format_bytes, parse_budget, positive_int

@@ -1,21 +1,14 @@
-"""Batches come through the user's real loader: its samplers, its fetcher, its `__iter__` and its workers."""
+"""Batches come through the user's real loader: its samplers, its fetcher and its workers."""
 
 import copy
 import itertools
-import math
 import random
-import threading
 import warnings
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -30,21 +23,9 @@ from torch.utils.data import (
 
 import hpo_batch as hb
 from hpo_batch.workload.batches import batch_source
-from hpo_batch.workload.containers import copy_to, map_tensors, shapes_of, tensors_of
 from tests.models import ADAM, MIB, mlp, workload
 from tests.oracle import peak_of
-
-TEXTS = [torch.ones(90 if index == 37 else 4 + index % 5, 16) for index in range(60)]
-
-
-def pad(samples):
-    return pad_sequence(samples, batch_first=True)
-
-
-def shapes_at(data, size):
-    """Of a copy, as a worker gets one."""
-    source = cloudpickle.loads(cloudpickle.dumps(batch_source(data)))
-    return {tuple(tensors_of(batch)[0].shape) for batch in source.batches(size)}
+from tests.workload.loaders import TEXTS, PadsWhenFetched, Scales, Sized, TwoViews, pad, shapes_at
 
 
 def share_of_budget(loader_at, budget=4 * MIB):
@@ -62,41 +43,6 @@ def share_of_budget(loader_at, budget=4 * MIB):
             optimizer.step()
 
     return peak_of(train) / budget
-
-
-class Sized(Dataset):
-    """A key may carry the size."""
-
-    length = 8
-
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, key):
-        return torch.ones(key[1] if isinstance(key, tuple) else self.length, 16)
-
-
-class Scales:
-    def __init__(self, size):
-        self.size = size
-
-    def __iter__(self):
-        for _ in range(12):
-            length = random.choice([8, 16, 24, 40])
-            yield [(index, length) for index in range(self.size)]
-
-
-class PadsWhenFetched(Dataset):
-    def __len__(self):
-        return len(TEXTS)
-
-    def __getitems__(self, rows):
-        return list(pad([TEXTS[row] for row in rows]))
-
-
-class TwoViews(DataLoader):
-    def __iter__(self):
-        return (torch.cat([batch, batch.flip(1)]) for batch in super().__iter__())
 
 
 @pytest.mark.parametrize(
@@ -272,121 +218,6 @@ def test_a_transform_of_hugging_faces_data_sets_that_pads():
     assert shapes_at(DataLoader(table, 4), 5) == shapes_at(table, 5) == {(5, 90)}
 
 
-class Mapped:
-    """As in the tutorial of `torch.nn`."""
-
-    def __init__(self, loader, function):
-        self.loader, self.function = loader, function
-
-    def __len__(self):
-        return len(self.loader)
-
-    def __iter__(self):
-        return map(self.function, self.loader)
-
-
-class Unsendable(Dataset):
-    def __init__(self):
-        self.lock = threading.Lock()
-
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, index):
-        return TEXTS[index]
-
-
-class Repeating(DataLoader):
-    """Keeps one iterator for all epochs, as YOLO's loader does."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.iterator = super().__iter__()
-
-    def __iter__(self):
-        return (next(self.iterator) for _ in range(len(self)))
-
-
-class Resizes(DataLoader):
-    def __iter__(self):
-        self.dataset.length = 50
-        return super().__iter__()
-
-
-class Slices(DataLoader):
-    def __iter__(self):
-        return iter(self.dataset.tensors[0].split(self.batch_size))
-
-
-class Pads(DataLoader):
-    def __iter__(self):
-        for start in range(0, len(self.dataset), self.batch_size):
-            yield pad([self.dataset[index] for index in range(start, start + self.batch_size)])
-
-
-class Grows(DataLoader):
-    def __iter__(self):
-        return (batch.repeat(1, 1 + step // 10, 1) for step, batch in enumerate(super().__iter__()))
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(TEXTS)
-
-
-def sometimes_longer(batch):
-    return F.pad(batch, (0, 0, 0, 100)) if random.random() < 0.02 else batch
-
-
-@pytest.mark.parametrize(
-    ("data", "shape"),
-    [
-        (Mapped(DataLoader(Unsendable(), 4, collate_fn=pad), lambda b: b.repeat(1, 2, 1)), (5, 180, 16)),
-        (Mapped(Mapped(TwoViews(TEXTS, 4, collate_fn=pad), torch.relu), lambda b: b[..., :3]), (10, 90, 3)),
-        (Mapped(DataLoader(Sized(), 4), sometimes_longer), (5, 108, 16)),
-        (Mapped(DataLoader(Sized(), batch_sampler=Scales(4)), lambda b: b.repeat(1, 2, 1)), (5, 80, 16)),
-        (TwoViews(Stream(), 4, collate_fn=pad), (10, 90, 16)),
-        (TwoViews(PadsWhenFetched(), 4), (10, 90, 16)),
-        (Resizes(Sized(), 4), (5, 50, 16)),
-        (Slices(TensorDataset(torch.ones(60, 7)), 4), (5, 7)),
-        (Pads(TEXTS, 4), (5, 90, 16)),
-        (Grows(Sized(), 1), (5, 48, 16)),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_batches_pass_through_subclasses_and_wrappers(data, shape):
-    workload(data=data)
-    assert max(shapes_at(data, 5), key=math.prod) == shape
-
-
-def test_a_loader_that_keeps_its_iterator_keeps_its_place():
-    loader = Repeating(torch.arange(12), 4)
-    assert next(iter(loader)).tolist() == [0, 1, 2, 3]
-    assert shapes_at(loader, 5) == {(5,)}
-    assert next(iter(loader)).tolist() == [4, 5, 6, 7]
-
-
-def test_a_wrapper_that_changes_only_values_is_kept_and_one_that_changes_nothing_is_not_sent():
-    loader = DataLoader([torch.ones(3)] * 9, 4)
-    assert batch_source(Mapped(loader, torch.neg)).batch(2).tolist() == [[-1] * 3] * 2
-    locked = Mapped(loader, lambda batch: batch.to("cpu"))
-    locked.lock = threading.Lock()
-    assert shapes_at(locked, 5) == {(5, 3)}
-
-
-def test_a_loader_that_ignores_its_size_or_would_be_used_up_is_refused():
-    class Packs(DataLoader):
-        def __iter__(self):
-            yield torch.cat([self.dataset[0]] * 7)
-
-    with pytest.raises(hb.Error, match="Packs that chooses its own samples"):
-        batch_source(Packs(Sized(), 4))
-    cycling = Mapped(DataLoader(Sized(), 4), torch.relu)
-    cycling.batches = itertools.cycle(cycling.loader)
-    with pytest.raises(hb.Error, match="Mapped with an open cycle"):
-        batch_source(cycling)
-
-
 class OpenedInWorkers(Dataset):
     texts = None
 
@@ -434,105 +265,3 @@ def test_an_error_in_reading_is_retried_and_is_never_a_limit(failures, is_raised
         with pytest.raises(hb.WorkloadError, match="Stale file handle"):
             batch_source(data).batches(8)
     assert len(batch_source(data).batch(8)) == 8
-
-
-class Callable:
-    def __init__(self, x):
-        self.x, self.me = x, self
-
-    def __call__(self):
-        return self.x
-
-
-class Slotted:
-    __slots__ = ("x",)
-
-    def __init__(self, x):
-        self.x = x
-
-
-class MoreSlots(Slotted):
-    __slots__ = ("unset",)
-
-
-class AttributeDict(dict):
-    def __init__(self, x):
-        super().__init__(x=x)
-        self.__dict__ = self
-
-
-class Pair(tuple):
-    def __new__(cls, x):
-        return super().__new__(cls, (x, 0))
-
-    x = property(lambda self: self[0])
-
-
-@pytest.mark.parametrize("kind", [Callable, MoreSlots, AttributeDict, Pair])
-def test_a_batch_of_any_class_is_weighed_and_moved(kind):
-    batch = deque([kind(torch.ones(3, 5))])
-    (moved,) = copy_to(batch, "meta")
-    assert (type(moved), moved.x.device.type, batch[0].x.device.type) == (kind, "meta", "cpu")
-    assert set(shapes_of(batch).values()) == {(3, 5)}
-
-
-def test_a_sparse_sample_is_weighed_by_its_entries():
-    matrices = (
-        [torch.eye(9).to_sparse()] * 5 + [torch.ones(9, 9).to_sparse()] + [torch.eye(9).to_sparse()] * 5
-    )
-    (batch, _) = batch_source(DataLoader(matrices, collate_fn=torch.stack)).batches(2)
-    assert len(batch.coalesce().values()) == 81 + 9
-
-
-def test_graphs_are_weighed_and_moved():
-    geometric = pytest.importorskip("torch_geometric")
-    graphs = [geometric.data.Data(x=x, edge_index=torch.zeros(2, 3 * len(x), dtype=int)) for x in TEXTS]
-    batch = batch_source(geometric.loader.DataLoader(graphs, 4)).batch(3)
-    moved = map_tensors(batch, lambda tensor: tensor.to("meta"))
-    assert batch.x.is_cpu
-    del batch
-    assert (moved.num_graphs, moved.num_nodes, moved.num_edges) == (3, 106, 318)
-    assert {tensor.device.type for _, tensor in moved} == {"meta"}
-
-
-@pytest.mark.parametrize("isolation", ["process", "inline"])
-def test_a_loss_with_its_own_generator_is_probed_and_leaves_it_alone(isolation):
-    generator = torch.Generator().manual_seed(0)
-    before = generator.get_state()
-
-    def loss(model, batch):
-        return model(batch + torch.randn(batch.shape, generator=generator)).mean()
-
-    work = workload(nn.Linear(8, 8), lambda size: torch.zeros(size, 8), loss=loss)
-    prober = hb.Prober(budget="16MiB", isolation=isolation)
-    assert [prober.probe(work, up_to=8).attempts for _ in range(2)] == [(8,), ()]
-    assert torch.equal(generator.get_state(), before)
-
-
-@pytest.mark.null_gpu(mib=1024)
-def test_batches_end_up_on_the_host_and_draws_on_the_gpu_leave_no_trace():
-    table = torch.ones(60, 16, device="cuda")
-    before = torch.cuda.get_rng_state()
-    noisy = Mapped(DataLoader(TensorDataset(table), 4), lambda batch: torch.rand_like(batch[0].cuda()))
-    with ThreadPoolExecutor(1) as other:
-        other.submit(int)
-        for data in (lambda size: table[:size], TensorDataset(table), noisy):
-            (tensor,) = tensors_of(batch_source(data).batch(5))
-            assert (tensor.shape, tensor.device.type) == ((5, 16), "cpu")
-    assert torch.equal(torch.cuda.get_rng_state(), before)
-
-
-@pytest.mark.null_gpu(mib=2048)
-@pytest.mark.parametrize("isolation", ["process", "inline"])
-def test_a_loss_with_a_generator_on_the_gpu(isolation):
-    generator = torch.Generator("cuda").manual_seed(3)
-    before = generator.get_state()
-
-    def loss(model, batch):
-        return model(batch + torch.randn(batch.shape, generator=generator, device="cuda")).mean()
-
-    data = Mapped(DataLoader([torch.ones(8)] * 20, 4), lambda batch: batch.cuda().repeat(2, 1))
-    prober = hb.Prober(budget="256MiB", isolation=isolation)
-    work = workload(nn.Linear(8, 8), data, loss=loss)
-    assert [prober.probe(work, up_to=8).attempts for _ in range(2)] == [(8,), ()]
-    assert torch.equal(generator.get_state(), before)

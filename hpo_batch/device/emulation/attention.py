@@ -8,13 +8,13 @@ from torch.backends import cuda
 from torch.nn import functional
 
 from hpo_batch._torch_compat import (
-    FakeTensor,
     cudnn_attention,
     efficient_attention,
     flash_attention,
     math_attention,
     run_composite,
 )
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.memory.gpus import AMPERE, VOLTA, has_large_shared_memory
 
 Capability = tuple[int, int]

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpo_batch._torch_compat import (
-    FakeTensor,
     fused_gru_cell,
     fused_lstm_cell,
     kernels_replaced,
@@ -17,6 +16,7 @@ from hpo_batch._torch_compat import (
     run_composite,
     softmax_kernel,
 )
+from hpo_batch._torch_fake import FakeTensor
 from hpo_batch.device.emulation.attention import attention
 
 aten = torch.ops.aten

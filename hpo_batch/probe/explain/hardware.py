@@ -11,7 +11,7 @@ from hpo_batch.probe.estimate import budget_on
 from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.explain.sizer import open_sizer
 from hpo_batch.trace.peak import Moment, Peak
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
 

@@ -17,7 +17,7 @@ from hpo_batch.probe.explain.sizer import Answer, Sizer, open_sizer
 from hpo_batch.probe.messages import micro_batches
 from hpo_batch.trace.labels import Labels
 from hpo_batch.trace.peak import Peak
-from hpo_batch.trace.tracer import Trace
+from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 from hpo_batch.workload.accumulation import chunk_size, require_splittable
 from hpo_batch.workload.batches import ShortBatch

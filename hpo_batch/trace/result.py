@@ -1,0 +1,79 @@
+"""What a trace gives back."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from hpo_batch.records import Breakdown, Description
+from hpo_batch.trace.labels import Labels
+from hpo_batch.trace.op_cache import SharedShortcuts
+from hpo_batch.trace.recorder import TraceTooLong
+from hpo_batch.workload.fixed_draws import Quantiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """What steps at one size allocate, and what else they showed.
+
+    Attributes:
+        error: What stopped it early.
+        is_sticky: Whether that error has spoilt the worker's CUDA context.
+        guessed: Whether it needed a value, drew on Python's or NumPy's randomness, or drew its shapes.
+        lacks_values: Whether a value had to be made up.
+        checksum: Of the batches' integers, if it followed them. Its real steps must have the same.
+        compiled: Whether it shows the eager step, where a compiled one will run.
+        touched: The payload's storages that the steps used: a teacher, an EMA copy.
+        optional: The allocations that a kernel can do without.
+        model_end: The number of events until the model is built.
+        step_ends: For each finished step, the number of events until then.
+        batch_count: The steps take this many batches in turn.
+        draws_on_host: Whether it draws from Python's or NumPy's generators.
+        draws_in_torch: Whether it draws a single number in torch, and reads values.
+        origins: For each allocation, a number that is the same where an operation is repeated.
+        repeats_a_step: Whether the last step ran the same operations as the one before.
+        shortcuts: What it has learned of torch's operations, for later traces.
+        labels: Only for a task that asks for them.
+    """
+
+    digest: str
+    events: list[int]
+    resident: Breakdown
+    description: Description
+    error: str = ""
+    is_sticky: bool = False
+    guessed: bool = False
+    lacks_values: bool = False
+    checksum: int | None = None
+    compiled: bool = False
+    has_batch_norm: bool = False
+    touched: frozenset[int] = frozenset()
+    optional: frozenset[int] = frozenset()
+    quantiles: Quantiles = ()
+    model_end: int = 0
+    step_ends: tuple[int, ...] = ()
+    batch_count: int = 1
+    keeps_count: bool = False
+    draws_on_host: bool = False
+    draws_in_torch: bool = False
+    origins: list[int] = field(default_factory=list, compare=False, repr=False)
+    repeats_a_step: bool = False
+    shortcuts: SharedShortcuts = field(default_factory=dict, compare=False, repr=False)
+    labels: Labels | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def needed_events(self) -> list[int]:
+        """With no bytes for what a kernel can do without."""
+        numbers = itertools.count()
+        return [0 if event >= 0 and next(numbers) in self.optional else event for event in self.events]
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.error.startswith(TraceTooLong.__name__)
+
+    @property
+    def exact(self) -> bool:
+        return not (self.error or self.guessed or self.compiled)
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether another batch may take another route, and reach other parameters."""
+        return bool(self.error) or self.guessed or self.checksum is not None
