@@ -5,10 +5,12 @@
 Each study tries the same 40 points, of which most ask for more than fits, and runs their retries too.
 A point's true limit is found by bisection with the objective's own loop, on the whole GPU. "Later" trials are
 those after the first ten points whose true limit is below what they asked for. `catch` catches the OOM and
-prunes. Run on another release, the `guard` rows show that release's.
+prunes. `largest` is `guard` with the largest points first, so that no small one shows the difference before an
+OOM does. Its later trials are all but the first two. On another release, the rows show that release's `guard`.
 """
 
 import gc
+import math
 import random
 import statistics
 import sys
@@ -23,7 +25,7 @@ from torch import nn
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
 
-POINTS, EARLY, TOKENS = 40, 10, 64
+POINTS, EARLY, MOST_OOMS, TOKENS = 40, 10, 2, 64
 # The bytes held besides, from the bytes of the weights, of the described step and of the GPU.
 KINDS = {
     "10% of the step": lambda weights, step, gpu: 0.1 * step,
@@ -125,17 +127,19 @@ def run_study(kind, method, store, count=POINTS):
     run = hb.guard(partial(objective, kind=kind, prober=prober))
     if method == "catch":
         run = partial(objective, kind=kind, prober=None)
-    sizes = []
-    for point in points(count):
+    sizes, queue = [], points(count)
+    if method == "largest":
+        queue.sort(key=lambda point: -math.prod(point.values()))
+    for point in queue:
         study.enqueue_trial(point)
         while study.get_trials(states=[optuna.trial.TrialState.WAITING]):
             study.optimize(run, n_trials=1, gc_after_trial=method == "catch")
         sizes.append(study.trials[-1].value or 0)
     clear_gpu()
-    limits = [true_limit(*point.values(), kind) for point in points(count)]
-    rows = list(zip(points(count), sizes, limits, strict=True))
+    limits = [true_limit(*point.values(), kind) for point in queue]
+    rows = list(zip(queue, sizes, limits, strict=True))
     lost = sum(limit > 0 and not size for _, size, limit in rows)
-    later = rows[count * EARLY // POINTS :]
+    later = rows[count * EARLY // POINTS :] if method != "largest" else rows[MOST_OOMS:]
     shares = [size / limit for point, size, limit in later if size and limit < point["wanted"]]
     return sum("oom" in trial.user_attrs for trial in study.trials), lost, shares
 
@@ -143,13 +147,13 @@ def run_study(kind, method, store, count=POINTS):
 def main(kinds):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore", HpoBatchWarning)
-    print(f"{'undescribed':24} {'':6} OOMs  lost  later trials' share of the true limit")
+    print(f"{'undescribed':24} {'':7} OOMs  lost  later trials' share of the true limit")
     for kind in kinds:
-        for method in ("catch", "guard"):
+        for method in ("catch", "guard", "largest"):
             with tempfile.TemporaryDirectory() as folder:
                 ooms, lost, shares = run_study(kind, method, f"{folder}/store.db")
             reach = f"least {min(shares):.2f}, median {statistics.median(shares):.2f}" if shares else ""
-            print(f"{kind:24} {method:6} {ooms:4} {lost:5}  {reach}", flush=True)
+            print(f"{kind:24} {method:7} {ooms:4} {lost:5}  {reach}", flush=True)
 
 
 if __name__ == "__main__":
