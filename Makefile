@@ -44,7 +44,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.dev
-	for name in accuracy speed hits scaling split waste overhead lookup queries; do \
+	for name in accuracy speed repeats estimate_speed demo ordinary_steps ranks hits scaling split waste overhead lookup queries; do \
 		$(PY) -m benchmarks.$$name || exit 1; \
 	done
 

@@ -1,6 +1,6 @@
 """What becomes of a study whose objective holds more than its workload describes?
 
-    python -m tests.null_gpu --mib 4096 python -m benchmarks.undescribed [KIND...]
+    python -m tests.null_gpu --mib 8192 python -m benchmarks.undescribed [KIND...]
 
 Each study tries the same 40 points, of which most ask for more than fits, and runs their retries too.
 A point's true limit is found by bisection with the objective's own loop, on the whole GPU. "Later" trials are
