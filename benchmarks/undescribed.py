@@ -5,8 +5,8 @@
 Each study tries the same 40 points, of which most ask for more than fits, and runs their retries too.
 A point's true limit is found by bisection with the objective's own loop, on the whole GPU. "Later" trials are
 those after the first ten points whose true limit is below what they asked for. `catch` catches the OOM and
-prunes. `largest` is `guard` with the largest points first, so that no small one shows the difference before an
-OOM does. Its later trials are all but the first two. On another release, the rows show that release's `guard`.
+prunes. `largest` is `guard` with the largest points first, so that no small one shows the difference before
+an OOM does. Its later trials are all but the first two. On another release, the rows show that one's `guard`.
 """
 
 import gc
