@@ -1,5 +1,6 @@
 """The dashboard: its routes, its headers and its errors."""
 
+import re
 from collections.abc import Awaitable, Callable, Collection
 
 from fastapi import FastAPI, Request
@@ -43,7 +44,9 @@ def create_app(store: Store, *, host_names: Collection[str] | None = None) -> Fa
 
     @app.middleware("http")
     async def guard(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
-        if host_names is not None and request.url.hostname not in {name.lower() for name in host_names}:
+        # Not `request.url`, which raises on a malformed name in older versions of Starlette.
+        host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
+        if host_names is not None and host not in {name.lower() for name in host_names}:
             return PlainTextResponse("Unknown host name. To allow it, serve with --allow-host NAME.", 400)
         response = await respond(request)
         response.headers.update(_HEADERS)
