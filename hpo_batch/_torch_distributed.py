@@ -83,6 +83,23 @@ class _CopiesOfThisRank(dist.ProcessGroup):
     alltoall_base: Any = all_to_all_single
 
 
+class _CopiesOverGloo(_CopiesOfThisRank):
+    """Unlike NCCL, gloo gathers into a buffer of its own on the GPU, and reduces a copy of the input."""
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        _buffers = [torch.stack(list(copies)) for copies in outputs if copies[0].is_cuda]
+        return super().allgather(outputs, inputs, opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        _buffers = [torch.stack(list(parts)) for parts in inputs if parts[0].is_cuda]
+        return super().reduce_scatter(outputs, inputs, opts)
+
+
+def is_gloo_on_gpus() -> bool:
+    is_live = dist.is_available() and dist.is_initialized()
+    return is_live and "cuda:gloo" in dist.get_backend_config() and torch.cuda.is_available()
+
+
 def _finished(tensors: Sequence[Tensor]) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(tensors)
@@ -90,9 +107,10 @@ def _finished(tensors: Sequence[Tensor]) -> Any:
 
 
 @contextmanager
-def as_first_rank(world_size: int) -> Iterator[None]:
+def as_first_rank(world_size: int, *, over_gloo: bool = False) -> Iterator[None]:
     """Make this process rank 0 of so many copies of itself. A group that is live here is set aside."""
-    dist.Backend.register_backend(_BACKEND, _CopiesOfThisRank, devices=["cpu", "cuda"])
+    group = _CopiesOverGloo if over_gloo else _CopiesOfThisRank
+    dist.Backend.register_backend(_BACKEND, group, devices=["cpu", "cuda"])
     with ExitStack() as stack:
         stack.callback(c10d._update_default_pg, dist.group.WORLD)
         c10d._update_default_pg(None)

@@ -60,6 +60,7 @@ class Payload:
         has_data_on_gpu: Whether the caller keeps its data on a GPU. The worker's copy is on the host.
         world_size: The number of ranks that the worker stands for, or 0 for a single device.
         to_be_sharded: The storages that FSDP moves to the device, a layer at a time.
+        over_gloo: Whether the caller's ranks send their GPU tensors through gloo, and not NCCL.
     """
 
     pickled: bytes
@@ -69,11 +70,13 @@ class Payload:
     has_data_on_gpu: bool = False
     world_size: int = 0
     to_be_sharded: frozenset[int] = frozenset()
+    over_gloo: bool = False
     _data: dict[int, torch.UntypedStorage] = field(default_factory=dict)
     _loaded: dict[int, weakref.ref[torch.UntypedStorage]] = field(default_factory=dict)
 
     def fingerprint(self) -> bytes:
         digest = hashlib.sha256(self.pickled)
+        digest.update(bytes([self.over_gloo]))
         for storage in self.storages:
             digest.update(repr((storage.size_bytes, storage.on_host)).encode())
             digest.update(storage.values or b"")
@@ -81,7 +84,7 @@ class Payload:
 
     def ranks(self) -> AbstractContextManager[None]:
         """Entered before it is opened, since the pickle may name the process group."""
-        return as_first_rank(self.world_size) if self.world_size else nullcontext()
+        return as_first_rank(self.world_size, over_gloo=self.over_gloo) if self.world_size else nullcontext()
 
     def open_fake(
         self, mode: FakeTensorMode, device: str, samples: Samples | None = None

@@ -16,6 +16,7 @@ from hpo_batch._torch_compat import (
     global_hooks,
     storage_id,
 )
+from hpo_batch._torch_distributed import is_gloo_on_gpus
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import storages_of
 from hpo_batch.errors import InvalidWorkload
@@ -75,6 +76,7 @@ class PayloadWriter:
             bool(data_on_gpu),
             work.parallel.world_size if work.parallel else 0,
             to_be_sharded,
+            is_gloo_on_gpus(),
         )
 
     def is_on(self, device: Device) -> bool:
