@@ -87,12 +87,15 @@ class _CopiesOverGloo(_CopiesOfThisRank):
     """Unlike NCCL, gloo gathers into a buffer of its own on the GPU, and reduces a copy of the input."""
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        _buffers = [torch.stack(list(copies)) for copies in outputs if copies[0].is_cuda]
+        _buffers = self._buffers_for(outputs)
         return super().allgather(outputs, inputs, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        _buffers = [torch.stack(list(parts)) for parts in inputs if parts[0].is_cuda]
+        _buffers = self._buffers_for(inputs)
         return super().reduce_scatter(outputs, inputs, opts)
+
+    def _buffers_for(self, wholes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [parts[0].new_empty(sum(map(Tensor.numel, parts))) for parts in wholes if parts[0].is_cuda]
 
 
 def is_gloo_on_gpus() -> bool:
