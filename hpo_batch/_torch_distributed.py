@@ -84,18 +84,25 @@ class _CopiesOfThisRank(dist.ProcessGroup):
 
 
 class _CopiesOverGloo(_CopiesOfThisRank):
-    """Unlike NCCL, gloo gathers into a buffer of its own on the GPU, and reduces a copy of the input."""
+    """Unlike NCCL, gloo gathers into a buffer of its own on the GPU, and reduces a copy of the input.
+
+    One of its threads frees them, at worst after the next collective has begun.
+    """
+
+    buffers: Sequence[Tensor] = ()
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        _buffers = self._buffers_for(outputs)
+        self._allocate(outputs)
         return super().allgather(outputs, inputs, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        _buffers = self._buffers_for(inputs)
+        self._allocate(inputs)
         return super().reduce_scatter(outputs, inputs, opts)
 
-    def _buffers_for(self, wholes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        return [parts[0].new_empty(sum(map(Tensor.numel, parts))) for parts in wholes if parts[0].is_cuda]
+    def _allocate(self, wholes: Sequence[Sequence[Tensor]]) -> None:
+        _CopiesOverGloo.buffers = [
+            parts[0].new_empty(sum(map(Tensor.numel, parts))) for parts in wholes if parts[0].is_cuda
+        ]
 
 
 def is_gloo_on_gpus() -> bool:
@@ -121,6 +128,7 @@ def as_first_rank(world_size: int, *, over_gloo: bool = False) -> Iterator[None]
             stack.enter_context(patched(c10d, name, {}))
         stack.enter_context(patched(c10d, "_group_count", _FIRST_GROUP_NUMBER))
         stack.enter_context(patched(c10d, "_is_barrier_after_init", lambda: 0))
+        stack.enter_context(patched(_CopiesOverGloo, "buffers", ()))
         stack.enter_context(patched(sys, "excepthook", sys.excepthook))
         dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=0, world_size=world_size)
         try:
