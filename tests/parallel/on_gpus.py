@@ -19,7 +19,7 @@ def probe_and_train(rank, name, strategy):
     build = partial(build := workloads.MODELS[name][0], 8 * build.__defaults__[0])
     limits = [hb.Prober(budget=BUDGET).probe(workloads.workload(name, strategy, model=build))] * 2
     dist.all_gather_object(limits, limits[0])
-    limit = min(limits, key=lambda limit: limit.max_batch)
+    limit = min(limits, key=lambda limit: (limit.max_batch, not limit.attempts))  # one rank may hit
     with truth.capped(BUDGET):
         sizes = [*[limit.max_batch] * 4, max(limit.max_batch // 3, 2)] * 2
         workloads.train(name, strategy, sizes, "cuda", build=build)
