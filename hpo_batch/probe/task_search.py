@@ -9,7 +9,7 @@ from hpo_batch.errors import InvalidWorkload, WorkerLost, tolerating
 from hpo_batch.memory import evidence
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
-from hpo_batch.memory.epochs import TracedSteps, fits_epochs
+from hpo_batch.memory.epochs import TracedSteps, fits_epochs, sizes_near
 from hpo_batch.probe.attempt import Attempt, Job
 from hpo_batch.probe.attempt_log import AttemptLog
 from hpo_batch.probe.probe import Probe, TaskKey
@@ -21,8 +21,6 @@ from hpo_batch.workload.tasks import Task
 # With no trace, a ceiling above the second of these could exhaust the host. The search starts at the first.
 _FIRST_SIZE_WITHOUT_A_TRACE = 8
 _LARGEST_BLIND_ATTEMPT = 256
-# A size at which the allocator model fails an epoch gives way to the first of these shares of it that passes.
-_NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 # Whatever the order of its steps, a loop needs less than this many times the cache of three equal ones.
 _ROOMY = 2
 _TRACE_TOLERANCE = 0.02
@@ -221,8 +219,7 @@ class TaskSearch:
         """The size or one just below it, at which the allocator model passes whole epochs."""
         if size == up_to:
             return size  # only a measurement may refuse the size that was asked for
-        nearby = (int(size * share) // self.log.multiple * self.log.multiple for share in _NEARBY_SHARES)
-        return self._first_that_fits(nearby, best) or (None if best else size)
+        return self._first_that_fits(sizes_near(size, self.log.multiple), best) or (None if best else size)
 
     def _first_that_fits(self, sizes: Iterable[int], best: int) -> int | None:
         return next((size for size in dict.fromkeys(sizes) if size > best and self.fits_epochs(size)), None)
