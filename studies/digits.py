@@ -108,8 +108,8 @@ def show_progress(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
 
 def show_result(study: optuna.Study) -> None:
     print()
-    if study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE]):
-        best = study.best_trial
+    if complete := study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE]):
+        best = min(complete, key=lambda trial: trial.values)  # best_trial fails on psycopg before Optuna 4.5
         params = ", ".join(f"{name}={value:.4g}" for name, value in best.params.items())
         print(
             f"Best trial:  {best.number}, loss {best.value:.3f}, accuracy {best.user_attrs['accuracy']:.1%}"

@@ -34,6 +34,8 @@ _SEGMENT_SLACK = 32 * MIB
 
 # For each GPU on which a trial is held to its reservation, the fraction that the user had set.
 _users_fractions: dict[int, float] = {}
+# Reading or setting a GPU's fraction then makes it the current device, with a context.
+_FRACTION_SETS_DEVICE = torch.__version__ < "2.10"
 
 
 class Cuda(Device):
@@ -117,11 +119,11 @@ class Cuda(Device):
     def capped(self, size_bytes: int, held_bytes: int) -> Iterator[None]:
         cap_bytes = torch.cuda.memory_reserved(self.index) - held_bytes + size_bytes
         before = _users_fractions[self.index] = self._fraction()
-        torch.cuda.set_per_process_memory_fraction(min(cap_bytes / self.capacity_bytes(), before), self.index)
+        self._set_fraction(min(cap_bytes / self.capacity_bytes(), before))
         try:
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(_users_fractions.pop(self.index), self.index)
+            self._set_fraction(_users_fractions.pop(self.index))
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return str(storage.device) == self.name and storage.resizable()
@@ -168,12 +170,11 @@ class Cuda(Device):
             if own_process:
                 adopt_allocator_settings(self._allocator_settings)
             else:
-                stack.callback(torch.cuda.set_per_process_memory_fraction, self._fraction(), self.index)
+                stack.callback(self._set_fraction, self._fraction())
                 stack.callback(self.release_workspaces)
             cap_bytes = self._others_bytes + allowed_bytes
             # Torch rounds the product down.
-            fraction = min((cap_bytes + 0.5) / self.capacity_bytes(), 1.0)
-            torch.cuda.set_per_process_memory_fraction(fraction, self.index)
+            self._set_fraction(min((cap_bytes + 0.5) / self.capacity_bytes(), 1.0))
             try:
                 yield
             except Exception as error:
@@ -267,7 +268,14 @@ class Cuda(Device):
         return visible[0] if is_slice else str(self._properties().uuid)
 
     def _fraction(self) -> float:
-        return min(float(torch.cuda.get_per_process_memory_fraction(self.index)), 1.0)
+        if _FRACTION_SETS_DEVICE and not self.has_context():
+            return 1.0
+        with torch.cuda.device(self.index if _FRACTION_SETS_DEVICE else -1):
+            return min(float(torch.cuda.get_per_process_memory_fraction(self.index)), 1.0)
+
+    def _set_fraction(self, fraction: float) -> None:
+        with torch.cuda.device(self.index if _FRACTION_SETS_DEVICE else -1):
+            torch.cuda.set_per_process_memory_fraction(fraction, self.index)
 
     def _is_integrated(self) -> bool:
         return bool(getattr(self._properties(), "is_integrated", False))

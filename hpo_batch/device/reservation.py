@@ -67,7 +67,7 @@ class Reservation:
         self.held, self._vacate, self._is_alone, self._is_rank = held, vacate, is_alone, is_rank
         self._timeout_s, self.wait_s = timeout_s, min(timeout_s, LONGEST_WAIT_FOR_OTHERS_S)
         self._claim = Claim(time.monotonic_ns(), threading.get_ident())
-        self._has_worker = self._has_told = False
+        self._has_worker = self._has_told = self._has_waited = False
         self.nccl_bytes = 0  # so much of what others seem to hold may be this process's NCCL
         self._parking, self.parked_bytes = ExitStack(), 0
 
@@ -97,7 +97,7 @@ class Reservation:
             is_overdue = time.monotonic() - last_blocked > self.wait_s
             with locked_workers() as workers:
                 grant, blockers = self._try(workers, wanted, in_worker, is_trace, is_overdue)
-                self._claim.keeps_place = grant is not None and is_trace and is_waiting
+                self._claim.keeps_place = grant is not None and is_trace and self._has_waited
             if grant:
                 self._has_worker = in_worker
                 self._parking.close()
@@ -105,7 +105,7 @@ class Reservation:
                 return grant
             if not is_waiting or (blockers and self._claim.size_bytes):
                 self._give_up(wanted, parks=bool(blockers))
-                is_waiting = True
+                is_waiting = self._has_waited = True
                 continue
             if self._is_rank and time.monotonic() - started > self._timeout_s and blockers:
                 raise DeviceBusy(

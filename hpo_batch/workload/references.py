@@ -6,7 +6,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,8 @@ def _neighbours(item: Any) -> list[Any]:
         return [*named, *(item.__defaults__ or ()), *closure_of(item).values()]
     if isinstance(item, MethodType):
         return [item.__self__, item.__func__]
+    if isinstance(item, BuiltinMethodType):
+        return [item.__self__]
     if isinstance(item, partial):
         return [item.func, *item.args, *item.keywords.values()]
     calls = ("forward",) if isinstance(item, torch.nn.Module) else ("__getitem__", "__iter__", "__call__")

@@ -199,6 +199,13 @@ def test_small_trials_share_the_gpus_and_a_large_one_goes_to_the_gpu_that_holds_
 
 
 @two_gpus
+def test_auto_makes_one_context_and_leaves_the_current_device():
+    assert train(6000, device="auto") == (6000, 1)
+    assert torch.cuda.current_device() == 0
+    assert [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)] == [False, True]
+
+
+@two_gpus
 def test_auto_holds_a_trial_to_its_reservation_and_then_restores_the_cap():
     def objective(trial):
         index = train(500, trial=trial, device="auto")[1]

@@ -91,7 +91,8 @@ def fit_with_transformers(too_big, folder):
 
 def assert_fills_the_gpu(plan, too_big):
     assert (plan.batch_size == ASKED) == (plan.accumulation_steps > 1) == (too_big == "split")
-    assert torch.cuda.max_memory_reserved() > FREE_BYTES / 2
+    # Equal micro-batches may be little more than half the largest that fits, and a context takes a sixth.
+    assert torch.cuda.max_memory_reserved() > FREE_BYTES / (2.5 if too_big == "split" else 2)
 
 
 def test_lightning_with_a_smaller_batch(gpu, tmp_path):

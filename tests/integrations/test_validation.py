@@ -46,7 +46,10 @@ def test_each_of_lightnings_loaders_is_measured_on_its_own_batches(inline):
             seen[dataloader_idx] += len(batch[0])
             self.net(batch[0].repeat(1, 1 + dataloader_idx, 1))
 
-    seen, buckets = [0, 0], [list(range(40)), list(range(40, 50))]
+    class Buckets(list):
+        sampler = None  # which Lightning 2.5 reads
+
+    seen, buckets = [0, 0], Buckets([list(range(40)), list(range(40, 50))])
     data = loader(2, count=6), [loader(8, count=16), DataLoader(sequences(50, 64), batch_sampler=buckets)]
     ours = lightning_models.trainer(num_sanity_val_steps=0)
     plan = lightning.check(None, ours, Module(), *data, too_big="shrink", prober=inline(4 * MIB))

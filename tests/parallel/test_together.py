@@ -73,6 +73,8 @@ def test_a_study_shrinks_and_prunes_by_the_rank_with_the_least_room(ranks, guard
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_split_gives_the_gradients_of_the_global_batch(ranks, strategy):
     """The ranks have unequal batches, and unequally many labels that count."""
+    if strategy == "fsdp" and torch.__version__ < "2.9":
+        pytest.skip("this torch's gloo sums where FSDP asks for the mean")
 
     def gradients(rank):
         torch.manual_seed(0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional as F
@@ -88,7 +88,7 @@ def wrapped(model, strategy, layer, device="cpu"):
     options = STRATEGIES[strategy]
     if not strategy.startswith("fsdp"):
         return DistributedDataParallel(model.to(device), **options)
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)  # torch 2.8 would start NCCL beside gloo
     for module in model.modules():
         if isinstance(module, layer):
             fully_shard(module, mesh=mesh, **options)

@@ -152,7 +152,7 @@ def test_it_shares_a_database_with_optuna(store_url, optuna_is_first):
 
     study = optuna.load_study(storage=storage, study_name="s")
     study.tell(study.ask(), 1.0)
-    assert study.best_value == 1.0
+    assert [trial.value for trial in study.trials] == [1.0]
     assert ProbeCache(store_url).lookup(SIGNATURE, A100) == report().learned
 
 

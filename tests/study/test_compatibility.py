@@ -5,6 +5,7 @@ import pytest
 from optuna import samplers
 from optuna.pruners import HyperbandPruner, NopPruner
 from optuna.trial import TrialState
+from packaging.version import Version
 
 import hpo_batch as hb
 from tests.study import space
@@ -131,6 +132,8 @@ def test_hyperband(way):
 @pytest.mark.parametrize("way", ["sampler", "check", "suggest_batch"], indirect=True)
 @pytest.mark.parametrize("sampler", ["tpe", "nsga2", "gp"])
 def test_several_objectives(way, sampler):
+    if sampler == "gp" and Version(optuna.__version__) < Version("4.4"):
+        pytest.skip("this Optuna's GP sampler takes one objective")
     study = way.study(SAMPLERS[sampler](), directions=["minimize", "maximize"])
     study.optimize(hb.guard(lambda trial: (way.objective(trial), -trial.params["width"])), n_trials=10)
     way.assert_sound(study)

@@ -181,12 +181,13 @@ def test_a_collate_function_that_changes_its_samples_leaves_the_data_set_alone()
 class Forgetful(Dataset):
     def __init__(self):
         self.cache, self.transforms = {}, [functools.partial(np.random.default_rng(0).random, 3)]
+        self.noise = random.Random(0).random
 
     def __len__(self):
         return 10
 
     def __getitem__(self, index):
-        return self.cache.setdefault(index, self.transforms[0]())
+        return self.cache.setdefault(index, self.transforms[0]() + self.noise())
 
 
 def test_caches_and_generators_under_many_wrappers_are_put_back():
