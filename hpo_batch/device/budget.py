@@ -118,7 +118,9 @@ class DeviceBudget:
             self.acquire(least_bytes, least_bytes, in_worker=not self.is_inline)
             return self.allowed_bytes
         most_bytes = most_bytes if is_sure else self.allowed_bytes
-        grant = self.acquire(least_bytes, most_bytes, in_worker=not self.is_inline)
+        # Its training will want the margin too, and a later trial that took it would go first.
+        claimed_bytes = self.whole_bytes if most_bytes == self.allowed_bytes else most_bytes
+        grant = self.acquire(least_bytes, claimed_bytes, in_worker=not self.is_inline)
         return most_bytes if grant.size_bytes >= most_bytes else self.allowed_bytes
 
     @contextmanager

@@ -15,6 +15,7 @@ from tests.integrations.comparisons import assert_same_training
 from tests.integrations.transformers_models import QUIET, Recorder
 from tests.oracle import peak_of
 
+pytest.importorskip("trl", "1.20", reason="the trl that goes with Accelerate 1.4 cannot train on a CPU")
 MIB = 2**20
 WORDS = ["<pad>", "<end>", *map(str, range(254))]
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
