@@ -120,10 +120,15 @@ class Cuda(Device):
         cap_bytes = torch.cuda.memory_reserved(self.index) - held_bytes + size_bytes
         before = _users_fractions[self.index] = self._fraction()
         self._set_fraction(min(cap_bytes / self.capacity_bytes(), before))
+        # An optimizer's step makes a context on the current device, wherever its parameters are.
+        current, thread = torch.cuda.device(self.index), threading.get_ident()
+        current.__enter__()
         try:
             yield
         finally:
             self._set_fraction(_users_fractions.pop(self.index))
+            if threading.get_ident() == thread:  # each thread has its own, and another may end this trial
+                current.__exit__(None, None, None)
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return str(storage.device) == self.name and storage.resizable()

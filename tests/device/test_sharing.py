@@ -199,8 +199,8 @@ def test_small_trials_share_the_gpus_and_a_large_one_goes_to_the_gpu_that_holds_
 
 
 @two_gpus
-def test_auto_makes_one_context_and_leaves_the_current_device():
-    assert train(8000, device="auto", isolation="process", timeout=PATIENCE_S) == (8000, 1)
+def test_auto_makes_one_context_and_restores_the_current_device():
+    assert train_guarded(8000, device="auto", isolation="process", timeout=PATIENCE_S) == (8000, 1)
     assert torch.cuda.current_device() == 0
     assert [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)] == [False, True]
 
