@@ -47,6 +47,7 @@ def test_a_slow_rank_is_waited_for_and_one_that_is_stuck_absent_or_dead_is_an_er
         work = small(data=lambda size: os._exit(1) if rank else batch_of("mlp", size))
         return outcome_of(lambda: hb.check(None, work, 8, prober=prober(rank)))
 
+    ranks.close()  # TorchDistributedTrial keeps the group of an earlier test, which a restart destroys
     try:
         ranks(restart, tmp_path / "first")
         assert ranks(slow) == [[0, 1]] * 2
