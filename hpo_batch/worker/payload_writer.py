@@ -76,7 +76,7 @@ class PayloadWriter:
             bool(data_on_gpu),
             work.parallel.world_size if work.parallel else 0,
             to_be_sharded,
-            is_gloo_on_gpus(),
+            work.parallel is not None and is_gloo_on_gpus(),
         )
 
     def is_on(self, device: Device) -> bool:

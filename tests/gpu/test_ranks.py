@@ -27,7 +27,7 @@ BUDGET = 256 * MIB
 
 def probe(name, strategy, world_size):
     """The limit of a model four times as wide, and a rank's training at it."""
-    build = partial(build := workloads.MODELS[name][0], 4 * build.__defaults__[0])
+    build = workloads.wider(name, 4)
     limit = hb.Prober(budget=BUDGET).probe(workload(name, strategy, world_size, model=build))
     return partial(workloads.train, name, strategy, [limit.max_batch] * 4, "cuda", build=build)
 

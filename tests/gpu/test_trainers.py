@@ -91,8 +91,9 @@ def fit_with_transformers(too_big, folder):
 
 def assert_fills_the_gpu(plan, too_big):
     assert (plan.batch_size == ASKED) == (plan.accumulation_steps > 1) == (too_big == "split")
-    # Equal micro-batches may be little more than half the largest that fits, and a context takes a sixth.
-    assert torch.cuda.max_memory_reserved() > FREE_BYTES / (2.5 if too_big == "split" else 2)
+    # On the oldest versions, the Trainer's equal micro-batches take just under half.
+    is_coarse = too_big == "split" and torch.__version__ < "2.9"
+    assert torch.cuda.max_memory_reserved() > FREE_BYTES / (2.5 if is_coarse else 2)
 
 
 def test_lightning_with_a_smaller_batch(gpu, tmp_path):

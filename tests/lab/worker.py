@@ -47,9 +47,8 @@ def objective(trial, store, stall):
 
 def run_study(store=None, widths=WIDTHS * 2, *, storage=None, stall=None, callbacks=()):
     """Each trial's width, batch size and whether it probed, and then the text of each warning of ours."""
-    optuna.logging.set_verbosity(
-        optuna.logging.WARNING
-    )  # before 4.5, logging the best trial fails on psycopg
+    # Before Optuna 4.5, logging the best trial fails on psycopg.
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(storage=storage, study_name=f"worker-{os.getpid()}")
     for width in widths:
         study.enqueue_trial({"width": width})

@@ -1,7 +1,5 @@
 """A real gloo rank with a GPU of its own."""
 
-from functools import partial
-
 import torch
 import torch.distributed as dist
 
@@ -16,7 +14,7 @@ BUDGET = 512 * MIB
 def probe_and_train(rank, name, strategy):
     """The limit of a model eight times as wide, and what two epochs at it reserve under that budget."""
     torch.cuda.set_device(rank)
-    build = partial(build := workloads.MODELS[name][0], 8 * build.__defaults__[0])
+    build = workloads.wider(name, 8)
     limits = [hb.Prober(budget=BUDGET).probe(workloads.workload(name, strategy, model=build))] * 2
     dist.all_gather_object(limits, limits[0])
     limit = min(limits, key=lambda limit: (limit.max_batch, not limit.attempts))  # one rank may hit

@@ -61,6 +61,11 @@ STRATEGIES = {
 PAIRS = [("mlp", "ddp-views"), ("convnet", "zero"), ("transformer", "fsdp")]
 
 
+def wider(name, times):
+    build = MODELS[name][0]
+    return partial(build, times * build.__defaults__[0])
+
+
 def classify(model, batch):
     return F.cross_entropy(model(batch[0]).float(), batch[1])
 
