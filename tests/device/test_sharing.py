@@ -137,12 +137,13 @@ def test_the_line_is_served_in_order_and_a_killed_holder_frees_its_bytes(start):
     holder, large, small = start(3)
     holder.send(train, 3000).answer()
     large.send(train, TOO_LARGE).until_it_waits()
-    small.send(train, 8).until_it_waits()  # it would fit beside the holder, and must not starve the large one
+    # It would fit beside the holder. Beside the large one, only a few hundred MiB are left.
+    small.send(train, 1000).until_it_waits()
     holder.process.kill()
     assert large.answer()[0] > 5000
     assert not small.has_answered(1)
     large.process.kill()
-    assert small.answer()[0] == 8
+    assert small.answer()[0] == 1000
 
 
 def test_models_that_wait_on_the_gpu_make_way_for_each_other(start):
