@@ -206,7 +206,10 @@ class Options:
             answer = _traced(sizer, Task(), self._size)
         note = f"Each rank takes a batch of its own, so an update sees {count} times the samples."
         if not answer.fits:
-            note += f" Not even {MOST_RANKS} fit, since each holds its activations and a whole block."
+            note += (
+                f" The batch does not fit even on {MOST_RANKS} ranks, since each holds its activations and a "
+                "whole block."
+            )
         layers, code = self._parts.units_code, f"torchrun --nproc-per-node {count}"
         if not isinstance(self._work.parallel, FSDP):
             code = (

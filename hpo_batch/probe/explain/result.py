@@ -132,9 +132,8 @@ class Explanation:
         parts += map(_as_html, self._tables())
         for option in self.options:
             lead = f"<b>{_as_markup(_capitalized(option.summary))}.</b> {_as_markup(option.note)}"
-            parts.append(
-                f'<p>{lead}</p><pre style="margin-left:2em"><code>{escape(option.code)}</code></pre>'
-            )
+            code = f"<code>{escape(option.code)}</code>"
+            parts.append(f'<p>{lead}</p><pre style="margin-left:2em;white-space:pre-wrap">{code}</pre>')
         remarks = "".join(f"<li>{_as_markup(remark)}</li>" for remark in self._remarks())
         return f"<div>{''.join(parts)}<ul>{remarks}</ul></div>"
 
@@ -200,7 +199,7 @@ def _as_html(table: _Table) -> str:
     def row(tag: str, cells: tuple[str, ...]) -> str:
         sides = ["right" if index in table.figures else "left" for index in range(len(cells))]
         shown = (
-            f'<{tag} style="text-align:{s}">{_as_markup(c)}</{tag}>'
+            f'<{tag} style="text-align:{s};padding:.2em .6em">{_as_markup(c)}</{tag}>'
             for s, c in zip(sides, cells, strict=True)
         )
         return f"<tr>{''.join(shown)}</tr>"
