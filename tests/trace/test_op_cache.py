@@ -43,6 +43,7 @@ def with_range(step):
     ids=["widths", "layouts", "default dtype", "a float that sets a length"],
 )
 def test_a_trace_is_the_same_with_and_without_shortcuts(works, monkeypatch):
+    monkeypatch.setattr(op_cache, "_shared", {})  # one that earlier tests have filled drops its oldest
     after_the_others = [trace_of(work) for work in works]
     assert len({found.digest for found in after_the_others}) == len(works)
     assert not trace_of(works[-1]).shortcuts
