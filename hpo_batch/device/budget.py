@@ -9,6 +9,7 @@ from hpo_batch.device.base import Device
 from hpo_batch.device.reservation import Grant, Reservation, Room
 from hpo_batch.device.storages import parked_on_host
 from hpo_batch.errors import DeviceBusy
+from hpo_batch.memory.epochs import caps_for
 from hpo_batch.memory.excess import Excess
 from hpo_batch.units import MIB, Budget, format_bytes
 
@@ -86,12 +87,7 @@ class DeviceBudget:
         return self.excess.left_of(int(budget_bytes * (1 - self.margin)), self.weight_bytes)
 
     def caps(self) -> list[int]:
-        """The limits that training may meet: with and without the margin, and with a smaller context.
-
-        More room is not always safer, since the allocator then releases its cache at other moments.
-        """
-        budget_bytes = int(self.allowed_bytes / (1 - self.margin))
-        return [self.allowed_bytes, *(budget_bytes + self.device.worker_bytes * n // 2 for n in range(3))]
+        return caps_for(self.allowed_bytes, self.margin, self.device.worker_bytes)
 
     def with_excess(self, size_bytes: int) -> int:
         """What to reserve for a training that needs so much as it is described."""
