@@ -25,14 +25,14 @@ def main(names):
     print("| model | strategy | answer | attempts | ours (MiB) | ranks (MiB) | ours / real | of budget |")
     print("| --- " * 8 + "|")
     with tempfile.TemporaryDirectory() as folder, closing(RealRanks()) as ranks:
-        prober = hb.Prober(store=f"{folder}/store.db", budget=budget)
+        store = f"{folder}/store.db"
         for name, strategy in product(names or workloads.MODELS, workloads.STRATEGIES):
             if (name, strategy) == ("convnet", "fsdp-bf16"):
                 continue  # BatchNorm's buffers stay in float32, and torch refuses the mix
             if is_gpu:
-                (limit, _), peaks = zip(*ranks(on_gpus.probe_and_train, name, strategy), strict=True)
+                (limit, _), peaks = zip(*ranks(on_gpus.probe_and_train, name, strategy, store), strict=True)
             else:
-                limit = prober.probe(workloads.workload(name, strategy))
+                limit = hb.Prober(store=store, budget=budget).probe(workloads.workload(name, strategy))
                 peaks = ranks(workloads.peak_of_rank, name, strategy, limit.max_batch)
             print(
                 f"| {name} | {strategy} | {limit.max_batch} | {len(limit.attempts)} "

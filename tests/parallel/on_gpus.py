@@ -11,11 +11,12 @@ from tests.parallel import workloads
 BUDGET = 512 * MIB
 
 
-def probe_and_train(rank, name, strategy):
+def probe_and_train(rank, name, strategy, store=None):
     """The limit of a model eight times as wide, and what two epochs at it reserve under that budget."""
     torch.cuda.set_device(rank)
     build = workloads.wider(name, 8)
-    limits = [hb.Prober(budget=BUDGET).probe(workloads.workload(name, strategy, model=build))] * 2
+    prober = hb.Prober(store=store, budget=BUDGET)
+    limits = [prober.probe(workloads.workload(name, strategy, model=build))] * 2
     dist.all_gather_object(limits, limits[0])
     limit = min(limits, key=lambda limit: (limit.max_batch, not limit.attempts))  # one rank may hit
     with truth.capped(BUDGET):
