@@ -20,7 +20,7 @@ from hpo_batch.units import parse_budget
 from tests.study import space
 
 ROOT = Path(__file__).parents[1]
-RELEASED = ROOT / "tests" / "pickles" / "0.1.0"
+RELEASES = sorted((ROOT / "tests" / "pickles").iterdir())
 # Optuna does not keep its own pickles loadable from one version to another.
 IS_SAME_OPTUNA = optuna.__version__.startswith("5.1.")
 
@@ -43,18 +43,18 @@ for path in sys.argv[1:]:
 """
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def released(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda name: pickle.loads((RELEASED / f"{name}.pickle").read_bytes())
+    return lambda name: pickle.loads((request.param / f"{name}.pickle").read_bytes())
 
 
 @needs_proc
 @needs_same_optuna
 def test_each_loads_in_a_fresh_process():
-    paths = sorted(RELEASED.iterdir())
+    paths = [path for folder in RELEASES for path in sorted(folder.iterdir())]
     loaded = subprocess.check_output([sys.executable, "-c", LOAD_EACH, *paths], cwd=ROOT, text=True).split()
-    assert dict(zip((path.stem for path in paths), loaded, strict=True)) == {
+    classes = {
         "checked_study": "Study",
         "limit": "Limit",
         "prober": "Prober",
@@ -66,6 +66,7 @@ def test_each_loads_in_a_fresh_process():
         "study": "Study",
         "summary": "Summary",
     }
+    assert loaded == [*classes.values()] * len(RELEASES)
 
 
 @needs_proc

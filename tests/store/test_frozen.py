@@ -1,25 +1,34 @@
-"""What earlier releases wrote must stay readable. Add a dump for each revision, and never edit one."""
+"""What earlier releases wrote must stay readable. Add a folder for each release, and never edit one.
+
+The files of 0.2.0 hold two guarded studies. In ``sweep``, on the CPU, one trial each fits, shrinks, splits
+and is refused. In ``heavy``, on a null T4, three trials run out of memory in training. The spool holds a
+third study, ``offline``.
+"""
 
 import hashlib
+import io
+import json
 import shutil
-import sqlite3
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
+import optuna
 import pytest
 import sqlalchemy as sa
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+import hpo_batch as hb
 from hpo_batch.store import schema
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements
+from hpo_batch.store.queries.studies import trials_of
 from hpo_batch.store.url import cache_folder
 from tests.store.processes import until
+from tests.store.releases import FROZEN, restore
 from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, observation, report, stored
+from tests.study import space
 
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
 
-FROZEN = Path(__file__).parent / "frozen"
 VIEW_COLUMNS = """
 signature name kind device capacity_bytes max_batch bound eval_batch peak_bytes budget_bytes weights_bytes
 gradients_bytes optimizer_bytes activations_bytes other_bytes late_oom_batch message model_class
@@ -28,11 +37,32 @@ environment settings
 """
 
 
-@pytest.fixture(params=schema.REVISIONS)
-def old_store(request, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript((FROZEN / f"{request.param}.sql").read_text())
-    return tmp_path / "old.db"
+@pytest.fixture
+def old_store(tmp_path):
+    return restore("0.1.0", tmp_path / "old.db")
+
+
+def spool_for(store, release):
+    store_digest = hashlib.sha256(f'["{store}"]'.encode()).hexdigest()
+    return shutil.copytree(FROZEN / release / "spool", cache_folder() / f"spool-{store_digest[:16]}")
+
+
+def exported(url):
+    hb.Store(url).export(stream := io.StringIO())
+    return [json.loads(line) for line in stream.getvalue().splitlines()]
+
+
+def assert_holds_all_of_0_2_0(url):
+    lines = (FROZEN / "0.2.0" / "export.jsonl").read_text().splitlines()
+    for then, now in zip(map(json.loads, lines), exported(url), strict=True):
+        del then["format"]
+        assert then.items() <= now.items()
+    store = hb.Store(url)
+    with store.database.reading() as connection:
+        trials = trials_of(connection, "sweep")
+    assert [one.outcome for one in trials] == ["fits", "shrunk", "split", "too_big"]
+    assert {result.name for result in store.results()} == {"mlp-256", "mlp-512", "mlp-768", "mlp-2048"}
+    assert store.stats().late_ooms == 3
 
 
 def test_an_old_store_still_answers(old_store):
@@ -63,8 +93,41 @@ def test_new_rows_merge_with_an_old_stores(old_store, monkeypatch):
 
 
 def test_an_old_spool_is_still_sent(old_store):
-    store_digest = hashlib.sha256(f'["{old_store}"]'.encode()).hexdigest()
-    folder = cache_folder() / f"spool-{store_digest[:16]}" / "group"
-    folder.mkdir(parents=True)
-    shutil.copy(FROZEN / "spooled.0001.json", folder)
+    spool_for(old_store, "0.1.0")
     until(lambda: ProbeCache(old_store).lookup(SIGNATURE, T4) == report().learned)
+
+
+def test_a_store_of_0_2_0_opens_whole(store_url):
+    assert_holds_all_of_0_2_0(restore("0.2.0", store_url))
+
+
+def test_an_export_of_0_2_0_is_imported_whole(store_url):
+    hb.Store(store_url).import_(FROZEN / "0.2.0" / "export.jsonl")
+    assert_holds_all_of_0_2_0(store_url)
+
+
+def test_a_spool_of_0_2_0_is_sent_whole(tmp_path):
+    path = tmp_path / "store.db"
+    spool = spool_for(path, "0.2.0")
+    until(lambda: ProbeCache(path).lookup(SIGNATURE, T4) and not list(spool.glob("*/*")))
+    (result,), (trial,) = hb.Store(path).results(study="offline"), stored(path, schema.trials)
+    assert (result.name, result.max_batch) == ("mlp-256", 256)
+    assert (trial["outcome"], json.loads(trial["params"])["lr"]) == ("fits", 0.5)
+    assert len(stored(path, schema.curves)) == len(stored(path, schema.observations)) == 1
+
+
+def test_the_trials_of_0_2_0_are_summarized_and_their_study_goes_on(tmp_path):
+    journal = shutil.copy(FROZEN / "0.2.0" / "optuna.journal", tmp_path)
+    storage = JournalStorage(JournalFileBackend(str(journal)))
+    heavy = hb.summary(optuna.load_study(study_name="heavy", storage=storage))
+    assert (heavy.outcomes["late_oom"], heavy.retries, heavy.hits, len(heavy.peak_bytes)) == (3, 2, 2, 3)
+    assert "at batch 51" in heavy.prunes[1]
+
+    def objective(trial):
+        return hb.check(trial, space.work(space.SMALL), 8, prober=prober).batch_size
+
+    prober = hb.Prober(budget=space.BUDGET, isolation="inline")
+    sweep = optuna.load_study(study_name="sweep", storage=storage)
+    sweep.optimize(hb.guard(objective), n_trials=1)
+    assert space.outcomes(sweep) == ["fits", "shrunk", "split", "too_big", "fits"]
+    assert (hb.summary(sweep).admitted, list(hb.summary(sweep).prunes)) == (4, [3])
