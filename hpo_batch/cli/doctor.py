@@ -14,7 +14,7 @@ from hpo_batch.cli import options, output
 from hpo_batch.cli.output import Format, counted
 from hpo_batch.cli.progress import working
 from hpo_batch.errors import Error
-from hpo_batch.store.database import Database, NewerSchema, NoStore, OlderSchema
+from hpo_batch.store.database import Database, NewerSchema, NoStore
 from hpo_batch.store.mounts import network_file_system
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.schema import leases, results
@@ -159,8 +159,6 @@ def _store(database: Database) -> CheckResult:
         if not can_write:
             return "failed", f"{error} It cannot be made there.", _NOT_WRITABLE
         detail = f"{error} The first probe makes it."
-    except OlderSchema as error:
-        return "warning", str(error), "Run one probe or import with a login that may change tables."
     except NewerSchema as error:
         return "failed", str(error), "Upgrade hpo-batch on this machine."
     if not can_write:

@@ -24,15 +24,12 @@ _EXTRAS = {"postgresql": "postgres", "mysql": "mysql"}
 _REVISION = select(table(VERSION_TABLE, column("version_num")))
 # PostgreSQL's deadlock and serialization failure; MySQL's deadlock.
 _CONFLICT_CODES = ("40P01", "40001", 1213)
+_DENIED_CODES = ("42501", 1142)  # a privilege is missing, on PostgreSQL and on MySQL
 _MYSQL_PACKET_TOO_LARGE = 1153
 
 
 class NoStore(StoreError):
     """Nothing has been stored at this address yet."""
-
-
-class OlderSchema(StoreError):
-    """The store needs a migration, which only a write runs."""
 
 
 class NewerSchema(StoreError):
@@ -69,9 +66,12 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A connection that creates and migrates nothing. Raises :class:`NoStore` if there are no tables."""
+        """A connection that creates and migrates nothing, so the store may be at an earlier revision.
+
+        Raises :class:`NoStore` if there are no tables.
+        """
         with self._connection(writing=False) as connection:
-            self._require_current(_revision(connection))
+            self._require_known(_revision(connection))
             yield connection
 
     @contextmanager
@@ -80,12 +80,9 @@ class Database:
         with self._connection(writing=True) as connection:
             revision = _revision(connection)
             if revision is None or revision in REVISIONS[:-1]:
-                from hpo_batch.store import migrations  # Alembic is slow to import
-
-                connection.rollback()
-                migrations.upgrade(connection)
+                _migrate(connection, is_new=revision is None)
                 revision = _revision(connection)
-            self._require_current(revision)
+            self._require_known(revision)
             yield connection
             connection.commit()
 
@@ -118,7 +115,7 @@ class Database:
         except SQLAlchemyError as error:
             raise self._explain(error, writing) from None
 
-    def _require_current(self, revision: str | None) -> None:
+    def _require_known(self, revision: str | None) -> None:
         if revision is None:
             raise NoStore(f"There is no store at {self} yet.")
         if revision not in REVISIONS:
@@ -126,8 +123,6 @@ class Database:
                 f"The store {self} has a newer schema ({revision!r}) than this release knows "
                 f"({REVISIONS[-1]!r}), and is left alone. Upgrade with `pip install -U hpo-batch`."
             )
-        if revision != REVISIONS[-1]:
-            raise OlderSchema(f"The store {self} has an older schema. The next probe or import migrates it.")
 
     def _explain(self, error: Exception, writing: bool) -> StoreError:
         if isinstance(error, ImportError) and self.backend in _EXTRAS:
@@ -137,7 +132,7 @@ class Database:
             return StoreError(f"The store {self} needs the driver {driver}. Run `pip install {package}`.")
         # SQLAlchemy's own text adds the statement and a link to the driver's.
         cause = getattr(error, "orig", None) or error
-        code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or next(iter(cause.args), 0)
+        code = _code(error)
         reason = self.address.mask(str(cause)).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
         if getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             reason += ". The file is corrupt or no store, and is left as it is: move it away or name another"
@@ -149,27 +144,39 @@ class Database:
 
 
 def has_trials_table(connection: Connection) -> bool:
-    """A store that only earlier releases have written to has none."""
+    """A store that only release 0.1.0 has written to has none."""
     return inspect(connection).has_table(trials.name)
 
 
-def add_trials_table(connection: Connection) -> None:
-    """Call this first in a transaction that writes trials."""
-    if has_trials_table(connection):
-        return
-    from hpo_batch.store import migrations
+def require_migrated(connection: Connection) -> None:
+    """Call this before writing trials. All else that is written fits the tables of every revision."""
+    if reason := connection.get_execution_options().get("not_migrated"):
+        raise Rejected(
+            f"The store cannot take trials until it is migrated, and this login could not do that: {reason}. "
+            "Run one probe or import with the login that owns the store's tables."
+        )
+
+
+def _migrate(connection: Connection, *, is_new: bool) -> None:
+    """A login that may not change the tables goes on with those that are there."""
+    from hpo_batch.store import migrations  # Alembic is slow to import
 
     connection.rollback()
     try:
         migrations.upgrade(connection)
     except DBAPIError as error:
-        if error.connection_invalidated:
+        if is_new or _code(error) not in _DENIED_CODES:
             raise
-        reason = str(error.orig).partition("\n")[0]
-        raise Rejected(
-            f"The store has no table for the dashboard's trials, and it could not be added: {reason}. "
-            "Run one trial with a login that may create tables."
-        ) from None
+        connection.rollback()
+        connection.execution_options(not_migrated=str(error.orig).partition("\n")[0])
+
+
+def _code(error: Exception) -> object:
+    """The server's code for an error."""
+    cause = getattr(error, "orig", None) or error
+    if cause.args and isinstance(cause.args[0], int):  # MySQL's, whose SQLSTATE is too coarse
+        return cause.args[0]
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
 def jitter(seconds: float) -> float:

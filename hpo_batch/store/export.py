@@ -17,7 +17,7 @@ from sqlalchemy import Connection, Table, func, select
 from hpo_batch.errors import StoreError, UsageError
 from hpo_batch.paths import parse_path
 from hpo_batch.store import jsonl, results, schema, upsert
-from hpo_batch.store.database import Database, NoStore, add_trials_table, has_trials_table
+from hpo_batch.store.database import Database, NoStore, has_trials_table, require_migrated
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.results import Model, is_model
 from hpo_batch.units import MIB
@@ -129,7 +129,7 @@ class _Staged:
 
 def _merge(connection: Connection, staged: _Staged) -> int:
     if staged.counts["trials"]:
-        add_trials_table(connection)
+        require_migrated(connection)
     before = _row_count(connection)
     for name, table in jsonl.TABLES.items():
         for rows in staged.batches(name):

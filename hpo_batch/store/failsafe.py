@@ -22,7 +22,7 @@ from sqlalchemy import Connection
 from hpo_batch.errors import StoreError, tolerating, warn
 from hpo_batch.store import migrations as migrations  # so that no deadline is spent importing Alembic
 from hpo_batch.store import mounts, schema, upsert
-from hpo_batch.store.database import Database, NoStore, OlderSchema, Rejected, add_trials_table
+from hpo_batch.store.database import Database, NoStore, Rejected, require_migrated
 from hpo_batch.store.environments import under_stored_environment
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.spool import Spool
@@ -188,8 +188,6 @@ class FailsafeDatabase:
                 return work(connection)
         except NoStore:
             return None
-        except OlderSchema:
-            return self.database.transact(work)
 
     def _within(self, deadline_s: float, run: Callable[[], T]) -> T:
         began, future = time.monotonic(), in_background(run)
@@ -244,7 +242,7 @@ class FailsafeDatabase:
 
 def _save(connection: Connection, rows: Rows) -> None:
     if schema.trials.name in rows:
-        add_trials_table(connection)
+        require_migrated(connection)
         upsert.merge(connection, schema.trials, rows[schema.trials.name])
     else:
         upsert.save(connection, under_stored_environment(connection, rows))

@@ -12,10 +12,7 @@ PREFIX = "hpo_batch_"
 VERSION_TABLE = f"{PREFIX}version"
 VIEW = f"{PREFIX}limits"
 # Oldest first. A store at any other revision was written by a later release, which earlier ones leave alone.
-REVISIONS = ("0001",)
-# These only add a table, which shows that they have run. The store's revision stays, so that nodes with an
-# earlier release go on using it.
-ADDITIONS = {"0002": f"{PREFIX}trials"}
+REVISIONS = ("0001", "0002")
 LABEL_LENGTH = 255
 BREAKDOWN_COLUMNS = {
     part: f"{part}_bytes" for part in ("weights", "gradients", "optimizer", "activations", "other")

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from hpo_batch.errors import StoreError
 from hpo_batch.store import schema
 from hpo_batch.store.cache import ProbeCache
-from hpo_batch.store.database import Database, NoStore, OlderSchema
+from hpo_batch.store.database import Database, NoStore
 from tests.store.processes import spawn
 from tests.store.reports import report, stored
 from tests.store.troubles import dead_server, read_only_login
@@ -25,13 +25,6 @@ def test_reading_creates_nothing(store_url):
         assert (
             sa.inspect(sa.create_engine(database.address.url, poolclass=sa.NullPool)).get_table_names() == []
         )
-
-
-def test_reading_does_not_migrate(tmp_path, monkeypatch):
-    ProbeCache(tmp_path / "store.db").save(report())
-    monkeypatch.setattr("hpo_batch.store.database.REVISIONS", (*schema.REVISIONS, "next"))
-    with pytest.raises(OlderSchema, match="next probe or import"):
-        stored(tmp_path / "store.db", schema.answers)
 
 
 def test_reading_loads_no_heavy_library(tmp_path):

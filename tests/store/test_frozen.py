@@ -17,18 +17,21 @@ import sqlalchemy as sa
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import hpo_batch as hb
+from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.store import schema
 from hpo_batch.store.cache import ProbeCache
-from hpo_batch.store.exchange import Measurements
+from hpo_batch.store.exchange import Measurements, TrialRecord
 from hpo_batch.store.queries.studies import trials_of
 from hpo_batch.store.url import cache_folder
 from tests.store.processes import until
-from tests.store.releases import FROZEN, restore
+from tests.store.releases import FROZEN, REVISIONS_RUN, restore
 from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, observation, report, stored
+from tests.store.troubles import read_only_login, revision_of
 from tests.study import space
 
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
 
+TRIAL = TrialRecord(study="new", trial=0, run="", params={}, grant=None, outcome="device_busy")
 VIEW_COLUMNS = """
 signature name kind device capacity_bytes max_batch bound eval_batch peak_bytes budget_bytes weights_bytes
 gradients_bytes optimizer_bytes activations_bytes other_bytes late_oom_batch message model_class
@@ -99,6 +102,30 @@ def test_an_old_spool_is_still_sent(old_store):
 
 def test_a_store_of_0_2_0_opens_whole(store_url):
     assert_holds_all_of_0_2_0(restore("0.2.0", store_url))
+
+
+@pytest.mark.parametrize("release", REVISIONS_RUN)
+def test_a_query_reads_an_old_store_as_it_is_and_the_first_write_migrates_it(store_url, release):
+    store = hb.Store(restore(release, store_url))
+    rows, results = exported(store_url), store.results()
+    assert results
+    assert revision_of(store_url) == "0001"
+
+    ProbeCache(store_url).save_trial(TRIAL)
+    assert revision_of(store_url) == schema.REVISIONS[-1]
+    assert store.results() == results
+    assert [row for row in exported(store_url) if row.get("study") != TRIAL.study] == rows
+    assert len(exported(store_url)) == len(rows) + 1
+
+
+def test_a_login_that_may_not_migrate_stores_its_results_and_keeps_its_trials_for_later(server):
+    url = restore("0.1.0", server.new_database())
+    worker = read_only_login(server, url, "SELECT, INSERT, UPDATE, DELETE")
+    with pytest.warns(HpoBatchWarning, match="login that owns the store's tables"):
+        ProbeCache(worker).save_trial(TRIAL)
+    ProbeCache(worker).save(report(environment=T4))
+    assert len(hb.Store(url).results(gpu="T4")) == 1
+    assert list(cache_folder().glob("spool-*/hits/*.json"))
 
 
 def test_an_export_of_0_2_0_is_imported_whole(store_url):

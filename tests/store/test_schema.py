@@ -19,4 +19,4 @@ def test_the_migrations_make_the_tables_that_the_code_expects(store_url):
 
 def test_the_known_revisions_are_those_of_the_scripts():
     shipped = [script.revision for script in migrations.scripts().walk_revisions()]
-    assert shipped[::-1] == sorted([*schema.REVISIONS, *schema.ADDITIONS])
+    assert shipped[::-1] == list(schema.REVISIONS)

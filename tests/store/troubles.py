@@ -43,17 +43,22 @@ def locked(url, *, against_readers):
         yield
 
 
-def read_only_login(server, url):
-    """The URL of a new login that may only select from the tables at ``url``."""
+def read_only_login(server, url, privileges="SELECT"):
+    """The URL of a new login that may only select from the tables at ``url``, or use ``privileges``."""
     name = sa.make_url(url).database
     if server.scheme == "postgresql":
         create = f"CREATE ROLE r{name} LOGIN PASSWORD '{server.password}'"
-        grant = f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO r{name}"
+        grant = f"GRANT {privileges} ON ALL TABLES IN SCHEMA public TO r{name}"
     else:
         create = f"CREATE USER r{name} IDENTIFIED BY '{server.password}'"
-        grant = f"GRANT SELECT ON {name}.* TO r{name}"
+        grant = f"GRANT {privileges} ON {name}.* TO r{name}"
     server.execute(create, grant, database=name)
     return server.url(name, user=f"r{name}")
+
+
+def revision_of(url):
+    with Database(url).reading() as connection:
+        return connection.scalar(sa.text(f"SELECT version_num FROM {schema.VERSION_TABLE}"))
 
 
 def set_revision(url, revision):

@@ -12,10 +12,10 @@ from pathlib import Path
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, func, inspect, select
+from sqlalchemy import Connection, func, select
 
 from hpo_batch.errors import StoreError
-from hpo_batch.store.schema import ADDITIONS, REVISIONS, VERSION_TABLE
+from hpo_batch.store.schema import REVISIONS, VERSION_TABLE
 
 _LOCK_WAIT_S = 60
 
@@ -32,11 +32,8 @@ def upgrade(connection: Connection) -> None:
         current = context.get_current_revision()
         if current is None or current in REVISIONS:
             for script in reversed(list(directory.iterate_revisions("head", current))):
-                if script.revision not in ADDITIONS:
-                    script.module.upgrade(Operations(context))
-                    context.stamp(directory, script.revision)
-                elif not inspect(connection).has_table(ADDITIONS[script.revision]):
-                    script.module.upgrade(Operations(context))
+                script.module.upgrade(Operations(context))
+                context.stamp(directory, script.revision)
         connection.commit()
 
 

@@ -15,6 +15,9 @@ WHERE oid = CAST('hpo_batch_answers' AS regclass)
 
 
 def upgrade(op: Operations) -> None:
+    connection = op.get_bind()
+    if sa.inspect(connection).has_table("hpo_batch_trials"):
+        return  # release 0.2.0 made the table, and left the store's revision at 0001
     # One statement, so that on MySQL too the table is whole or absent. Its key is its only index.
     op.create_table(
         "hpo_batch_trials",
@@ -35,7 +38,6 @@ def upgrade(op: Operations) -> None:
         mysql_charset="utf8mb4",
         mysql_collate="utf8mb4_bin",
     )
-    connection = op.get_bind()
     if connection.dialect.name == "postgresql":
         # A new table is closed to all but its owner, such as the dashboard's read-only login.
         for privilege, login in connection.execute(sa.text(_LOGINS_OF_ANSWERS)).all():
