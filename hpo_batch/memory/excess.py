@@ -1,6 +1,6 @@
 """What a study's training holds beyond what its workloads describe, learned from its trials."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 # An OOM shows that there is an excess, and not how large. Stepping back by this much survives one of 60%,
@@ -9,6 +9,9 @@ _STEP_BACK = 1.45
 # A tensor takes a little more of the allocator than its size.
 _ROUNDING = 1.05
 _NEAR_A_COPY = 0.1
+# An allowance is at most a little more than the latest trials needed. So one odd trial is soon forgotten,
+# and the few that differ by chance do not lower it.
+_LATEST_TRIALS, _OVER_THE_LATEST = 4, 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +54,11 @@ class Excess:
     is_uncertain: bool = False
 
     @classmethod
-    def fit(cls, overruns: Sequence[Overrun]) -> "Excess":
-        """The form that suits the trials best, sized for the worst. They are in the order of their numbers.
+    def fit(cls, trials: Sequence[Overrun | None]) -> "Excess":
+        """The form that suits the trials best, sized for the worst, unless the latest all needed less.
+
+        Args:
+            trials: Those that trained, oldest first, with None for one that showed no excess.
 
         >>> def overrun(described, excess):
         ...     return Overrun(described_bytes=described, weight_bytes=7, excess_bytes=excess)
@@ -60,27 +66,48 @@ class Excess:
         0.5
         >>> Excess.fit([overrun(10_000, 5_000), overrun(40_000, 5_000)]).fixed_bytes
         5000
+        >>> Excess.fit([overrun(10_000, 5_000), *[overrun(10_000, 0)] * 4]) == Excess()
+        True
         """
-        if not overruns:
+        measured = [seen for seen in trials if seen and not seen.failed_bytes]
+        latest = [seen for seen in trials[-_LATEST_TRIALS:] if seen]
+        latest = [seen for index, seen in enumerate(latest) if not _is_explained(seen, latest[index + 1 :])]
+        if not latest:
             return cls()
-        measured = [seen for seen in overruns if not seen.failed_bytes]
-        unexplained = [
-            failed
-            for index, failed in enumerate(overruns)
-            if failed.failed_bytes and not any(_explains(later, failed) for later in overruns[index + 1 :])
-        ]
+        unexplained = [seen for seen in latest if seen.failed_bytes]
         # A small step may be outdone by its validation, which adds nothing to a step near the limit.
         largest_bytes = max((seen.described_bytes for seen in measured), default=0)
         telling = [seen for seen in measured if seen.described_bytes >= largest_bytes / 2] + unexplained
-        fixed = cls(fixed_bytes=max(seen.excess_bytes for seen in telling))
-        per_weight = cls(per_weight=max(seen.excess_bytes / max(seen.weight_bytes, 1) for seen in telling))
-        share = cls(share=max(seen.excess_bytes / max(seen.described_bytes, 1) for seen in telling))
+
+        def excess_per(unit: Callable[[Overrun], int]) -> float:
+            worst, lately = (
+                max(seen.excess_bytes / max(unit(seen), 1) for seen in some) for some in (telling, latest)
+            )
+            return min(worst, lately * _OVER_THE_LATEST)
+
+        fixed = cls(fixed_bytes=int(excess_per(lambda seen: 1)))
+        per_weight = cls(per_weight=excess_per(lambda seen: seen.weight_bytes))
+        share = cls(share=excess_per(lambda seen: seen.described_bytes))
         # Of forms that are equally good, as all are for one trial, the first is taken.
         are_copies = measured and all(seen.copies_of_the_weights for seen in measured)
         forms = [per_weight, fixed, share] if are_copies else [fixed, share, per_weight]
         best = min(forms, key=lambda form: _error_kib(form, measured or unexplained))
         ceilings = [int(seen.failed_bytes / _STEP_BACK) for seen in unexplained if not seen.is_capped]
         return replace(best, most_bytes=min(ceilings, default=0), is_uncertain=bool(unexplained))
+
+    def fallbacks(self, can_be_lowered: bool) -> list["Excess"]:
+        """What to allow for, in turn, until a trial is not refused.
+
+        The last takes nothing from the budget. It reserves all of it, in case the excess is real.
+        """
+        if self == Excess():
+            return [self]
+        known = replace(self, most_bytes=0)
+        return list(dict.fromkeys([self if can_be_lowered else known, known, Excess(is_uncertain=True)]))
+
+    @property
+    def takes_bytes(self) -> bool:
+        return replace(self, is_uncertain=False) != Excess()
 
     def bytes_beside(self, described_bytes: int, weight_bytes: int) -> int:
         return int(self._constant_bytes(weight_bytes) + self.share * described_bytes)
@@ -104,6 +131,9 @@ def _error_kib(form: Excess, overruns: Sequence[Overrun]) -> int:
     return round(sum(map(abs, errors)) / 1024)
 
 
-def _explains(later: Overrun, failed: Overrun) -> bool:
-    """A much smaller trial says little about an excess that may grow with the step."""
-    return not later.failed_bytes and later.described_bytes >= failed.described_bytes / _STEP_BACK**2
+def _is_explained(seen: Overrun, later: Sequence[Overrun]) -> bool:
+    """Whether it is an OOM whose excess has been measured since. A much smaller trial says too little."""
+    least_bytes = seen.described_bytes / _STEP_BACK**2
+    return bool(seen.failed_bytes) and any(
+        not trial.failed_bytes and trial.described_bytes >= least_bytes for trial in later
+    )

@@ -36,7 +36,7 @@ def shortfall(result: SearchResult, size: int, need_bytes: int, allowed_bytes: i
 
 def allows_for(excess: Excess) -> str:
     told = "The rest of the budget is for what this study's trials hold beyond their workloads."
-    return "" if excess == Excess() else told
+    return told if excess.takes_bytes else ""
 
 
 def fix(result: SearchResult, size: int, *, can_split: bool) -> str:

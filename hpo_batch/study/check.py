@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal, get_args
 
 from optuna import Trial, TrialPruned
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, UsageError
@@ -18,8 +18,10 @@ from hpo_batch.study import internals, retry
 from hpo_batch.study.agreement import Agreement
 from hpo_batch.study.attrs import OUTCOME, SIGNATURE
 from hpo_batch.study.internals import RunningTrial
+from hpo_batch.study.overruns import allowing_for_excess
 from hpo_batch.study.ranks import PrunedWithRanks, Ranks, together
 from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_to
+from hpo_batch.study.trained_size import record_size
 from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
@@ -96,7 +98,7 @@ def suggest_batch(
         _check_arguments(trial, work, too_big)
         prober, own = checked_prober(prober), internals.own_trial(trial)
         allowed = _distribution(low, high, step, log, choices)
-        choose = partial(_sizes_for, own, work, name, allowed, log)
+        choose = partial(_sizes_for, own, work, name, allowed)
         if ranks:  # the first has the study
             may_choose = not ranks.rank or isinstance(own, Trial)
             sizes, is_fixed = ranks.each(lambda: choose() if may_choose else ((), False))[0]
@@ -108,7 +110,7 @@ def suggest_batch(
             note = f" {name}={sizes[0]} was fixed for this trial, so it is not lowered; {fix}."
         plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober, ranks, note)
         if not (is_fixed or own is None or isinstance(own, FixedTrial | FrozenTrial)):
-            _record(own, name, plan.batch_size, log)
+            record_size(own, name, plan.batch_size, allowed)
         if isinstance(own, Trial) and not is_fixed:
             retry.note_derived(RunningTrial.of_live(own), name, sizes[-1])
     return _refreshing(trial, plan)
@@ -119,7 +121,6 @@ def _sizes_for(
     work: Workload,
     name: str,
     allowed: IntDistribution | CategoricalDistribution,
-    log: bool,
 ) -> tuple[Sequence[int], bool]:
     """Those up to the trial's request, and whether the size was fixed for it."""
     request, given = f"{name}_request", {} if trial is None else internals.given_params(trial)
@@ -131,7 +132,7 @@ def _sizes_for(
         if request not in given and internals.contains(allowed, wanted):
             RunningTrial.of_live(trial).set_param(request, wanted, allowed)
         _suggest(trial, request, allowed)
-        _record(trial, name, wanted, log)
+        record_size(trial, name, wanted, allowed)
     return [wanted], True
 
 
@@ -167,7 +168,7 @@ def _admit(
         answer = Answer.of(decision, prober, probes.origin(own.params), work, request)
         probes.conclude(answer, "" if decision.plan else refusal_note)
     else:
-        decision = settle(lambda asked: prober._decide(work, asked, origin))
+        decision = settle(partial(allowing_for_excess, lambda asked: prober._decide(work, asked, origin)))
         if guarded and decision.plan:
             guarded.add(Answer.of(decision, prober, origin, work, request))
         if own is not None:
@@ -210,24 +211,6 @@ def _suggest(
     if trial is None:
         return max(positive_int(choice, name) for choice in allowed.choices)
     return trial.suggest_categorical(name, allowed.choices)
-
-
-def _record(trial: BaseTrial, name: str, size: int, log: bool) -> None:
-    """Store the size under a range of one value, which no sampler models."""
-    if not isinstance(trial, Trial):
-        trial.suggest_int(name, size, size, log=log)
-        return
-    # A study that began without us has the name already, and a storage takes only its kind of distribution.
-    earlier = (past.distributions.get(name) for past in trial.study.get_trials(deepcopy=False))
-    stored: BaseDistribution = next(filter(None, earlier), IntDistribution(size, size, log=log))
-    if isinstance(stored, IntDistribution):
-        stored = IntDistribution(size, size, log=stored.log)
-    elif not internals.contains(stored, size):
-        raise UsageError(
-            f"This study stores {name!r} as {stored}, which cannot hold {size}. "
-            "Pass the same choices= as before, or another name=."
-        )
-    RunningTrial.of_live(trial).set_param(name, size, stored)
 
 
 def _distribution(

@@ -3,6 +3,8 @@
 TPE counts every pruned trial against its region, even one that only a small or crowded GPU refused. GP reads
 completed trials alone, and so proposes a refused point again and again. Neither hears of a proposal that was
 redrawn. Both are shown a corrected history.
+
+The wrapper that does so also hides the batch sizes that `suggest_batch` records, which no sampler chooses.
 """
 
 import math
@@ -14,7 +16,16 @@ from typing import Any
 
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, GPSampler, GridSampler, RandomSampler, TPESampler
+from optuna.samplers import (
+    BaseSampler,
+    BruteForceSampler,
+    CmaEsSampler,
+    GPSampler,
+    GridSampler,
+    QMCSampler,
+    RandomSampler,
+    TPESampler,
+)
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -30,6 +41,11 @@ _FEWEST_COMPLETED = 3
 
 _PROPOSAL = "hpo_batch:proposal"
 _SET_ASIDE = "hpo_batch:set_aside"
+_NOT_SAMPLED = "hpo_batch:not_sampled"
+
+# The first four learn nothing from a parameter. CMA-ES stops working if the number of parameters changes, as
+# it would in each process's first trial, which is sampled before we can wrap the sampler.
+_SEE_ALL_PARAMS = (RandomSampler, GridSampler, BruteForceSampler, QMCSampler, CmaEsSampler)
 
 
 class InformedSampler(BaseSampler):
@@ -45,7 +61,12 @@ class InformedSampler(BaseSampler):
         self._base_sampler.before_trial(study, trial)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._base_sampler.infer_relative_search_space(study, trial)
+        space = self._base_sampler.infer_relative_search_space(study, trial)
+        if not space or internals.is_or_wraps(self, *_SEE_ALL_PARAMS):
+            return space
+        trials = study.get_trials(deepcopy=False)
+        hidden = {name for past in trials for name in past.system_attrs.get(_NOT_SAMPLED, [])}
+        return {name: among for name, among in space.items() if name not in hidden}
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -94,7 +115,19 @@ def inform_sampler(trial: RunningTrial) -> None:
         return
     trials = study.get_trials(deepcopy=False) if internals.is_or_wraps(sampler, TPESampler) else []
     if is_gp(sampler) or _is_retried_cell(trial) or _misleading_prunes(trials, _largest_budget(trials)):
-        study.sampler = InformedSampler(sampler)
+        wrap_sampler(study)
+
+
+def wrap_sampler(study: Study) -> None:
+    if not internals.is_or_wraps(study.sampler, InformedSampler):
+        study.sampler = InformedSampler(study.sampler)
+
+
+def hide_from_sampler(trial: RunningTrial, name: str) -> None:
+    """Keep a parameter out of the sampler's model, which would credit it with what the request did."""
+    trial.set_system_attr(_NOT_SAMPLED, sorted({*trial.system_attrs.get(_NOT_SAMPLED, []), name}))
+    if not internals.is_or_wraps(trial.study.sampler, *_SEE_ALL_PARAMS):
+        wrap_sampler(trial.study)
 
 
 def set_aside(trial: RunningTrial, params: dict[str, Any], need_bytes: int | None) -> None:

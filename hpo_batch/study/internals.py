@@ -81,6 +81,23 @@ class RunningTrial:
         )
 
 
+def state_of(trial: Trial) -> TrialState:
+    return trial.study._storage.get_trial(trial._trial_id).state
+
+
+def is_finished(trial: BaseTrial) -> bool:
+    """Whether the study has been told its result, after which Optuna refuses every write to it."""
+    return isinstance(trial, Trial) and state_of(trial).is_finished()
+
+
+def study_system_attrs(study: Study) -> dict[str, Any]:
+    return study._storage.get_study_system_attrs(study._study_id)
+
+
+def set_study_system_attr(study: Study, key: str, value: Any) -> None:
+    study._storage.set_study_system_attr(study._study_id, key, value)
+
+
 def given_params(trial: BaseTrial) -> dict[str, Any]:
     """What was enqueued, fixed or suggested before now."""
     if isinstance(trial, Trial):

@@ -1,34 +1,63 @@
 """Compare a trial's real peak with its probe's, and keep the difference for the study's later trials."""
 
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 
 import torch
 from optuna import Study
-from optuna.trial import BaseTrial, Trial
+from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
 from hpo_batch.device.peaks import PeakWatch
 from hpo_batch.errors import warn
 from hpo_batch.memory.excess import Excess, Overrun
-from hpo_batch.probe.decision import Decision
-from hpo_batch.study.attrs import PEAK_BYTES
+from hpo_batch.probe.decision import Decision, Request
+from hpo_batch.study import internals
+from hpo_batch.study.attrs import OUTCOME, PEAK_BYTES
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.units import MIB, format_bytes
 
 _OVERRUN = "hpo_batch:overrun"
+_NEWEST_TRIAL = "newest_trial"  # when this one ended: workers share trial numbers, and not a clock
 # Any loop holds a few small tensors that its workload does not, and the margin is there for them.
 _TOLERANCE, _TOLERANCE_BYTES = 0.04, 4 * MIB
 # A trial that stayed this far below its probe's peak may not have trained at all.
 _SHORTFALL_OF_A_FULL_STEP = 0.25
 
 
-def excess_of(study: Study) -> Excess:
-    return Excess.fit(_overruns(study))
+def excess_of(study: Study, retry_of: int | None = None) -> Excess:
+    """What the next trial allows for. A retry heeds the try before it, however long it has been queued."""
+    trained = _overruns(study)
+    if trained.get(retry_of):
+        trained[retry_of] = trained.pop(retry_of)
+    return Excess.fit(list(trained.values()))
 
 
-def _overruns(study: Study) -> list[Overrun]:
-    stored = (trial.system_attrs.get(_OVERRUN) for trial in study.get_trials(deepcopy=False))
-    # A worker with a later release may have written more.
-    return [Overrun(**{part.name: seen[part.name] for part in fields(Overrun)}) for seen in stored if seen]
+def allowing_for_excess(decide: Callable[[Request], Decision], request: Request) -> Decision:
+    """The answer that allows for the study's excess, or where that would refuse the trial, for less of it."""
+    can_be_lowered = request.split or len(request.sizes or ()) > 1
+    for excess in request.excess.fallbacks(can_be_lowered):
+        decision = decide(replace(request, excess=excess))
+        if decision.micro_batch_size:
+            break
+    return decision
+
+
+def _overruns(study: Study) -> dict[int | None, Overrun | None]:
+    """By number, each trial that has trained, in the order in which they ended."""
+    of_finished, found = internals.study_system_attrs(study), list[tuple[int, int, Overrun | None]]()
+    for trial in study.get_trials(deepcopy=False):
+        if seen := trial.system_attrs.get(_OVERRUN) or of_finished.get(f"{_OVERRUN}:{trial.number}"):
+            # A worker with a later release may have written more.
+            overrun = Overrun(**{part.name: seen[part.name] for part in fields(Overrun)})
+            found.append((seen.get(_NEWEST_TRIAL, trial.number), trial.number, overrun))
+        elif _has_trained(trial):
+            found.append((trial.number, trial.number, None))
+    return {number: overrun for _, number, overrun in sorted(found)}
+
+
+def _has_trained(trial: FrozenTrial) -> bool:
+    has_ended = trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
+    return has_ended and trial.user_attrs.get(OUTCOME) in ("fits", "shrunk", "split")
 
 
 class TrainingWatch:
@@ -41,7 +70,7 @@ class TrainingWatch:
     def close(self, trial: BaseTrial | None = None) -> None:
         """Stop watching, and record the peak on the trial."""
         self._peak.close()
-        if trial and self._is_own:
+        if trial and self._is_own and not internals.is_finished(trial):
             trial.set_user_attr(PEAK_BYTES, self._peak.allocated_bytes)
 
     def compare(self, trial: BaseTrial) -> None:
@@ -58,11 +87,11 @@ class TrainingWatch:
         Else the cache was fragmented, which is a fact about the model.
         """
         decision = self._decision
-        if not (self._is_own and self._peak.ooms) or refused_bytes > decision.environment.capacity_bytes:
+        if not (self._is_own and self._peak.ooms):
             return False
         is_more = self._excess_bytes + refused_bytes > _TOLERANCE_BYTES
         if is_more or decision.cap_bytes:
-            # One outsized request must not have the study refuse every trial.
+            # One outsized request says little about what a step holds.
             excess_bytes = max(self._excess_bytes + min(refused_bytes, decision.tensor_bytes // 2), 1)
             is_capped = is_crowded or bool(decision.cap_bytes)
             overrun = self._overrun(excess_bytes if is_more else 0)
@@ -88,9 +117,13 @@ class TrainingWatch:
 
 
 def record(trial: BaseTrial, overrun: Overrun) -> None:
-    earlier = _overruns(trial.study) if isinstance(trial, Trial) else []
+    earlier = list(filter(None, _overruns(trial.study).values())) if isinstance(trial, Trial) else []
     if isinstance(trial, Trial) and (overrun.excess_bytes or overrun.failed_bytes or earlier):
-        RunningTrial.of_live(trial).set_system_attr(_OVERRUN, asdict(overrun))
+        stored = asdict(overrun) | {_NEWEST_TRIAL: len(trial.study.get_trials(deepcopy=False)) - 1}
+        if internals.is_finished(trial):  # the objective has called study.tell, so the trial is read-only
+            internals.set_study_system_attr(trial.study, f"{_OVERRUN}:{trial.number}", stored)
+        else:
+            RunningTrial.of_live(trial).set_system_attr(_OVERRUN, stored)
     if overrun.excess_bytes and not any(seen.excess_bytes for seen in earlier):
         warn(_warning(overrun, trial))
 

@@ -23,9 +23,9 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.store.exchange import Grant
 from hpo_batch.study import history, trial_log
-from hpo_batch.study.attrs import MAX_BATCH, SIGNATURE, Asker, TrialReport
+from hpo_batch.study.attrs import MAX_BATCH, RETRY_OF, SIGNATURE, Asker, TrialReport
 from hpo_batch.study.internals import RunningTrial, constraint_of
-from hpo_batch.study.overruns import TrainingWatch, excess_of
+from hpo_batch.study.overruns import TrainingWatch, allowing_for_excess, excess_of
 from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
 from hpo_batch.workload.workload import Workload
@@ -122,17 +122,15 @@ class TrialProbes:
 
     def decide(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
         origin = self.origin(params)
-        excess, can_be_lowered = self._excess, request.split or len(request.sizes or ()) > 1
         is_over = partial(_is_finished, self.trial.study, self.trial.frozen.number)
         request = replace(request, is_over=is_over, is_guarded=admissions.get() is not None)
-        # What is only guessed after an OOM may lower a batch, and never refuses one.
-        known = replace(excess, most_bytes=0)
-        for allowed_for in dict.fromkeys([excess if can_be_lowered else known, known]):
-            decision = self._prober._decide(work, replace(request, excess=allowed_for), origin, self.memo)
+
+        def ask(asked: Request) -> Decision:
+            decision = self._prober._decide(work, asked, origin, self.memo)
             self._attempts += len(decision.limit.attempts)
-            if decision.micro_batch_size:
-                break
-        return decision
+            return decision
+
+        return allowing_for_excess(ask, replace(request, excess=self._excess))
 
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
@@ -156,7 +154,7 @@ class TrialProbes:
         return None if answer.size else answer.decision.message
 
     def is_promising(self, work: Workload, size: int) -> bool:
-        return self._prober._forecast(work, size, replace(self._excess, most_bytes=0)) >= size
+        return self._prober._forecast(work, size, Excess()) >= size
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -212,7 +210,7 @@ class TrialProbes:
 
     @cached_property
     def _excess(self) -> Excess:
-        return excess_of(self.trial.study)
+        return excess_of(self.trial.study, self.trial.frozen.user_attrs.get(RETRY_OF))
 
     def _takes_constraint(self, decision: Decision) -> bool:
         if decision.outcome == "too_big":

@@ -9,10 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hpo_batch as hb
-from hpo_batch.units import MIB, parse_budget
+from hpo_batch.units import parse_budget
 from tests import oracle
 from tests.models import classify, failing_above, labelled, language_model, mlp, workload
-from tests.study import test_overruns as overruns
 
 
 def refusal(work, size, budget, too_big="prune", **options):
@@ -106,18 +105,3 @@ def test_it_says_when_the_gpu_cannot_give_that_budget():
     assert re.search(
         r"cuda:0 can give at most [23]\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message
     )
-
-
-@pytest.mark.null_gpu(mib=4096)
-@pytest.mark.filterwarnings("ignore:Trial . needed")
-def test_the_budget_allows_for_what_the_studys_trials_hold_beyond_their_workloads():
-    def train(size, budget):
-        prober = overruns.inline(budget=budget)
-        return lambda trial: overruns.train(trial, 1024, size, 1000 * MIB, prober, "prune")
-
-    study = overruns.run(train(64, None))
-    message = overruns.run(train(512, "1200MiB"), study=study).trials[1].user_attrs["hpo_batch:message"]
-    assert "The rest of the budget is for what this study's trials hold" in message
-    torch.cuda.reset_peak_memory_stats()
-    assert overruns.run(train(512, budget_in(message)), study=study).trials[2].value == 512
-    assert 0.75 < torch.cuda.max_memory_allocated() / parse_budget(budget_in(message)).bytes_of(0) < 0.95

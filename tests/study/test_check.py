@@ -196,7 +196,7 @@ class TestSuggestBatch:
         assert large.params["batch_size"] == 256 > small.params["batch_size"]
         for trial in (large, small):
             assert trial.distributions["batch_size_request"] == IntDistribution(8, 256)
-            assert trial.distributions["batch_size"].single()
+            assert trial.distributions["batch_size"] == IntDistribution(8, 256)
 
 
 @with_constraints
