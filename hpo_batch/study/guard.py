@@ -12,6 +12,7 @@ from optuna import Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial
 
 from hpo_batch.device.failures import Failure, classify, drop_frames, is_out_of_memory, refused_bytes
+from hpo_batch.device.peaks import reset_peaks
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
 from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.memory.excess import Overrun
@@ -54,6 +55,8 @@ def guard(objective: Objective, *, retries: int = 2) -> Objective:
     the study's later trials allow for what its workloads do not describe. After ``DeviceBusy`` the trial
     fails, which teaches the sampler nothing, and is queued once more. Every other error passes through.
 
+    The function may call ``study.tell`` itself. torch's peak memory counters are reset when a trial starts.
+
     Ranks that check together each need the guard, and those without a trial call it with ``None``. They are
     pruned together. If one has left the others within a collective, it raises, and the job ends.
 
@@ -80,6 +83,9 @@ def guard(objective: Objective, *, retries: int = 2) -> Objective:
 
 def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retries: int) -> Any:
     admitted = Admissions()
+    reset_peaks()
+    if isinstance(trial, Trial) and retry.kept_choices(RunningTrial.of_live(trial).frozen):
+        history.wrap_sampler(trial.study)
     outer = admissions.set(admitted)
     try:
         with leaks.during(trial.number):
@@ -104,7 +110,7 @@ def _run_guarded(
         if not (admitted.guards_all_ranks if admitted.ranks else isinstance(trial, Trial)):
             raise
         if isinstance(trial, Trial):
-            _queue_once_more(RunningTrial.of_live(trial), str(busy))
+            _queue_once_more(trial, str(busy))
         return math.nan  # fails the trial without ending the study
     except LateOom as oom:
         cause: _Cause = replace(oom.cause, explanation=str(oom))
@@ -113,7 +119,11 @@ def _run_guarded(
     if admitted.ranks and not admitted.guards_all_ranks:
         fix = "To go on after that, wrap the objective in hb.guard on every rank."
         raise RankFailed(f"{_take_back(trial, cause, retries=0)} {fix}")
-    raise TrialPruned(_take_back(trial, cause, retries))
+    message = _take_back(trial, cause, retries)
+    if not internals.is_finished(trial):
+        raise TrialPruned(message)
+    warn(f"Trial {trial.number} stays as the study was told. {message}")
+    return math.nan
 
 
 def _with_ranks(admitted: Admissions, train: Callable[[], Any]) -> Any:
@@ -179,10 +189,10 @@ def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWa
                 f"{lead} It needs more than its share of the GPU. Later trials get more.", may_retry=True
             )
         fix = "It holds more than its workload describes, and this study's later trials allow for that."
-        return _Cause(f"{lead} {fix}", not is_crowded, can_be_smaller)
+        return _Cause(f"{lead} {fix}", not is_crowded, can_be_smaller or is_crowded)
     if is_crowded:
         fix = "Others are crowding the device, so the store is left as it is."
-        return _Cause(f"{lead} {fix}", may_retry=can_be_smaller)
+        return _Cause(f"{lead} {fix}", may_retry=True)  # the retry's check waits for them
     last.prober._record_late_oom(last.decision, last.origin)
     fix = (
         "From now on this model gets a smaller size. If validation is what ran out, "
@@ -196,21 +206,22 @@ def _take_back(trial: BaseTrial, cause: _Cause, retries: int) -> str:
     if not isinstance(trial, Trial):
         trial.set_user_attr(OUTCOME, "late_oom")
         return cause.explanation
-    running = RunningTrial.of_live(trial)
-    is_queued = cause.may_retry and retry.queue_again(running, "late_oom", retries)
+    is_queued = cause.may_retry and retry.queue_again(trial, "late_oom", retries)
     message = f"{cause.explanation} Its point is queued again." if is_queued else cause.explanation
     # A point that is queued again has not been refused, and the sampler must not shun it.
-    _mark(running, "late_oom", message, is_fact=cause.is_fact and not is_queued)
+    _mark(trial, "late_oom", message, is_fact=cause.is_fact and not is_queued)
     return message
 
 
-def _queue_once_more(trial: RunningTrial, message: str) -> None:
+def _queue_once_more(trial: Trial, message: str) -> None:
     if retry.queue_again(trial, "device_busy", 1):
         message += " The trial is queued once more."
     _mark(trial, "device_busy", message, is_fact=False)
-    warn(f"Trial {trial.frozen.number} did not train. {message}")
+    warn(f"Trial {trial.number} did not train. {message}")
 
 
-def _mark(trial: RunningTrial, outcome: str, message: str, *, is_fact: bool) -> None:
-    replace(TrialReport.so_far(trial), outcome=outcome, message=message, is_fact=is_fact).save(trial)
-    history.inform_sampler(trial)
+def _mark(trial: Trial, outcome: str, message: str, *, is_fact: bool) -> None:
+    if not internals.is_finished(trial):
+        running = RunningTrial.of_live(trial)
+        replace(TrialReport.so_far(running), outcome=outcome, message=message, is_fact=is_fact).save(running)
+        history.inform_sampler(running)

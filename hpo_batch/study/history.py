@@ -4,7 +4,8 @@ TPE counts every pruned trial against its region, even one that only a small or 
 completed trials alone, and so proposes a refused point again and again. Neither hears of a proposal that was
 redrawn. Both are shown a corrected history.
 
-The wrapper that does so also hides the batch sizes that `suggest_batch` records, which no sampler chooses.
+The wrapper that does so also hides the batch sizes that `suggest_batch` records, which no sampler chooses,
+and gives a retry the choices that could not be enqueued.
 """
 
 import math
@@ -71,19 +72,23 @@ class InformedSampler(BaseSampler):
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        if not is_gp(self):
-            return self._base_sampler.sample_relative(
-                self._with_corrected_history(study, search_space), trial, search_space
-            )
-        shown = internals.study_showing(study, partial(_history_for_gp, study, trial, search_space))
+        if is_gp(self):
+            shown = internals.study_showing(study, partial(_history_for_gp, study, trial, search_space))
+        else:
+            shown = self._with_corrected_history(study, search_space)
         proposal = self._base_sampler.sample_relative(shown, trial, search_space)
-        if proposal:  # a refusal may end the trial before the objective has asked for all of it
+        kept = retry.kept_choices(trial)
+        proposal = {name: value for name, value in proposal.items() if name not in kept}
+        if proposal and is_gp(self):  # a refusal may end the trial before the objective has asked for it all
             RunningTrial.of_hook(study, trial).set_system_attr(_PROPOSAL, proposal)
         return proposal
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
+        position = retry.kept_choices(trial).get(param_name)
+        if position in range(len(getattr(param_distribution, "choices", ()))):
+            return param_distribution.to_external_repr(position)
         shown = self._with_corrected_history(study, {param_name: param_distribution})
         return self._base_sampler.sample_independent(shown, trial, param_name, param_distribution)
 

@@ -9,6 +9,7 @@ from optuna import Study, Trial, create_trial
 from optuna.distributions import BaseDistribution
 from optuna.pruners import HyperbandPruner
 from optuna.samplers import BaseSampler, PartialFixedSampler
+from optuna.storages import RDBStorage
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
 
 HAS_CONSTRAINTS = hasattr(Trial, "set_constraint")  # new in Optuna 5
@@ -17,6 +18,11 @@ CONSTRAINT = "memory"
 _CONSTRAINT_ATTR = f"constraints:{CONSTRAINT}"
 _ENQUEUED_ATTR = "fixed_params"
 _GRID_CELL_ATTRS = ("grid_id", "search_space")
+_START_ONCE = """
+CREATE TRIGGER IF NOT EXISTS hpo_batch_start_once BEFORE UPDATE OF datetime_start ON trials
+WHEN NEW.state = 'RUNNING' AND OLD.state != 'WAITING' AND OLD.datetime_start IS NOT NULL
+BEGIN SELECT RAISE(ABORT, 'Another worker has started this trial.'); END
+"""
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,22 @@ class RunningTrial:
         """Like ``enqueue_trial``, which would lose the cell that a grid's trial stands for."""
         attrs = {key: value for key, value in self.system_attrs.items() if key in _GRID_CELL_ATTRS}
         attrs |= {**system_attrs, _ENQUEUED_ATTR: params}
+        _start_each_trial_once(self.study)
         self.study.add_trial(
             create_trial(state=TrialState.WAITING, system_attrs=attrs, user_attrs=user_attrs)
         )
+
+
+def _start_each_trial_once(study: Study) -> None:
+    """Keep two workers from taking the same waiting trial from SQLite, which ignores ``FOR UPDATE``.
+
+    Optuna takes the trigger's error to mean that another worker was first. Since the trigger is in the
+    database, it also holds for a worker that asks for a trial before it has run any of our code.
+    """
+    storage = getattr(study._storage, "_backend", study._storage)
+    if isinstance(storage, RDBStorage) and storage.engine.name == "sqlite":
+        with storage.engine.begin() as connection:
+            connection.exec_driver_sql(_START_ONCE)
 
 
 def state_of(trial: Trial) -> TrialState:

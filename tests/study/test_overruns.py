@@ -1,6 +1,7 @@
 """The guard watches the real training on a GPU, and the study allows for what its workloads leave out."""
 
 import warnings
+from functools import partial
 
 import optuna
 import pytest
@@ -11,6 +12,7 @@ from benchmarks import undescribed
 from benchmarks.undescribed import build, data, loss
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.units import MIB
+from tests.study.space import outcomes
 
 pytestmark = [pytest.mark.null_gpu(mib=4096), pytest.mark.filterwarnings("ignore:Trial . needed")]
 PEAK = "hpo_batch:peak_bytes"
@@ -44,23 +46,20 @@ def run(objective, n_trials=1, study=None):
     return study
 
 
-def test_each_trial_has_its_own_peak_and_the_users_counters_read_as_without_us():
-    read, prober = [], hb.Prober()
+def test_each_trial_has_its_own_peak_and_torchs_counters_are_left_unwrapped():
+    read, prober, functions = [], hb.Prober(), dict(vars(torch._C))
 
     def objective(trial):
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         train(trial, 1024, [512, 64, 256][trial.number], prober=prober)
         read.append(torch.cuda.max_memory_allocated())
-        if hasattr(torch.accelerator, "max_memory_allocated"):
-            assert torch.accelerator.max_memory_allocated() == read[-1]
-        if trial.number == 2:
-            torch.cuda.reset_peak_memory_stats()
-            assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         return 0
 
     with warnings.catch_warnings(action="error", category=HpoBatchWarning):
         study = run(objective, 3)
     large, small, middle = (trial.user_attrs[PEAK] for trial in study.trials)
-    assert read == [large] * 3
+    assert read == [large, small, middle]
+    assert all(getattr(torch._C, name) is function for name, function in functions.items() if "Stats" in name)
     assert (middle - small) / (large - small) == pytest.approx((256 - 64) / (512 - 64), rel=0.05)
     assert hb.summary(study).peak_bytes == {0: large, 1: small, 2: middle}
     assert "Peak memory" in repr(hb.summary(study))
@@ -99,6 +98,100 @@ def test_a_copy_of_the_weights_is_named():
 def test_one_outsized_request_does_not_refuse_the_later_trials(request_bytes):
     study = run(lambda trial: train(trial, 1024, 64, request_bytes, too_big="prune"))
     assert run(lambda trial: train(trial, 2048, 512, too_big="prune"), 1, study).best_value == 512
+
+
+def fill_the_gpu():
+    features = []
+    while True:
+        features.append(torch.empty(64 * MIB, dtype=torch.uint8, device="cuda"))
+
+
+@pytest.mark.parametrize("too_big", ["prune", "shrink", "split"])
+def test_a_trial_that_fills_the_gpu_refuses_no_later_one_also_after_a_resume(too_big, tmp_path):
+    options = {"storage": f"sqlite:///{tmp_path / 'optuna.db'}", "study_name": "s"}
+    run(
+        lambda trial: (train(trial, 512, 8, too_big="prune"), fill_the_gpu()),
+        1,
+        optuna.create_study(**options),
+    )
+    resumed = run(lambda trial: train(trial, 2048, 256, too_big=too_big), 1, optuna.load_study(**options))
+    assert outcomes(resumed) == ["late_oom", "fits"]
+
+
+def test_a_measured_excess_refuses_no_trial_either():
+    study = run(lambda trial: train(trial, 1024, 64, 2000 * MIB))
+    assert run(lambda trial: train(trial, 1024, 1536, too_big="prune"), 1, study).trials[1].value == 1536
+
+
+def plot(size_bytes):
+    torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("odd", "later"),
+    [
+        (fill_the_gpu, hb.guard),
+        (partial(plot, 2**40), hb.guard),
+        (partial(plot, 3900 * MIB), hb.guard),
+        (fill_the_gpu, lambda objective: objective),
+    ],
+)
+def test_one_odd_trial_is_forgotten_within_five(odd, later):
+    def objective(trial):
+        size = train(trial, 1024, 1536)
+        if trial.number == 0:
+            odd()
+        return size
+
+    study = run(objective)
+    study.optimize(later(objective), 5)
+    assert study.trials[1].value < study.trials[5].value == 1536
+
+
+def test_what_every_trial_holds_outlasts_an_odd_one():
+    def objective(trial):
+        held_bytes = (2400 if trial.number == 1 else 1000) * MIB
+        return train(trial, 1024, 4096 if trial.number > 1 else 8, held_bytes)
+
+    study = run(objective, 9)
+    sizes = [trial.value for trial in study.trials]
+    assert "late_oom" not in outcomes(study)
+    assert 2 * sizes[2] < sizes[6] == sizes[8] < inline().probe(work()).max_batch
+
+
+def test_a_retry_that_waited_behind_other_trials_is_still_lowered():
+    study = optuna.create_study()
+    for extra in (900, 0, 0, 0, 0):
+        study.enqueue_trial({"extra": extra})
+    run(lambda trial: train(trial, 1024, 4096, trial.suggest_int("extra", 0, 900) * MIB), 6, study)
+    assert outcomes(study) == ["late_oom", *["shrunk"] * 5]
+    assert study.trials[5].params == {"extra": 900}
+
+
+def test_an_excess_that_an_earlier_release_stored_is_allowed_for():
+    study = optuna.create_study()
+    stored = {
+        "described_bytes": 2**28,
+        "weight_bytes": 2**23,
+        "excess_bytes": 2**30,
+        "failed_bytes": 0,
+        "is_capped": False,
+    }
+    study.add_trial(optuna.create_trial(value=0, system_attrs={"hpo_batch:overrun": stored}))
+    assert run(lambda trial: train(trial, 1024, 4096, 2**30), 1, study).trials[1].value > 1000
+
+
+def test_a_function_that_tells_the_study_still_teaches_it(storage):
+    study = optuna.create_study(storage=storage)
+
+    @hb.guard
+    def run_trial(trial, size):
+        study.tell(trial, train(trial, 1024, size, 1000 * MIB))
+
+    for size in (64, 4096):
+        run_trial(study.ask(), size)
+    assert outcomes(study) == ["fits", "shrunk"]
+    assert study.trials[1].value > 1000
 
 
 def test_a_trial_that_outgrows_its_reservation_runs_again_with_more():
