@@ -84,8 +84,8 @@ def guard(objective: Objective, *, retries: int = 2) -> Objective:
 def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retries: int) -> Any:
     admitted = Admissions()
     reset_peaks()
-    if isinstance(trial, Trial) and retry.kept_choices(RunningTrial.of_live(trial).frozen):
-        history.wrap_sampler(trial.study)
+    if isinstance(trial, Trial):
+        history.prepare_sampler(RunningTrial.of_live(trial))
     outer = admissions.set(admitted)
     try:
         with leaks.during(trial.number):

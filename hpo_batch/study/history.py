@@ -63,10 +63,7 @@ class InformedSampler(BaseSampler):
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         space = self._base_sampler.infer_relative_search_space(study, trial)
-        if not space or internals.is_or_wraps(self, *_SEE_ALL_PARAMS):
-            return space
-        trials = study.get_trials(deepcopy=False)
-        hidden = {name for past in trials for name in past.system_attrs.get(_NOT_SAMPLED, [])}
+        hidden = _hidden_params(RunningTrial.of_hook(study, trial).study) if space else set()
         return {name: among for name, among in space.items() if name not in hidden}
 
     def sample_relative(
@@ -120,10 +117,23 @@ def inform_sampler(trial: RunningTrial) -> None:
         return
     trials = study.get_trials(deepcopy=False) if internals.is_or_wraps(sampler, TPESampler) else []
     if is_gp(sampler) or _is_retried_cell(trial) or _misleading_prunes(trials, _largest_budget(trials)):
-        wrap_sampler(study)
+        _wrap_sampler(study)
 
 
-def wrap_sampler(study: Study) -> None:
+def prepare_sampler(trial: RunningTrial) -> None:
+    """Wrap it before a trial's first suggestion: a new process starts with the user's sampler alone."""
+    if retry.kept_choices(trial.frozen) or _hidden_params(trial.study):
+        _wrap_sampler(trial.study)
+
+
+def _hidden_params(study: Study) -> set[str]:
+    if internals.is_or_wraps(study.sampler, *_SEE_ALL_PARAMS):
+        return set()
+    trials = study.get_trials(deepcopy=False)
+    return {name for trial in trials for name in trial.system_attrs.get(_NOT_SAMPLED, [])}
+
+
+def _wrap_sampler(study: Study) -> None:
     if not internals.is_or_wraps(study.sampler, InformedSampler):
         study.sampler = InformedSampler(study.sampler)
 
@@ -132,7 +142,7 @@ def hide_from_sampler(trial: RunningTrial, name: str) -> None:
     """Keep a parameter out of the sampler's model, which would credit it with what the request did."""
     trial.set_system_attr(_NOT_SAMPLED, sorted({*trial.system_attrs.get(_NOT_SAMPLED, []), name}))
     if not internals.is_or_wraps(trial.study.sampler, *_SEE_ALL_PARAMS):
-        wrap_sampler(trial.study)
+        _wrap_sampler(trial.study)
 
 
 def set_aside(trial: RunningTrial, params: dict[str, Any], need_bytes: int | None) -> None:

@@ -83,6 +83,15 @@ def test_samplers_model_the_request_alone(prober, sampler):
     }
 
 
+def test_guard_hides_it_from_the_first_trial_of_a_resumed_study(prober):
+    study = optuna.create_study()
+    study.optimize(suggesting(prober, CHOICES), n_trials=3)
+    study.sampler = samplers.TPESampler(n_startup_trials=3, multivariate=True)
+    trial = study.ask()
+    hb.guard(suggesting(prober, CHOICES))(trial)
+    assert set(trial.relative_params) == {"lr", "width", "batch_size_request"}
+
+
 def test_brute_force_repeats_no_point_with_a_process_for_each_trial(prober):
     storage = optuna.storages.InMemoryStorage()
 
