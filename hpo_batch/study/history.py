@@ -62,20 +62,21 @@ class InformedSampler(BaseSampler):
         self._base_sampler.before_trial(study, trial)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        space = self._base_sampler.infer_relative_search_space(study, trial)
-        hidden = _hidden_params(RunningTrial.of_hook(study, trial).study) if space else set()
-        return {name: among for name, among in space.items() if name not in hidden}
+        return self._base_sampler.infer_relative_search_space(study, trial)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        # Hidden here, since Optuna 4 infers the space in study.ask(), before guard can wrap the sampler.
+        hidden = _hidden_params(RunningTrial.of_hook(study, trial).study) if search_space else set()
+        search_space = {name: among for name, among in search_space.items() if name not in hidden}
         if is_gp(self):
             shown = internals.study_showing(study, partial(_history_for_gp, study, trial, search_space))
         else:
             shown = self._with_corrected_history(study, search_space)
         proposal = self._base_sampler.sample_relative(shown, trial, search_space)
-        kept = retry.kept_choices(trial)
-        proposal = {name: value for name, value in proposal.items() if name not in kept}
+        not_sampled = hidden.union(retry.kept_choices(trial))
+        proposal = {name: value for name, value in proposal.items() if name not in not_sampled}
         if proposal and is_gp(self):  # a refusal may end the trial before the objective has asked for it all
             RunningTrial.of_hook(study, trial).set_system_attr(_PROPOSAL, proposal)
         return proposal

@@ -76,11 +76,7 @@ def test_under_a_memory_sampler(prober, suggest):
 def test_samplers_model_the_request_alone(prober, sampler):
     study = optuna.create_study(sampler=sampler())
     study.optimize(suggesting(prober, CHOICES), n_trials=5)
-    assert set(study.sampler.infer_relative_search_space(study, study.trials[-1])) == {
-        "lr",
-        "width",
-        "batch_size_request",
-    }
+    assert set(study.ask().relative_params) == {"lr", "width", "batch_size_request"}
 
 
 def test_guard_hides_it_from_the_first_trial_of_a_resumed_study(prober):
