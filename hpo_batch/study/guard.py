@@ -44,6 +44,7 @@ class _Cause:
     explanation: str
     is_fact: bool = False
     may_retry: bool = False
+    size_to_lower: int = 0  # that failed, where only the study's allowance can make a retry smaller
     overrun: Overrun | None = None  # for the rank that has the study
 
 
@@ -189,7 +190,9 @@ def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWa
                 f"{lead} It needs more than its share of the GPU. Later trials get more.", may_retry=True
             )
         fix = "It holds more than its workload describes, and this study's later trials allow for that."
-        return _Cause(f"{lead} {fix}", not is_crowded, can_be_smaller or is_crowded)
+        if is_crowded:
+            return _Cause(f"{lead} {fix}", may_retry=True)
+        return _Cause(f"{lead} {fix}", is_fact=True, may_retry=can_be_smaller, size_to_lower=last.size)
     if is_crowded:
         fix = "Others are crowding the device, so the store is left as it is."
         return _Cause(f"{lead} {fix}", may_retry=True)  # the retry's check waits for them
@@ -206,7 +209,7 @@ def _take_back(trial: BaseTrial, cause: _Cause, retries: int) -> str:
     if not isinstance(trial, Trial):
         trial.set_user_attr(OUTCOME, "late_oom")
         return cause.explanation
-    is_queued = cause.may_retry and retry.queue_again(trial, "late_oom", retries)
+    is_queued = cause.may_retry and retry.queue_again(trial, "late_oom", retries, cause.size_to_lower)
     message = f"{cause.explanation} Its point is queued again." if is_queued else cause.explanation
     # A point that is queued again has not been refused, and the sampler must not shun it.
     _mark(trial, "late_oom", message, is_fact=cause.is_fact and not is_queued)

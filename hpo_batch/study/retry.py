@@ -15,6 +15,7 @@ _COUNTS = "hpo_batch:retries"
 _DERIVED = "hpo_batch:derived"
 _QUEUED = "hpo_batch:queued_again"
 _CHOICES = "hpo_batch:choices"
+_SIZE_TO_LOWER = "hpo_batch:size_to_lower"
 
 # A storage copies enqueued values or passes them through JSON, and only these are sure to come back equal.
 _PLAIN_TYPES = (type(None), bool, int, float, str)
@@ -30,10 +31,15 @@ def derived_sizes(trial: RunningTrial) -> Mapping[str, int]:
     return dict(trial.system_attrs.get(_DERIVED, {}))
 
 
-def queue_again(live: Trial, cause: Literal["late_oom", "device_busy"], most: int) -> bool:
-    """Queue it, unless its point has been queued for this cause `most` times, or has its result."""
+def queue_again(
+    live: Trial, cause: Literal["late_oom", "device_busy"], most: int, size_to_lower: int = 0
+) -> bool:
+    """Queue it, unless its point has been queued for this cause `most` times, or has its result.
+
+    Nor is a retry queued again that was meant to be smaller, was not, and ran out of memory in the same way.
+    """
     trial, state = RunningTrial.of_live(live), internals.state_of(live)
-    if state == TrialState.COMPLETE:
+    if state == TrialState.COMPLETE or 0 < trial.system_attrs.get(_SIZE_TO_LOWER, 0) <= size_to_lower:
         return False
     counts = trial.system_attrs.get(_COUNTS, {})
     # BruteForce raises when a second trial goes on from where an earlier one ended.
@@ -49,7 +55,12 @@ def queue_again(live: Trial, cause: Literal["late_oom", "device_busy"], most: in
     trial.enqueue_again(
         {name: value for name, value in params.items() if name not in derived and name not in choices},
         theirs | {RETRY_OF: trial.frozen.number},
-        {_COUNTS: counts | {cause: counts.get(cause, 0) + 1}, _DERIVED: derived, _CHOICES: choices},
+        {
+            _COUNTS: counts | {cause: counts.get(cause, 0) + 1},
+            _DERIVED: derived,
+            _CHOICES: choices,
+            _SIZE_TO_LOWER: size_to_lower,
+        },
     )
     if not state.is_finished():
         trial.set_system_attr(_QUEUED, True)

@@ -118,6 +118,11 @@ def test_a_trial_that_fills_the_gpu_refuses_no_later_one_also_after_a_resume(too
     assert outcomes(resumed) == ["late_oom", "fits"]
 
 
+def test_a_point_that_no_smaller_batch_can_save_is_tried_only_once_more():
+    study = run(lambda trial: (train(trial, 512, 64), fill_the_gpu()), 2)
+    assert outcomes(study) == ["late_oom", "late_oom"]
+
+
 def test_a_measured_excess_refuses_no_trial_either():
     study = run(lambda trial: train(trial, 1024, 64, 2000 * MIB))
     assert run(lambda trial: train(trial, 1024, 1536, too_big="prune"), 1, study).trials[1].value == 1536
