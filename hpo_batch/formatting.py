@@ -11,6 +11,7 @@ from hpo_batch.records import Breakdown
 from hpo_batch.units import format_bytes
 
 SHORT_SIGNATURE = 8
+_MOST_SIZES = 3
 # Hyperparameters that belong to one trial, and are in no signature.
 _OF_ONE_TRIAL = re.compile(
     r"batch(?!.?norm)|(^|[^a-z])(bs|lr|seed|epochs?|momentum)($|[^a-z])|learning.?rate|decay", re.IGNORECASE
@@ -23,6 +24,7 @@ TRIAL_OUTCOMES = {
     "too_big": "too big",
     "late_oom": "OOM in training",
     "device_busy": "GPU busy",
+    "failed": "failed",
     "over_limit": "over the limit",
 }
 
@@ -36,8 +38,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def local_time(stamp: str | None) -> str:
-    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M}" if stamp else ""
+def local_time(stamp: str | None, *, seconds: bool = False) -> str:
+    form = "%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M"
+    return datetime.fromisoformat(stamp).astimezone().strftime(form) if stamp else ""
 
 
 def title(model: Mapping[str, Any]) -> str:
@@ -112,10 +115,21 @@ def batch_in_words(result: Mapping[str, Any]) -> str:
 
 
 def caution(result: Mapping[str, Any]) -> str:
-    """Why a limit is lower than the memory of a probe's steps would have it."""
-    if result.get("late_oom_batch"):
-        return f"late OOM at {result['late_oom_batch']}"
-    return "kernel limit" if result["bound"] == "kernel" else ""
+    """What else there is to know of a limit: OOMs in training, and a kernel that fails above it."""
+    lowered = f"late OOM at {result['late_oom_batch']}" if result.get("late_oom_batch") else ""
+    kernel = "kernel limit" if result["bound"] == "kernel" else ""
+    return "; ".join(filter(None, [ooms_in_words(result.get("late_ooms", ())) or lowered, kernel]))
+
+
+def ooms_in_words(ooms: Sequence[Mapping[str, Any]]) -> str:
+    """The smallest sizes that ran out of memory in training.
+
+    >>> ooms_in_words([{"batch_size": 64}, {"batch_size": 32}, {"batch_size": 64}])
+    'late OOM at 32, 64'
+    """
+    sizes = sorted({oom["batch_size"] for oom in ooms if oom["batch_size"]})
+    at = f" at {', '.join(map(str, sizes[:_MOST_SIZES]))}" if sizes else ""
+    return f"late OOM{at}" if ooms else ""
 
 
 def outcome_in_words(observation: Mapping[str, Any]) -> str:
@@ -141,6 +155,22 @@ def got_in_words(trial: Mapping[str, Any]) -> str:
     if size and micro_size and micro_size < size:
         return f"{size} as {-(-size // micro_size)} x {'≤' if size % micro_size else ''}{micro_size}"
     return "nothing" if size == 0 else str(size or micro_size or "")
+
+
+def end_in_words(trial: Mapping[str, Any]) -> str:
+    """What a trial's outcome leaves unsaid: how it ended, and which trial it repeats."""
+    words = [trial["state"] or ("not ended" if trial["checks"] else "")]
+    if trial["outcome"] not in ("fits", "shrunk", "split"):  # those say how it ended
+        words = []
+    if trial["retry_of"] is not None:
+        words.append(f"retry of {trial['retry_of']}")
+    return ", ".join(filter(None, words))
+
+
+def training_in_words(trial: Mapping[str, Any]) -> str:
+    if trial["trained_bytes"]:
+        return f"trained in {format_bytes(trial['trained_bytes'])}"
+    return f"stopped at {format_bytes(trial['reached_bytes'])}"
 
 
 def need_in_words(trial: Mapping[str, Any]) -> str:
@@ -227,6 +257,8 @@ def fits_caveats(gpus: Sequence[Mapping[str, Any]]) -> list[str]:
     bases, caveats = {gpu["basis"] for gpu in gpus}, []
     if len({gpu["signature"] for gpu in gpus}) > 1:
         caveats.append("The signatures differ, as GPUs make them do. A change to the step would, too.")
+    if any(gpu["late_ooms"] for gpu in gpus):
+        caveats.append("A late OOM is a trial that passed its probe, and then ran out of memory in training.")
     if "hint" in bases:
         caveats.append("A hint really ran, but its trace was inexact, so your step may differ from it.")
     if "estimated" in bases:
@@ -235,6 +267,7 @@ def fits_caveats(gpus: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def basis_in_words(gpu: Mapping[str, Any]) -> str:
+    basis = f"estimated from {short_device(gpu['source'])}"
     if gpu["measured_batch"]:
-        return f"{gpu['basis']} at {gpu['measured_batch']}"
-    return f"estimated from {short_device(gpu['source'])}"
+        basis = f"{gpu['basis']} at {gpu['measured_batch']}"
+    return f"{basis}, but {ooms_in_words(gpu['late_ooms'])}" if gpu["late_ooms"] else basis

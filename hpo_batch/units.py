@@ -3,7 +3,9 @@
 import math
 import numbers
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 
 from hpo_batch.errors import UsageError
 
@@ -82,3 +84,17 @@ def positive_int(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
     return int(value)
+
+
+def typed_count(typed: object, name: str) -> int:
+    """A positive whole number as someone has typed it.
+
+    >>> [typed_count(typed, "The batch size") for typed in ("1e3", "1,000", "1_000", "1000.0")]
+    [1000, 1000, 1000, 1000]
+    """
+    digits = re.sub(r",(?=\d{3}\b)", "", str(typed))
+    with suppress(ArithmeticError):
+        number = Decimal(digits)
+        if 1 <= number < 10**100 and number == int(number):
+            return int(number)
+    raise UsageError(f"{name} must be a positive whole number, such as 64 or 1e3, not {typed!r}.")

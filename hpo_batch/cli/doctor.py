@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from sqlalchemy.exc import DBAPIError
 from hpo_batch.cli import options, output
 from hpo_batch.cli.output import Format, counted
 from hpo_batch.cli.progress import working
-from hpo_batch.errors import Error
+from hpo_batch.errors import Error, StoreError
 from hpo_batch.store.database import Database, NewerSchema, NoStore
 from hpo_batch.store.mounts import network_file_system
 from hpo_batch.store.queries.attr_dict import AttrDict
+from hpo_batch.store.queries.stored_trials import stored_trials, why_trials_are_missing
 from hpo_batch.store.schema import leases, results
 from hpo_batch.units import format_bytes
 
@@ -33,6 +35,10 @@ _FIXES = {
     "store": "Check --store or $HPO_BATCH_STORE, the login, and that the server is up. "
     "Until then studies warn once, and probe without it.",
 }
+_UNREADABLE_FILE = (
+    "Check --store or $HPO_BATCH_STORE, and that you may read the file. If it is corrupt, move it away and "
+    "restore an export with `hpo-batch import`. Until then studies warn once, and probe without it."
+)
 _NOT_WRITABLE = "Get the right to write there, or name another store. Until then new results are not shared."
 
 
@@ -150,6 +156,10 @@ def _store(database: Database) -> CheckResult:
         with database.reading() as connection:
             count = connection.scalar(select(func.count()).select_from(results)) or 0
             detail = f"{database}, {counted(count, 'result')}"
+            with warnings.catch_warnings(action="ignore"):
+                stored_trials(connection)
+            if reason := why_trials_are_missing(connection):
+                return "warning", f"{detail}.", reason
             if not database.path:
                 try:
                     connection.execute(update(leases).where(false()).values(token=leases.c.token))
@@ -161,6 +171,8 @@ def _store(database: Database) -> CheckResult:
         detail = f"{error} The first probe makes it."
     except NewerSchema as error:
         return "failed", str(error), "Upgrade hpo-batch on this machine."
+    except StoreError as error:
+        return "failed", str(error), _UNREADABLE_FILE if database.path else _FIXES["store"]
     if not can_write:
         return "warning", f"{detail}, read-only.", _NOT_WRITABLE
     if database.path and (kind := network_file_system(database.path)):

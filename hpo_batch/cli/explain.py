@@ -18,10 +18,19 @@ _OPTION_FIELDS = ("change", "max_batch", "bytes", "fits", "changes_training", "s
 
 def explain(
     target: options.Function,
-    size: Annotated[int | None, Argument(metavar="[BATCH_SIZE]", min=1, help="As --batch-size.")] = None,
+    size: Annotated[
+        int | None, Argument(metavar="[BATCH_SIZE]", parser=options.batch_size, help="As --batch-size.")
+    ] = None,
     batch_size: Annotated[
         int | None,
-        Option("--batch-size", "--batch", "-b", min=1, help="Else the trial's batch_size, or the loader's."),
+        Option(
+            "--batch-size",
+            "--batch",
+            "-b",
+            parser=options.batch_size,
+            metavar="N",
+            help="Else the trial's batch_size, or the loader's.",
+        ),
     ] = None,
     gpu: Annotated[
         str | None, Option("--gpu", help='A known GPU, such as "A100-40GB". Else the device that is here.')

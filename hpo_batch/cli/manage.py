@@ -66,7 +66,7 @@ def forget(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """Remove rows by model, GPU, node, user, version or age. Needs --yes."""
+    """Remove measurements by model, GPU, node, user, version or age. Needs --yes."""
     opened = Store(store)
     labels = {"gpu": gpu, "host": host, "user": user, "version": version}
     found = opened.forget(_either(model, named, "model"), **labels, older_than=older_than, yes=yes)
@@ -84,6 +84,7 @@ def forget(
     parts = [counted(sum(row[table] for row in found), table[:-1]) for table in COUNTS]
     rows = f"{parts[0]}, {parts[1]} and {parts[2]}"
     tell(f"Removed {rows}." if yes else f"Would remove {rows}. Add --yes to go ahead.")
+    tell("Studies keep all of their trials.")
 
 
 def _either(argument: str | None, option: str | None, what: str) -> str | None:

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from hpo_batch.cli.output import Format
 from hpo_batch.errors import UsageError
 from hpo_batch.memory.gpus import GPUS, find_gpu
-from hpo_batch.units import parse_budget
+from hpo_batch.units import parse_budget, typed_count
 
 StoreUrl = Annotated[
     str | None,
@@ -37,6 +37,14 @@ Device = Annotated[str | None, Option(help="Else $HPO_BATCH_DEVICE, the current 
 CatalogueGpu = Annotated[str | None, Option("--gpu", "--card", help='A known GPU, such as "A100-40GB".')]
 GpuBudget = Annotated[str | None, Option("--budget", metavar="SIZE", help='In place of --gpu: "24GiB".')]
 UnusedStore = Annotated[str | None, Option("--store", metavar="URL", help="Estimates are never stored.")]
+
+
+def batch_size(typed: str) -> int:
+    """Typer's ``parser`` for a batch size."""
+    try:
+        return typed_count(typed, "A batch size")
+    except UsageError as error:  # a ValueError, of which Click would show only the value
+        raise BadParameter(str(error)) from None
 
 
 def gpu_name(gpu: str | None, budget: str | None) -> str:

@@ -15,7 +15,7 @@ from hpo_batch.cli.progress import working
 from hpo_batch.errors import UsageError, WorkloadError
 from hpo_batch.store import text
 from hpo_batch.store.queries.attr_dict import AttrDict
-from hpo_batch.units import format_bytes, positive_int
+from hpo_batch.units import format_bytes, positive_int, typed_count
 
 _FIELDS = ("number", "params", "batch_size", "max_batch", "estimated_bytes", "verdict", "error")
 _VERDICTS = ("fits", "smaller_batch", "too_big", "pruned", "failed")
@@ -96,8 +96,8 @@ def _batch_size_in(params: dict[str, Any], given: str | None, caveats: set[str])
         if "batch_size" not in params:
             caveats.add('With no "batch_size" drawn, "fits" means one sample. See --batch-size.')
         return positive_int(params.get("batch_size", 1), "batch_size")
-    if given.lstrip("+-").isdecimal():
-        return positive_int(int(given), "--batch-size")
+    if given not in params and given.lstrip("+-")[:1].isdecimal():
+        return typed_count(given, "--batch-size")
     if given not in params:
         raise UsageError(f"--batch-size {given!r} is no number, and none of the parameters {list(params)}.")
     return positive_int(params[given], given)

@@ -18,7 +18,14 @@ from hpo_batch.units import format_bytes, parse_budget
 if TYPE_CHECKING:
     from hpo_batch.probe.estimate import Estimate
 
-UpTo = Annotated[int | None, Option(min=1, help="The largest size to consider. Else the data set's length.")]
+UpTo = Annotated[
+    int | None,
+    Option(
+        parser=options.batch_size,
+        metavar="N",
+        help="The largest size to consider. Else the data set's length.",
+    ),
+]
 
 
 def probe(
@@ -63,7 +70,15 @@ def estimate(
     ] = None,
     budget: options.GpuBudget = None,
     batch_size: Annotated[
-        int | None, Option("--batch-size", "--batch", "-b", min=1, help="Also tell the memory at this size.")
+        int | None,
+        Option(
+            "--batch-size",
+            "--batch",
+            "-b",
+            parser=options.batch_size,
+            metavar="N",
+            help="Also tell the memory at this size.",
+        ),
     ] = None,
     up_to: UpTo = None,
     param: options.Params = None,

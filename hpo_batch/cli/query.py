@@ -14,7 +14,8 @@ from hpo_batch.store.queries.filters import split_params
 from hpo_batch.store.queries.fits import FIT_FIELDS
 from hpo_batch.store.queries.lookup import explain_no_match
 from hpo_batch.store.queries.model import OBSERVATION_FIELDS
-from hpo_batch.store.queries.results import PROVENANCE_FIELDS, RESULT_FIELDS
+from hpo_batch.store.queries.records import PROVENANCE_FIELDS
+from hpo_batch.store.queries.results import RESULT_FIELDS
 from hpo_batch.store.queries.stats import NODE_FIELDS
 from hpo_batch.store.store import Store
 from hpo_batch.units import format_bytes
@@ -22,9 +23,10 @@ from hpo_batch.units import format_bytes
 _TABLE_ROWS = 50
 _DATA_ROWS = 1000
 _CURVE_ROWS = 8
+_OOM_ROWS = 10
 _MODEL_FIELDS = ("signature", "name", "device")
 _LEGEND = {
-    "!": "! lowered, since this model ran out of memory later in training",
+    "!": "! this model ran out of memory later in training; `hpo-batch show` names the trials",
     "*": "* larger batches meet a kernel's limit, not the memory's",
 }
 
@@ -44,7 +46,7 @@ def list_results(
     since: options.Since = None,
     until: options.Until = None,
     late_oom: Annotated[
-        bool, Option("--late-oom", help="Only answers that later ran out of memory.")
+        bool, Option("--late-oom", help="Only models that ran out of memory in training.")
     ] = False,
     sort: Annotated[
         str, Option(help="date, name, signature, device, max_batch, peak, budget or weights.")
@@ -119,10 +121,12 @@ def show(
 def fits(
     model: options.Model,
     size: Annotated[
-        int | None, Argument(metavar="BATCH_SIZE", min=1, help="How many samples in a batch.")
+        int | None,
+        Argument(metavar="BATCH_SIZE", parser=options.batch_size, help="How many samples in a batch."),
     ] = None,
     batch_size: Annotated[
-        int | None, Option("--batch-size", "--batch", "-b", min=1, help="The same.")
+        int | None,
+        Option("--batch-size", "--batch", "-b", parser=options.batch_size, metavar="N", help="The same."),
     ] = None,
     measured: Annotated[bool, Option("--measured", help="Only the GPUs on which it really ran.")] = False,
     output_format: options.OutputFormat = Format.TABLE,
@@ -141,6 +145,7 @@ def fits(
         output.hint(f"No GPU is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
     elif output_format is Format.TABLE:
         output.say(*formatting.fits_caveats(gpus))
+        _print_ooms([oom for gpu in gpus for oom in gpu.late_ooms])
 
 
 def stats(
@@ -191,6 +196,7 @@ def _print_model(one: AttrDict, *, gap: bool) -> None:
     for result in one.results:
         output.heading(f"Limit under a budget of {format_bytes(result.budget_bytes)}", gap=True)
         output.print_fields(formatting.result_in_words(result, one))
+    _print_ooms(one.late_ooms)
     if one.observations:
         output.heading("Observations (measured)", gap=True)
         output.print_table(one.observations, _OBSERVATION_COLUMNS)
@@ -200,6 +206,14 @@ def _print_model(one: AttrDict, *, gap: bool) -> None:
     if one.curve:
         output.heading("Curve (estimated)", gap=True)
         output.print_table(_thinned(one), _CURVE_COLUMNS)
+
+
+def _print_ooms(ooms: list[AttrDict]) -> None:
+    if ooms:
+        output.heading("Out of memory in training", gap=True)
+        output.print_table(ooms[:_OOM_ROWS], _OOM_COLUMNS)
+    if ooms[_OOM_ROWS:]:
+        output.say(f"and {len(ooms) - _OOM_ROWS:,} more, which --format json lists")
 
 
 def _thinned(one: AttrDict) -> list[AttrDict]:
@@ -216,7 +230,7 @@ def _result_columns(results: list[AttrDict], is_by_study: bool) -> list[Column]:
 
 
 def _mark(result: AttrDict) -> str:
-    if result.late_oom_batch:
+    if result.late_ooms or result.late_oom_batch:
         return "!"
     return "*" if result.bound == "kernel" else ""
 
@@ -263,6 +277,13 @@ _OBSERVATION_COLUMNS = [
     Column("date", lambda seen: formatting.local_time(seen.created_at).split()[0], is_figure=True),
     Column("user", lambda seen: seen.user, from_width=100),
     Column("study", formatting.trial_in_words, from_width=120),
+]
+_OOM_COLUMNS = [
+    Column("batch", lambda oom: oom.batch_size, is_figure=True),
+    Column("study", formatting.trial_in_words),
+    Column("user", lambda oom: oom.user),
+    Column("node", lambda oom: oom.host),
+    Column("when", lambda oom: formatting.local_time(oom.created_at), is_figure=True),
 ]
 _CURVE_COLUMNS = [
     Column("batch", lambda point: point.batch_size, is_figure=True),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import Connection, column, inspect, select, table
+from sqlalchemy import URL, Connection, column, inspect, select, table
 from sqlalchemy.exc import DataError, DBAPIError, SQLAlchemyError
 
 from hpo_batch.errors import StoreError, tolerating
@@ -25,6 +25,7 @@ _REVISION = select(table(VERSION_TABLE, column("version_num")))
 # PostgreSQL's deadlock and serialization failure; MySQL's deadlock.
 _CONFLICT_CODES = ("40P01", "40001", 1213)
 _DENIED_CODES = ("42501", 1142)  # a privilege is missing, on PostgreSQL and on MySQL
+_NO_TABLE_CODES = ("42P01", 1146)
 _MYSQL_PACKET_TOO_LARGE = 1153
 
 
@@ -71,8 +72,8 @@ class Database:
         Raises :class:`NoStore` if there are no tables.
         """
         with self._connection(writing=False) as connection:
-            self._require_known(_revision(connection))
-            yield connection
+            self._require_known(revision := _revision(connection))
+            yield connection.execution_options(revision=revision)
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -83,7 +84,7 @@ class Database:
                 _migrate(connection, is_new=revision is None)
                 revision = _revision(connection)
             self._require_known(revision)
-            yield connection
+            yield connection.execution_options(revision=revision)
             connection.commit()
 
     def transact(self, work: Callable[[Connection], T]) -> T:
@@ -139,13 +140,24 @@ class Database:
         message = f"The store {self} cannot be {'written' if writing else 'read'}: {reason}."
         if code in _CONFLICT_CODES:
             return Conflict(message)
+        if writing and is_denied(error) and trials.name in reason:  # its other tables still take results
+            return Rejected(f"{message} {advice_on_grants(self.address.url, 'SELECT, INSERT, UPDATE')}")
         is_rejected = isinstance(error, DataError) or code == _MYSQL_PACKET_TOO_LARGE
         return Rejected(message) if is_rejected else StoreError(message)
 
 
-def has_trials_table(connection: Connection) -> bool:
-    """A store that only release 0.1.0 has written to has none."""
-    return inspect(connection).has_table(trials.name)
+def is_denied(error: Exception) -> bool:
+    return _code(error) in _DENIED_CODES
+
+
+def is_missing_table(error: DBAPIError) -> bool:
+    return _code(error) in _NO_TABLE_CODES or str(error.orig).startswith("no such table")
+
+
+def advice_on_grants(url: URL, privileges: str) -> str:
+    """The statement that lets a login use the table of trials, which a migration has added."""
+    table = f"{url.database}.{trials.name}" if url.get_backend_name() == "mysql" else trials.name
+    return f"Ask the database's administrator to run `GRANT {privileges} ON {table} TO {url.username}`."
 
 
 def require_migrated(connection: Connection) -> None:
@@ -165,7 +177,7 @@ def _migrate(connection: Connection, *, is_new: bool) -> None:
     try:
         migrations.upgrade(connection)
     except DBAPIError as error:
-        if is_new or _code(error) not in _DENIED_CODES:
+        if is_new or not is_denied(error):
             raise
         connection.rollback()
         connection.execution_options(not_migrated=str(error.orig).partition("\n")[0])

@@ -1,11 +1,13 @@
 """The values that a probe reads from the store and writes to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Description, Environment, Limit, Mode, Observation, Origin
+
+TrialState = Literal["complete", "pruned", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,20 @@ class Grant:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Check:
+    """One of a trial's checks. Times are microseconds since 1970."""
+
+    grant: Grant | None  # None if the prober gave no answer
+    outcome: str
+    message: str = ""
+    began_us: int
+    answered_us: int
+    waited_seconds: float = 0.0  # of that time, for others to free memory
+    gpu: str | None = None  # which of the node's GPUs
+    reserved_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialRecord:
     """How a trial stands. A later record of the same trial replaces it."""
 
@@ -52,8 +68,12 @@ class TrialRecord:
     trial: int
     run: str  # tells its study from others of this name
     params: Mapping[str, Any]
-    grant: Grant | None  # None if the prober gave no answer
+    grant: Grant | None  # of the check that decided the outcome
     outcome: str = ""
     message: str = ""
     retry_of: int | None = None
     trained_bytes: int | None = None  # the peak of the training itself
+    checks: Sequence[Check] = ()
+    state: TrialState | None = None  # None until it is known to have ended
+    error: str | None = None  # what it raised
+    ended_us: int | None = None

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, FromClause, func, select
 
 from hpo_batch.errors import StoreError, UsageError
 from hpo_batch.paths import parse_path
 from hpo_batch.store import jsonl, results, schema, upsert
-from hpo_batch.store.database import Database, NoStore, has_trials_table, require_migrated
+from hpo_batch.store.database import Database, NoStore, require_migrated
 from hpo_batch.store.queries.attr_dict import AttrDict
+from hpo_batch.store.queries.stored_trials import stored_trials, why_trials_are_missing
 from hpo_batch.store.results import Model, is_model
 from hpo_batch.units import MIB
 
@@ -39,9 +40,13 @@ def export(database: Database, destination: File) -> AttrDict:
             # One snapshot, or a busy store gives answers whose model is not in the file.
             connection.rollback()
             connection.execution_options(isolation_level="REPEATABLE READ")
-        for name, table in _tables_in(connection).items():
+        tables = _tables_in(connection)
+        if reason := why_trials_are_missing(connection):
+            raise StoreError(f"Nothing was exported, since the file would not be whole. {reason}")
+        for name, table in tables.items():
             at_once = _CURVES_AT_ONCE if name == "curves" else _ROWS_AT_ONCE
-            query = select(table).order_by(*table.primary_key).execution_options(yield_per=at_once)
+            key = [table.c[column.name] for column in jsonl.TABLES[name].primary_key]
+            query = select(table).order_by(*key).execution_options(yield_per=at_once)
             with connection.execute(query) as rows:
                 fields = list(rows.keys())
                 for row in rows:
@@ -144,12 +149,8 @@ def _row_count(connection: Connection) -> int:
     return sum(connection.scalar(count) or 0 for count in counts)
 
 
-def _tables_in(connection: Connection) -> dict[str, Table]:
-    return {
-        name: table
-        for name, table in jsonl.TABLES.items()
-        if name != "trials" or has_trials_table(connection)
-    }
+def _tables_in(connection: Connection) -> dict[str, FromClause]:
+    return {**jsonl.TABLES, "trials": stored_trials(connection)}
 
 
 def _is_stored(database: Database, *conditions: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Removal of rows, and with them of every answer that rested on them."""
+"""Removal of measurements, and of every answer that rested on them. The trials of studies stay."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,14 +9,24 @@ from typing import Any
 from sqlalchemy import Connection, Table, and_, bindparam, case, delete, select, true, union
 
 from hpo_batch.memory.evidence import pass_for
-from hpo_batch.store import results
-from hpo_batch.store.database import has_trials_table
+from hpo_batch.store import results, text, upsert
+from hpo_batch.store.database import require_migrated
 from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.trials import message_of, trials_from_answers
 from hpo_batch.store.results import Model
 from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
-from hpo_batch.store.schema import answers, curves, environments, models, observations, parameters, trials
+from hpo_batch.store.schema import (
+    NO_RUN,
+    answers,
+    curves,
+    environments,
+    models,
+    observations,
+    parameters,
+    trials,
+)
 
 COUNTS = ("observations", "answers", "curves")
 _DESCRIBED = ("signature", "name", "model_class", "device")
@@ -24,7 +34,7 @@ FORGOTTEN_FIELDS = (*_DESCRIBED, *COUNTS, "other_names")
 
 _SIGNATURES_AT_ONCE = 200
 # Beside its key, what is read of each row to decide whether it goes.
-_READ = {observations: OBSERVED, answers: ("max_batch", "budget_bytes", "name"), curves: ()}
+_READ = {observations: OBSERVED, answers: ("max_batch", "budget_bytes", "name", "study"), curves: ()}
 
 
 @dataclass
@@ -64,12 +74,6 @@ def forget(
         affected[signature].add((signature, environment))
     signatures = sorted(affected)
     found: list[AttrDict] = []
-    if not dry_run and has_trials_table(connection):
-        its_model = matching.join(environments, environments.c.id == models.c.environment).where(
-            models.c.signature == trials.c.signature, environments.c.device == trials.c.device
-        )
-        of_trials = [*written.conditions(trials), *([its_model.exists()] if of_models else [])]
-        connection.execute(delete(trials).where(*of_trials))
     for start in range(0, len(signatures), _SIGNATURES_AT_ONCE):
         group = {
             model
@@ -78,6 +82,7 @@ def forget(
         }
         removals = _plan(connection, group, written, lock=not dry_run)
         if not dry_run:
+            _keep_trials(connection, removals)
             _remove(connection, removals)
             results.rebuild(connection, group)
         found += map(_counts, removals)
@@ -113,6 +118,23 @@ def _plan(connection: Connection, group: set[Model], written: Provenance, *, loc
             removal.gone[curves] += removal.kept[curves]
             removal.gone[models] = [removal.model]
     return touched
+
+
+def _keep_trials(connection: Connection, removals: Sequence[_Removal]) -> None:
+    """Release 0.1.0 left only answers to tell of its trials. Give those trials rows before the answers go."""
+    names = sorted({row["study"] for removal in removals for row in removal.gone[answers]} - {None})
+    for start in range(0, len(names), _SIGNATURES_AT_ONCE):
+        query = trials_from_answers(
+            connection, [answers.c.study.in_(names[start : start + _SIGNATURES_AT_ONCE])]
+        )
+        rows = [
+            {name: row[name] for name in trials.c.keys()}  # noqa: SIM118
+            | {"id": NO_RUN + text.digest(row["username"], row["version"])[1:], "message": message_of(row)}
+            for row in map(dict, connection.execute(query).mappings())
+        ]
+        if rows:
+            require_migrated(connection)
+            upsert.merge(connection, trials, rows)
 
 
 def _remove(connection: Connection, removals: Sequence[_Removal]) -> None:

@@ -11,6 +11,8 @@ from hpo_batch.errors import StoreError
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Bound, DeviceKind, Mode, Outcome, TrialOutcome
 from hpo_batch.store import schema, text
+from hpo_batch.store.exchange import TrialState
+from hpo_batch.store.rows import todays_trial
 from hpo_batch.store.upsert import DATA_TABLES
 from hpo_batch.units import MIB, format_bytes
 
@@ -18,14 +20,14 @@ from hpo_batch.units import MIB, format_bytes
 LONGEST_LINE = 32 * MIB
 TABLES = {table.name.removeprefix(schema.PREFIX): table for table in (*DATA_TABLES, schema.trials)}
 # Each table has its own, so a release reads a later one's export as long as it knows all that is in it.
-FORMATS = dict.fromkeys(TABLES, 1) | {"trials": 2}
+FORMATS = dict.fromkeys(TABLES, (1,)) | {"trials": (2, 3)}
 
 # Parsed, each takes some thirty times its length. A curve has one for each distinct size of tensor.
 _MOST_BRACKETS = 1_000_000
 _BRACKETS = ("[", "{", r"\u005b", r"\u005B", r"\u007b", r"\u007B")  # some fields hold JSON in a string
-_CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound}
-_JSON_COLUMNS: dict[str, type] = {"settings": dict, "params": dict, "attempts": list}
-_GREATEST = {"created_us": 253_370_764_800 * 10**6}  # the year 9999
+_CHOICES = {"kind": DeviceKind, "mode": Mode, "outcome": Outcome, "bound": Bound, "state": TrialState}
+_JSON_COLUMNS: dict[str, type] = {"settings": dict, "params": dict, "attempts": list, "checks": list}
+_LATEST_US = 253_370_764_800 * 10**6  # the year 9999
 
 
 def bad_line(source: str, number: int, reason: object) -> StoreError:
@@ -35,7 +37,8 @@ def bad_line(source: str, number: int, reason: object) -> StoreError:
 def write_line(table_name: str, row: Mapping[Any, Any]) -> str:
     """A row as a line. It is all ASCII, so that no editor's choice of encoding changes a name."""
     return (
-        json.dumps({"format": FORMATS[table_name], "table": table_name, **row}, separators=(",", ":")) + "\n"
+        json.dumps({"format": FORMATS[table_name][-1], "table": table_name, **row}, separators=(",", ":"))
+        + "\n"
     )
 
 
@@ -71,12 +74,16 @@ def _read_line(line: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(row, dict) or "format" not in row or "table" not in row:
         raise ValueError('it is no object with a "format" and a "table", as `hpo-batch export` writes them')
     name = row.pop("table")
-    if (found := row.pop("format")) != (known := FORMATS.get(str(name), 1)):
-        fix = ". Upgrade hpo-batch" if isinstance(found, int) and found > known else ""
-        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {known}{fix}")
+    if (found := row.pop("format")) not in (known := FORMATS.get(str(name), (1,))):
+        fix = ". Upgrade hpo-batch" if isinstance(found, int) and found > known[-1] else ""
+        raise ValueError(f"its format is {_brief(found)}, and this release reads the number {known[-1]}{fix}")
     if not isinstance(name, str) or name not in TABLES:
         raise ValueError(f"its table {_brief(name)} is none of {', '.join(TABLES)}")
-    columns = TABLES[name].c
+    checked = _checked_row(name, row, dict(TABLES[name].c.items()))
+    return name, todays_trial(checked) if name == "trials" else checked
+
+
+def _checked_row(name: str, row: dict[str, Any], columns: Mapping[str, Column[Any]]) -> dict[str, Any]:
     if unknown := row.keys() - columns.keys():
         raise ValueError(f"{name} have no field {_brief(min(unknown))}")
     checked = {}
@@ -86,7 +93,7 @@ def _read_line(line: str) -> tuple[str, dict[str, Any]]:
         except ValueError as error:
             fault = f"is {_brief(row[field])}, but {error}" if field in row else "is missing"
             raise ValueError(f'"{field}" {fault}') from None
-    return name, checked
+    return checked
 
 
 def _checked(column: Column[Any], value: Any) -> Any:
@@ -101,7 +108,7 @@ def _checked(column: Column[Any], value: Any) -> Any:
             raise ValueError("must be true or false")
         return value
     least = -text.LARGEST_INT if column.name == "trial" else int(column is schema.observations.c.batch_size)
-    greatest = _GREATEST.get(column.name, text.LARGEST_INT)
+    greatest = _LATEST_US if column.name.endswith("_us") else text.LARGEST_INT
     if type(value) not in (int, float) or not least <= value <= greatest or (kind is int and value % 1):
         raise ValueError(f"must be a {'whole ' if kind is int else ''}number from {least} to {greatest}")
     return kind(value)
@@ -109,7 +116,9 @@ def _checked(column: Column[Any], value: Any) -> Any:
 
 def _string(column: Column[Any], value: Any) -> str:
     name, length = column.name, getattr(column.type, "length", None) or text.TEXT_LENGTH
-    choices = get_args(TrialOutcome if column is schema.trials.c.outcome else _CHOICES.get(name))
+    choices = get_args(_CHOICES.get(name))
+    if column is schema.trials.c.outcome or column is schema.CHECK_COLUMNS["outcome"]:
+        choices = (*get_args(TrialOutcome), schema.OVER_LIMIT)
     if choices and value not in choices:
         raise ValueError(f"must be one of {', '.join(choices)}")
     if not isinstance(value, str):
@@ -127,6 +136,11 @@ def _string(column: Column[Any], value: Any) -> str:
             raise ValueError(f"is {str(error)[:200]}") from None
     elif name in _JSON_COLUMNS:
         _check_document(value, _JSON_COLUMNS[name])
+    for check in json.loads(value) if name == "checks" else ():
+        try:
+            _checked_row("checks", check if isinstance(check, dict) else {}, schema.CHECK_COLUMNS)
+        except ValueError as error:
+            raise ValueError(f"in one of them {error}") from None
     return value
 
 

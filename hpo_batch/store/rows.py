@@ -9,10 +9,9 @@ import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
-from numbers import Real
 from typing import Any, get_args
 
-from sqlalchemy import Connection, Table, select, type_coerce
+from sqlalchemy import Column, Connection, Table, select, type_coerce
 from sqlalchemy.types import NullType
 
 from hpo_batch.errors import tolerating
@@ -20,7 +19,7 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.evidence import bears_on
 from hpo_batch.records import Environment, Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
-from hpo_batch.store.exchange import Grant, Measurements, ProbeReport, TrialRecord
+from hpo_batch.store.exchange import Check, Measurements, ProbeReport, TrialRecord
 from hpo_batch.version import __version__
 
 Row = Mapping[str, Any]
@@ -64,19 +63,17 @@ def rows_of(report: ProbeReport) -> Rows:
 
 
 def rows_of_trial(record: TrialRecord) -> Rows:
-    facts = {field.name: getattr(record.grant, field.name, None) for field in fields(Grant)}
-    facts |= {name: getattr(record, name) for name in ("study", "trial", "retry_of", "trained_bytes")}
-    row = {
-        name: text.whole_number(value) if isinstance(value, Real) else text.optional_label(value)
-        for name, value in facts.items()
-    }
-    state = {
-        "id": text.digest(record.run),
-        "params": text.json_text(record.params),
-        "outcome": record.outcome,
-        "message": text.text(record.message),
-    }
-    return {schema.trials.name: [row | state | _stamp()]}
+    row = _as_columns(record, schema.trials.c) | _stamp()
+    checks = [_as_columns(check, schema.CHECK_COLUMNS.values()) for check in record.checks]
+    row["id"], row["params"] = text.digest(record.run), text.json_text(record.params)
+    row["checks"] = json.dumps(checks, ensure_ascii=False)
+    return {schema.trials.name: [todays_trial(row)]}
+
+
+def todays_trial(row: Row) -> dict[str, Any]:
+    """A trial's row with the columns that release 0.2.0 did not write."""
+    added = dict.fromkeys(("checks", "state", "error", "ended_us"))
+    return {**added, **row, "first_us": row.get("first_us") or row["created_us"]}
 
 
 def environment_row(environment: Environment) -> Row:
@@ -126,6 +123,21 @@ def measurements_from(curves: Iterable[Row], observations: Iterable[Row]) -> Mea
         other = merged.get(key, seen)
         merged[key] = replace(seen, **{name: max(row[name], getattr(other, name)) for name in MEASUREMENTS})
     return Measurements(curves=newest, observations=tuple(merged[key] for key in sorted(merged)))
+
+
+def _as_columns(record: TrialRecord | Check, columns: Iterable[Column[Any]]) -> dict[str, Any]:
+    """The plain fields of a record and of its grant, each as the column of that name holds it."""
+    facts = {**vars(record), **(vars(record.grant) if record.grant else {}), "params": None, "checks": None}
+    row: dict[str, Any] = {}
+    for column in columns:
+        value, kind = facts.get(column.name), column.type.python_type
+        if value is None:
+            row[column.name] = None
+        elif kind is str:
+            row[column.name] = text.text(value, getattr(column.type, "length", None) or text.TEXT_LENGTH)
+        else:
+            row[column.name] = text.whole_number(value) if kind is int else text.seconds(value)
+    return row
 
 
 def _stamp() -> dict[str, Any]:

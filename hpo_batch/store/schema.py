@@ -12,8 +12,11 @@ PREFIX = "hpo_batch_"
 VERSION_TABLE = f"{PREFIX}version"
 VIEW = f"{PREFIX}limits"
 # Oldest first. A store at any other revision was written by a later release, which earlier ones leave alone.
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 LABEL_LENGTH = 255
+# Release 0.1.0 stored answers and no trials. A trial that is told from them has an id that starts so, and
+# this outcome if they do not say whether it was shrunk, split or pruned.
+NO_RUN, OVER_LIMIT = "-", "over_limit"
 BREAKDOWN_COLUMNS = {
     part: f"{part}_bytes" for part in ("weights", "gradients", "optimizer", "activations", "other")
 }
@@ -163,8 +166,21 @@ results = Table(
     *(Index(f"{PREFIX}results_{name}", name) for name in ("created_us", "max_batch", "peak_bytes")),
 )
 
-# One row for each trial, in its latest state. `id` is its study's, since a study's name can be used again.
-# A trial that was never answered, as on a busy GPU, has no signature, sizes or bytes. Revision 0002.
+
+def _check() -> list[Column[Any]]:
+    """A check that got no answer, as on a busy GPU, has no signature, sizes or bytes."""
+    return [
+        _required("outcome", String(16)),
+        _required("message", Text),
+        Column("signature", String(128)),
+        *(Column(name, String(LABEL_LENGTH)) for name in ("name", "device")),
+        *(Column(name, BigInteger) for name in ("asked_batch", "batch_size", "micro_batch_size")),
+        *(Column(f"{name}_bytes", BigInteger) for name in ("asked", "peak", "budget")),
+    ]
+
+
+# One row for each trial, in its latest state, with the check that decided its outcome. `id` is its study's,
+# since a study's name can be used again. `created_us` is its latest write, and `first_us` its first.
 trials = Table(
     f"{PREFIX}trials",
     metadata,
@@ -172,15 +188,27 @@ trials = Table(
     Column("trial", BigInteger, primary_key=True),
     Column("id", String(32), primary_key=True),
     _required("params", Text),  # a JSON object
-    _required("outcome", String(16)),
-    _required("message", Text),
-    Column("signature", String(128)),
-    *(Column(name, String(LABEL_LENGTH)) for name in ("name", "device")),
-    *(Column(name, BigInteger) for name in ("asked_batch", "batch_size", "micro_batch_size")),
-    *(Column(f"{name}_bytes", BigInteger) for name in ("asked", "peak", "trained", "budget")),
+    *_check(),
+    Column("trained_bytes", BigInteger),
     Column("retry_of", BigInteger),
     *_provenance(),
+    Column("checks", Text),  # a JSON array of objects with CHECK_COLUMNS
+    Column("state", String(16)),
+    Column("error", Text),
+    Column("first_us", BigInteger),
+    Column("ended_us", BigInteger),
+    Index(f"{PREFIX}trials_outcome", "outcome", "signature"),
 )
+CHECK_COLUMNS = {
+    column.name: column
+    for column in (
+        *_check(),
+        Column("gpu", String(LABEL_LENGTH)),
+        Column("reserved_bytes", BigInteger),
+        Column("waited_seconds", Double),
+        *(_required(f"{name}_us", BigInteger) for name in ("began", "answered")),
+    )
+}
 
 # Who is probing what. `expires_ms` is by the database's clock. Rows stay after release, and are no data.
 leases = Table(

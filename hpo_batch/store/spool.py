@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hpo_batch.errors import tolerating
 from hpo_batch.store import schema, text
-from hpo_batch.store.rows import Rows
+from hpo_batch.store.rows import Rows, todays_trial
 from hpo_batch.store.upsert import DATA_TABLES
 
 # The suffix names the revision that the rows are shaped for. A release leaves alone those it cannot read.
-_REPORT_SUFFIX, _TRIAL_SUFFIX, _ANY_SUFFIX = ".0001.json", ".0002.json", ".000[12].json"
+_REPORT_SUFFIX, _TRIAL_SUFFIX, _ANY_SUFFIX = ".0001.json", ".0003.json", ".000[123].json"
 # Hits and trials teach nothing, so look-ups need not read them.
 _HITS = "hits"
 
@@ -96,9 +96,13 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _parse(content: bytes) -> Rows | None:
-    with tolerating(ValueError, LookupError, TypeError, RecursionError, doing="parsing a spooled report"):
+    with tolerating(
+        ValueError, LookupError, TypeError, AttributeError, RecursionError, doing="parsing a spooled report"
+    ):
         rows: Rows = json.loads(content)
         is_trial = schema.trials.name in rows
+        if is_trial:
+            rows = {schema.trials.name: list(map(todays_trial, rows[schema.trials.name]))}
         tables = (schema.trials,) if is_trial else DATA_TABLES
         is_whole = all(set(row) == set(table.c.keys()) for table in tables for row in rows[table.name])
         if is_whole and (

@@ -77,8 +77,8 @@ class Store:
                 rows show the answers that it got itself.
             params: Values of the trial's parameters.
             since: A date, a time, or an age such as ``"7d"``. Both ends are inclusive.
-            search: Words from the table: names, studies, hyperparameters, GPUs, signatures or figures.
-            late_oom: Keep only the answers that later ran out of memory.
+            search: Words of names, studies, users, nodes, GPUs, signatures or figures, or ``NAME=VALUE``.
+            late_oom: Keep only the models that have run out of memory in training on that GPU.
             sort: date, name, signature, device, max_batch, peak, budget or weights; a minus reverses.
         """
         asked = Provenance.between(since, until, study=study, host=host, user=user, version=version)
@@ -112,6 +112,7 @@ class Store:
         """The GPUs that run a model at a batch size, smallest first.
 
         A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
+        Its ``late_ooms`` are the trials of this model that ran out of memory on that GPU all the same.
         """
         batch_size = positive_int(batch_size, "batch_size")
         with self.database.reading() as connection:
@@ -155,6 +156,8 @@ class Store:
         yes: bool = False,
     ) -> list[AttrDict]:
         """Count, for each model and GPU, the rows that meet every filter. With ``yes``, remove them.
+
+        Studies keep all of their trials.
 
         Args:
             model: A name, or the start of a signature.

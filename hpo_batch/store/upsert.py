@@ -87,6 +87,8 @@ def _changes(table: Table, new: Any) -> list[tuple[str, Any]]:
         wins = {name: new[name] > old[name] for name in (*MEASUREMENTS, "created_us")}
     elif table in (schema.curves, schema.trials):
         wins = dict.fromkeys([*names, "created_us"], new.created_us > old.created_us)
+        if table is schema.trials:
+            wins["first_us"] = new.first_us < old.first_us
     elif table is schema.models:
         wins = dict.fromkeys([*names, "created_us"], new.created_us < old.created_us)
     else:

@@ -14,7 +14,10 @@ from hpo_batch.store.queries.late_ooms import late_oom_page
 from hpo_batch.store.queries.paging import Page
 from hpo_batch.store.queries.results import find_page
 from hpo_batch.store.queries.stats import summarize
-from hpo_batch.units import positive_int
+from hpo_batch.store.queries.stored_trials import stored_trials
+from hpo_batch.store.queries.trial_table import in_order, matching, parameter_names
+from hpo_batch.store.queries.trials import one_run, trials_of
+from hpo_batch.units import typed_count
 from hpo_batch.web.parameters import MOST_ROWS, Asked, OpenStore, Wanted
 from hpo_batch.web.reader import StoreDown
 from hpo_batch.web.render import changed_query
@@ -49,9 +52,9 @@ def show(
 
 
 @routes.get("/api/fits")
-def fits(store: OpenStore, model: str, batch_size: int) -> Response:
+def fits(store: OpenStore, model: str, batch_size: str) -> Response:
     """What `hpo-batch fits` prints."""
-    size = positive_int(batch_size, "batch_size")
+    size = typed_count(batch_size, "batch_size")
     return JSONResponse(store.ask(lambda connection: fitting.fits(connection, model, size)))
 
 
@@ -73,9 +76,14 @@ def studies(
 
 
 @routes.get("/api/trials")
-def trials(store: OpenStore, study: str) -> Response:
+def trials(store: OpenStore, study: str, run: str = "", q: str = "", sort: str = "") -> Response:
     """A study's trials: what each asked for, what it got and why."""
-    return JSONResponse(store.ask(lambda connection: stored_studies.trials_of(connection, study)))
+    found = store.ask(lambda connection: trials_of(connection, study))
+    if run:
+        number = one_run(found, run)
+        found = [trial for trial in found if trial.run == number]
+    names, found = parameter_names(found), matching(found, q)
+    return JSONResponse(in_order(found, sort, names) if sort else found)
 
 
 @routes.get("/api/ooms")
@@ -102,7 +110,7 @@ def health(store: OpenStore) -> Response:
 def _read_each_table(connection: Connection) -> None:
     """A lock on any one of them holds up a page."""
     tables = (schema.environments, schema.models, schema.curves, schema.observations, schema.results)
-    for table in (*tables, schema.parameters, *stored_studies.trial_tables(connection)):
+    for table in (*tables, schema.parameters, schema.answers, stored_trials(connection)):
         connection.execute(select(1).select_from(table).limit(1))
 
 

@@ -1,7 +1,8 @@
 """The dashboard: its routes, its headers and its errors."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from hpo_batch.errors import Error, UsageError
 from hpo_batch.store.queries.lookup import AmbiguousModel, UnknownModel
-from hpo_batch.store.queries.studies import UnknownStudy
+from hpo_batch.store.queries.trials import UnknownStudy
 from hpo_batch.store.store import Store
 from hpo_batch.version import __version__
 from hpo_batch.web import api, pages
@@ -55,13 +56,22 @@ def create_app(store: Store, *, host_names: Collection[str] | None = None) -> Fa
     return app
 
 
+def _bad_parameter(fault: Mapping[str, Any]) -> str:
+    name = fault["loc"][-1]
+    if fault["type"] == "missing":
+        return f"The address needs {name}=... in its query."
+    if fault["type"] == "int_parsing":
+        return f"{name} must be a whole number in digits, not {fault['input']!r}."
+    return f"{name}: {fault['msg']}."
+
+
 # Not on the pool of threads, where it would queue behind requests that wait for a frozen store.
 async def _failure(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, f"{error.detail}.", error.headers
     elif isinstance(error, RequestValidationError):
-        status, message = 400, " ".join(f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
+        status, message = 400, " ".join(map(_bad_parameter, error.errors()))
     else:
         status, message = _STATUS.get(type(error), 503), str(error)
     if request.url.path.startswith("/api/"):

@@ -32,6 +32,7 @@ OUTCOME_STYLES = {
     "split": ("s", "#e69f00", "■"),
     "too_big": ("x", "#d55e00", "✕"),
     "late_oom": ("*", "#b0236b", "★"),
+    "failed": ("P", "#444444", "✚"),
     "over_limit": ("D", "#6b4c9a", "◆"),
     "device_busy": ("", _GREY, ""),
 }
@@ -179,7 +180,9 @@ def _axes(shown: Sequence[AttrDict], view: str, unit_bytes: int) -> Axes:
 
 def _points(one: AttrDict) -> list[tuple[str, int, int]]:
     """Outcome, size and bytes. A step that ran out of memory stands at the limit that it passed."""
-    return [
+    budget_bytes = max((result.budget_bytes for result in one.results), default=1)
+    on_trials = [oom for oom in one.late_ooms if oom.batch_size and not oom.lowered]
+    return [("late_oom", oom.batch_size, oom.budget_bytes or budget_bytes) for oom in on_trials] + [
         (
             seen.outcome,
             seen.batch_size,

@@ -14,7 +14,9 @@ MOST_ROWS = 2**53
 
 # Not on the pool of threads, so that it runs as the request arrives.
 async def _reader(request: Request) -> Reader:
-    return Reader(request.app.state.history)
+    reader = Reader(request.app.state.history)
+    request.state.notices = reader.notices
+    return reader
 
 
 async def _provenance(

@@ -10,8 +10,9 @@ from typing import Literal, TypeVar
 from sqlalchemy import Connection
 
 from hpo_batch.errors import StoreError
-from hpo_batch.store.database import Database, NoStore
+from hpo_batch.store.database import Database, NewerSchema, NoStore
 from hpo_batch.store.failsafe import in_background
+from hpo_batch.store.queries.stored_trials import why_trials_are_missing
 
 T = TypeVar("T")
 State = Literal["empty", "missing", "vanished", "frozen", "unreadable"]
@@ -26,22 +27,29 @@ _NO_DATABASE = re.compile(r'database ".*" does not exist|Unknown database')
 _WHERE = "If it is elsewhere, restart `hpo-batch serve` with --store or HPO_BATCH_STORE naming it."
 _FIXES: dict[State, str] = {
     "empty": f"The first study or `hpo-batch probe` that uses it makes its tables. {_WHERE}",
-    "missing": "The first study or `hpo-batch probe` that uses a file makes it. "
-    f"On a server, run `CREATE DATABASE` first. {_WHERE}",
+    "missing": f"Run `CREATE DATABASE` on its server. The first study then makes its tables. {_WHERE}",
     "vanished": "Look for a disk that was unmounted, a file that was moved or a database that was dropped, "
     "and put it back, or restore an export with `hpo-batch import`.",
     "frozen": "Look for a server or disk that hangs, or a client that holds a lock, and end or restart it. "
     "Studies go on, and send their results once it answers.",
     "unreadable": "Check that its server runs and that this login may read it. `hpo-batch doctor` tests it.",
 }
+_FIXES_FOR_A_FILE: dict[State, str] = _FIXES | {
+    "missing": f"The first study or `hpo-batch probe` that uses the file makes it. {_WHERE}",
+    "frozen": "Look for a disk that hangs, or a process that holds a lock on the file, and end it. "
+    "Studies go on, and send their results once it answers.",
+    "unreadable": "Check that this user may read the file. If it is corrupt, move it away and restore an "
+    "export with `hpo-batch import`; without one, the next study starts a new store.",
+}
+_FIX_FOR_A_NEWER_SCHEMA = "Restart `hpo-batch serve` after the upgrade."
 
 
 class StoreDown(StoreError):
     """The store cannot answer any question."""
 
-    def __init__(self, state: State, cause: str) -> None:
-        super().__init__(f"{cause} {_FIXES[state]}")
-        self.state, self.cause, self.fix = state, cause, _FIXES[state]
+    def __init__(self, state: State, cause: str, fix: str) -> None:
+        super().__init__(f"{cause} {fix}")
+        self.state, self.cause, self.fix = state, cause, fix
 
 
 @dataclass
@@ -58,16 +66,17 @@ class Reader:
 
     def __init__(self, history: StoreHistory) -> None:
         self.database, self._history, self._arrived = history.database, history, time.monotonic()
+        self.notices: list[str] = []  # what its answers leave out
 
     def ask(self, query: Callable[[Connection], T]) -> T:
         """The result of ``query``. Only a deadline on our side bounds a frozen server or a dead mount."""
         # This request has queued for a thread behind others that met a frozen store, and has waited enough.
         if (frozen := self._history.last_frozen) and frozen[0] > self._arrived:
-            raise StoreDown("frozen", frozen[1])
+            raise self._down("frozen", frozen[1])
         answer = in_background(lambda: self._read(query))
         try:
             if not wait([answer], DEADLINE_S).done:
-                raise StoreDown("frozen", f"The store {self.database} gave no answer in {DEADLINE_S:g} s.")
+                raise self._down("frozen", f"The store {self.database} gave no answer in {DEADLINE_S:g} s.")
             return answer.result()
         except StoreDown as down:
             if down.state == "frozen":
@@ -83,14 +92,21 @@ class Reader:
                     return query(connection)
                 except StoreError as error:  # such as an unknown name, which is no fault of the store
                     refusal = error
+                finally:
+                    self.notices += filter(None, [why_trials_are_missing(connection)])
         except StoreError as error:
             raise self._diagnose(error, time.monotonic() - began) from None
         raise refusal
 
+    def _down(self, state: State, cause: str) -> StoreDown:
+        return StoreDown(state, cause, (_FIXES_FOR_A_FILE if self.database.path else _FIXES)[state])
+
     def _diagnose(self, error: StoreError, seconds: float) -> StoreDown:
+        if isinstance(error, NewerSchema):
+            return StoreDown("unreadable", str(error), _FIX_FOR_A_NEWER_SCHEMA)
         if not isinstance(error, NoStore) and not _NO_DATABASE.search(str(error)):
-            return StoreDown("frozen" if seconds > _SLOW_FAILURE_S else "unreadable", str(error))
+            return self._down("frozen" if seconds > _SLOW_FAILURE_S else "unreadable", str(error))
         if self._history.has_existed:
-            return StoreDown("vanished", f"The store {self.database} was here, and is gone.")
+            return self._down("vanished", f"The store {self.database} was here, and is gone.")
         is_empty = isinstance(error, NoStore) and (not self.database.path or self.database.path.exists())
-        return StoreDown("empty" if is_empty else "missing", str(error))
+        return self._down("empty" if is_empty else "missing", str(error))

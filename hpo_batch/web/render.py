@@ -1,5 +1,6 @@
 """Fills the templates. Users' text stays text: tags are escaped, and control characters spelled out."""
 
+import re
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
@@ -12,16 +13,25 @@ from markupsafe import Markup
 from hpo_batch import formatting
 from hpo_batch.units import format_bytes
 from hpo_batch.version import __version__
-from hpo_batch.web import chart
+from hpo_batch.web import chart, timeline
 
 # A change of the filters or of the order starts at the first page.
 _PLACE = ("page", "cursor", "offset")
+_COMMAND = re.compile(r"`((?:hpo-batch|pip|CREATE|GRANT) [^`]*)`")
 
 
 def _shown(value: object) -> object:
     if value is None:
         return ""
     return formatting.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _with_code(message: str) -> Markup:
+    """Set our commands as code. A backtick in a user's name for something stays what it is."""
+    parts = _COMMAND.split(formatting.printable(message))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in enumerate(parts)
+    )
 
 
 _templates = jinja2.Environment(
@@ -32,8 +42,11 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(formatting=formatting, format_bytes=format_bytes, version=__version__, chart=chart)
+_templates.globals.update(
+    formatting=formatting, format_bytes=format_bytes, version=__version__, chart=chart, timeline=timeline
+)
 _templates.filters["count"] = "{:,}".format
+_templates.filters["with_code"] = _with_code
 
 
 def render(request: Request, template: str, **values: object) -> Response:
@@ -46,6 +59,7 @@ def render(request: Request, template: str, **values: object) -> Response:
             for name, value in request.query_params.multi_items()
             if value and name not in _PLACE
         ],
+        "notices": getattr(request.state, "notices", []),
         "link": partial(changed_query, request),
     }
     return HTMLResponse(_templates.get_template(template).render(context | values))

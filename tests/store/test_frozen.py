@@ -21,7 +21,7 @@ from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.store import schema
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, TrialRecord
-from hpo_batch.store.queries.studies import trials_of
+from hpo_batch.store.queries.trials import trials_of
 from hpo_batch.store.url import cache_folder
 from tests.store.processes import until
 from tests.store.releases import FROZEN, REVISIONS_RUN, restore

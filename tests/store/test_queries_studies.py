@@ -7,12 +7,12 @@ import pytest
 import hpo_batch as hb
 from hpo_batch import formatting
 from hpo_batch.records import Origin
-from hpo_batch.store import schema
 from hpo_batch.store.exchange import TrialRecord
 from hpo_batch.store.queries import order, studies
 from hpo_batch.store.queries.filters import Provenance
 from hpo_batch.store.queries.late_ooms import late_oom_page
 from hpo_batch.store.queries.results import Selection, find_page
+from hpo_batch.store.queries.trials import trials_of
 from tests.store import lab, night
 from tests.store.lab import probed, save
 from tests.store.night import NARROW, VIT_ON_A100, VIT_ON_T4, WIDE, run_trial
@@ -43,7 +43,7 @@ def test_each_study_keeps_its_own_trials_answers_and_ooms(store_url):
         ("monday", 5, ["ada"]),
     ]
     assert [one.study for one in ask(store, studies.studies, "tUES bob", size=50).records] == ["Tuesday"]
-    trials = ask(store, studies.trials_of, "monday")
+    trials = ask(store, trials_of, "monday")
     assert [(one.outcome, one.asked_batch, one.micro_batch_size, one.params["lr"]) for one in trials] == [
         ("fits", 16, 16, 0.001),
         ("shrunk", 64, 20, 0.002),
@@ -67,7 +67,7 @@ def test_a_name_that_is_used_again_is_another_run(store):
             run_trial(
                 store, "sweep", number, WIDE, 8, lr, outcome, run=run, lowers=is_late and run == "first"
             )
-    trials = [(one.run, one.trial, one.params["lr"]) for one in ask(store, studies.trials_of, "sweep")]
+    trials = [(one.run, one.trial, one.params["lr"]) for one in ask(store, trials_of, "sweep")]
     assert trials == [(1, 0, 0.1), (1, 1, 0.2), (1, 2, 0.3), (2, 0, 0.4), (2, 1, 0.5)]
     (listed,) = ask(store, studies.studies, size=50).records
     assert (listed.run, listed.trials, listed.outcomes.late_oom) == (2, 2, 1)
@@ -79,24 +79,111 @@ def test_trials_of_an_earlier_release_are_told_from_their_answers(store):
         origin = Origin(study="old", trial=number, params={"lr": number / 10})
         save(store, probed(f"{number}a" * 32, A100, size, bound, origin=origin), version="0.0.9", days_ago=1)
     save(store, lab.late_oom(9, "3a" * 32, origin=origin), version="0.0.9", days_ago=1)
-    with store.database.writing() as connection:
-        schema.trials.drop(connection)
-    outcomes = [one.outcome for one in ask(store, studies.trials_of, "old")]
+    outcomes = [one.outcome for one in ask(store, trials_of, "old")]
     assert outcomes == ["fits", "over_limit", "too_big", "late_oom"]
     assert ooms(store) == [("old", 3, 9, 0.3, True)]
-    with store.database.writing() as connection:
-        schema.trials.create(connection)
     run_trial(store, "old", 4, NARROW, 8, 0.4, "fits")
-    assert [one.run for one in ask(store, studies.trials_of, "old")] == [1] * 5
+    assert [one.run for one in ask(store, trials_of, "old")] == [1] * 5
     run_trial(store, "old", 0, NARROW, 8, 0.5, "fits", run="anew")
     assert ask(store, studies.studies, size=50).records[0].trials == 1
+
+
+def test_forgetting_keeps_trials_that_are_told_from_answers(store_url, tmp_path):
+    def history(store):
+        return [
+            (t.run, t.user, t.trial, t.outcome, t.message, t.params) for t in ask(store, trials_of, "old")
+        ]
+
+    store = hb.Store(store_url)
+    for user in ("ada", "bob"):
+        for number, (size, bound) in enumerate([(8, "ceiling"), (20, "memory")]):
+            origin = Origin(study="old", trial=number, params={"by": user})
+            save(store, probed(f"{number}a" * 32, A100, size, bound, origin=origin), user=user)
+    before = history(store)
+    assert [trial[:3] for trial in before] == [(1, "ada", 0), (1, "ada", 1), (2, "bob", 0), (2, "bob", 1)]
+    store.forget("1a1a", yes=True)
+    assert history(store) == before
+    store.export(tmp_path / "export.jsonl")
+    (copy := hb.Store(tmp_path / "copy.db")).import_(tmp_path / "export.jsonl")
+    assert history(copy) == before
+
+
+def test_two_users_studies_of_one_name_are_both_listed(store_url):
+    def listed(search):
+        return [(one.users, one.run, one.runs) for one in ask(store, studies.studies, search, size=9).records]
+
+    store = hb.Store(store_url)
+    for run, user, host in (("a", "ada", "gpu-1.lab"), ("b", "ada", "gpu-1.lab"), ("c", "bob", "gpu-10")):
+        run_trial(store, "sweep", 0, NARROW, 8, 0.1, "fits", run=run, user=user, host=host)
+    assert listed("") == [(["bob"], 3, 1), (["ada"], 2, 2)]
+    assert listed("ada") == listed("GPU-1") == [(["ada"], 2, 2)]
+    run_trial(store, "sweep", 1, NARROW, 8, 0.1, "fits", run="c", user="eve")
+    assert listed("") == [(["bob", "eve"], 3, 1), (["ada"], 2, 2)]
+
+
+def test_the_list_of_studies_skips_and_repeats_none_while_they_write(store_url):
+    store, names, seen, cursor = hb.Store(store_url), [f"study-{number}" for number in range(7)], [], None
+    for name in names:
+        run_trial(store, name, 0, NARROW, 8, 0.1, "fits")
+    for turn in range(4):
+        page = ask(store, studies.studies, cursor=cursor and str(cursor), size=2)
+        seen, cursor = seen + [one.study for one in page.records], page.next
+        run_trial(store, names[0], turn + 1, NARROW, 8, 0.1, "fits")  # another trial
+        run_trial(store, names[1], 0, NARROW, 8, 0.1, "fits", run=f"run {turn}")  # another run
+        for name in (names[2], names[6]):  # a trial that ends
+            run_trial(store, name, 0, NARROW, 8, 0.1, "late_oom")
+    assert (seen, cursor) == (names[::-1], None)
+
+
+def test_a_study_of_exactly_that_name_comes_first(store_url):
+    store = hb.Store(store_url)
+    for number, name in enumerate(("run-1", "run-10", "run-11")):
+        save(store, probed(f"{number}a" * 32, A100, 8, study=name))
+    listed = ask(store, studies.studies, "run-1", size=9).records
+    for found in (listed, store.results(search="run-1")):
+        assert [one.study for one in found] == ["run-1", "run-11", "run-10"]
+
+
+def test_a_pair_matches_the_whole_value_and_a_word_finds_a_user_or_a_node(store_url):
+    trials = [
+        ({"optimizer": "Adam", "act": "relu", "width": 512, "warm up": "cos"}, "node-1.lab", "ada"),
+        (
+            {"optimizer": "AdamW", "act": "leaky_relu", "width": 5120, "warm up": "cos long"},
+            "node-10",
+            "adam",
+        ),
+        ({"optimizer": "<class 'torch.optim.radam.RAdam'>", "act": "relu6"}, "node-11", "bob"),
+    ]
+    for size, (params, host, user) in enumerate(trials, start=1):
+        report = night.described(probed(f"{size}a" * 32, A100, size, params=params), optimizer="SGD")
+        save(store_url, report, host=host, user=user)
+    for search, expected in {
+        "optimizer=Adam": [1],
+        "OPTIMIZER = adam": [1],
+        "optimizer=RAdam": [3],
+        "optimizer=adam*": [1, 2],
+        "act=relu": [1],
+        "act='relu'": [1],
+        "relu": [1, 2, 3],
+        "width = 512": [1],
+        "width =5120 act= leaky_relu": [2],
+        "warm up=cos": [1],
+        "warm up=cos long": [2],
+        "node-1": [1],
+        "Node-10": [2],
+        "bob": [3],
+        "user=ada": [1],
+        "node=node-11 gpu=a100": [3],
+        "act=rel": [],
+    }.items():
+        assert sorted(one.max_batch for one in hb.Store(store_url).results(search=search)) == expected, search
 
 
 def test_a_study_that_never_got_an_answer_is_listed(store):
     record = TrialRecord(study="busy", trial=0, run="", params={}, grant=None, outcome="device_busy")
     night.save_trial(store, record)
     assert ask(store, studies.studies, size=50).records[0].outcomes.device_busy == 1
-    assert ask(store, studies.trials_of, "busy")[0].model_class is None
+    assert ask(store, trials_of, "busy")[0].model_class is None
 
 
 def test_show_and_fits_read_the_same_rows_by_name_and_by_either_signature(store):

@@ -10,7 +10,7 @@ def test_the_migrations_make_the_tables_that_the_code_expects(store_url):
         assert set(inspector.get_table_names()) == {*schema.metadata.tables, schema.VERSION_TABLE}
         for name, table in schema.metadata.tables.items():
             columns = inspector.get_columns(name)
-            assert [(c["name"], c["nullable"]) for c in columns] == [(c.name, c.nullable) for c in table.c]
+            assert {c["name"]: c["nullable"] for c in columns} == {c.name: c.nullable for c in table.c}
             assert inspector.get_pk_constraint(name)["constrained_columns"] == table.primary_key.c.keys()
             indexes = {index["name"]: index["column_names"] for index in inspector.get_indexes(name)}
             assert indexes == {index.name: index.columns.keys() for index in table.indexes}

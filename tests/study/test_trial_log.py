@@ -9,7 +9,7 @@ import torch
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.store import schema
-from hpo_batch.store.queries.studies import trials_of
+from hpo_batch.store.queries.trials import trials_of
 from tests.store.reports import stored
 from tests.study import space
 from tests.study.space import SMALL, TIGHT, work

@@ -97,7 +97,7 @@ def test_the_search_finds_a_row_by_any_of_its_cells(page, url, store):
 
 
 def test_a_models_page_agrees_with_show_and_fits(page, store):
-    follow(page, css=f"#results [href$='{VIT_ON_A100}']")
+    follow(page, css=f"#results [href*='{VIT_ON_A100}']")
     assert column(page, "limits", 1) == [one.device for one in store.show("vit")] == ["A100-80GB", "T4"]
     assert column(page, "limits", 2) == ["at most 500", "at most 48"]
     for size in (48, 64):

@@ -59,10 +59,10 @@ def has_late_oom(*conditions: Condition) -> Condition:
     return select(observations.c.id).where(*is_its, *conditions).correlate(results).exists()
 
 
-def matches(column: ColumnElement[Any], pattern: object) -> Condition:
+def matches(column: ColumnElement[Any], pattern: object, *, in_any_case: bool = False) -> Condition:
     """Equality, unless the pattern holds a ``*``, which stands for any text. Then case is ignored."""
     label = text.label(pattern)
-    if "*" not in label:
+    if "*" not in label and not in_any_case:
         return column == label
     if not label.isascii():  # under our collations, SQL's `lower` knows only ASCII
         parts = ("".join(map(_in_any_case, part)) for part in re.split(r"\*+", label))

@@ -14,6 +14,7 @@ from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
 from hpo_batch.store.environments import is_same_gpu, stored_environments
 from hpo_batch.store.queries import architectures, lookup
 from hpo_batch.store.queries.attr_dict import AttrDict
+from hpo_batch.store.queries.late_ooms import late_ooms_by_model
 from hpo_batch.store.queries.model import StoredModel, load
 from hpo_batch.store.rows import Row
 
@@ -26,6 +27,7 @@ FIT_FIELDS = (
     "measured_batch",
     "source",
     "signature",
+    "late_ooms",
 )
 
 _LARGEST_BATCH = 2**62
@@ -51,6 +53,10 @@ def fits(connection: Connection, model: str, batch_size: int) -> list[AttrDict]:
         elif gpu["kind"] == "cuda":
             unmeasured.append(gpu)
     records += _estimated(unmeasured, known, alike, batch_size)
+    ooms = late_ooms_by_model(connection, {row["signature"] for row in rows})
+    for record in records:
+        on_it = [oom for (_, device), its in ooms.items() if device == record.device for oom in its]
+        record["late_ooms"] = sorted(on_it, key=itemgetter("created_at"), reverse=True)
     return sorted(records, key=lambda one: (one.capacity_bytes, one.basis != "measured", one.device))
 
 
@@ -123,4 +129,4 @@ def _record(
     gpu: Row, source: StoredModel, batch_size: int, peak_bytes: int, basis: str, measured_batch: int | None
 ) -> AttrDict:
     found = (gpu["device"], gpu["capacity_bytes"], batch_size, peak_bytes, basis, measured_batch)
-    return AttrDict(zip(FIT_FIELDS, (*found, source.row["device"], source.row["signature"]), strict=True))
+    return AttrDict(zip(FIT_FIELDS, (*found, source.row["device"], source.row["signature"], []), strict=True))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from hpo_batch.formatting import title
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.gpus import GPUS
 from hpo_batch.records import Observation
@@ -13,7 +14,9 @@ from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.queries.architectures import rows_meant
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import environments_of
-from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, Selection, find, provenance
+from hpo_batch.store.queries.late_ooms import late_ooms_by_model
+from hpo_batch.store.queries.records import provenance
+from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, Selection, find
 from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
 from hpo_batch.store.schema import curves, observations, results
 
@@ -40,28 +43,33 @@ def load(connection: Connection, row: Row) -> StoredModel:
     return StoredModel(row, keys, seen, *training_from(curve_rows, seen))
 
 
-def show(connection: Connection, model: str, gpu: str | None, limit: int | None) -> list[AttrDict]:
+def show(
+    connection: Connection, model: str, gpu: str | None, limit: int | None, known_as: str = ""
+) -> list[AttrDict]:
+    """A model can have several titles. The one that was asked for stands, or else ``known_as`` does."""
     found = rows_meant(connection, model)
     if gpu is not None:
         keys = environments_of(connection, gpu)
         found = [row for row in found if row["environment"] in keys]
-    return [_record(connection, load(connection, row), model) for row in found[:limit]]
+    return [_record(connection, load(connection, row), known_as or model) for row in found[:limit]]
 
 
 def _record(connection: Connection, known: StoredModel, asked_for: str) -> AttrDict:
     model = known.row
     is_its = results.c.signature == model["signature"], results.c.environment.in_(known.keys)
     answers = find(connection, Selection(sort="-budget"), *is_its)
-    names = [name for name in (model["name"], *(answer.name for answer in answers)) if name]
+    names = {title(one): one["name"] for one in (model, *answers)}
+    ooms = late_ooms_by_model(connection, [model["signature"]])
     rows = sorted(
         known.observation_rows, key=lambda row: (row["mode"] != "train", row["mode"], row["batch_size"])
     )
     return AttrDict(
         signature=model["signature"],
-        name=asked_for if asked_for in names else next(iter(names), None),
+        name=names.get(asked_for, next(filter(None, names.values()), None)),
         **{field: model[field] for field in (*DEVICE_FIELDS, *MODEL_FIELDS, "environment")},
         settings=json.loads(model["settings"]),
         results=answers,
+        late_ooms=ooms[model["signature"], model["device"]],
         curve=list(_points(known)),
         observations=[
             AttrDict(

@@ -9,8 +9,9 @@ from hpo_batch.errors import UsageError
 from hpo_batch.formatting import short_device
 from hpo_batch.store.environments import stored_environments
 from hpo_batch.store.queries.filters import Condition, has_late_oom, same_model
+from hpo_batch.store.queries.paging import FIRST_US
 from hpo_batch.store.schema import answers, environments, models, observations, results
-from hpo_batch.store.text import LARGEST_INT
+from hpo_batch.store.text import LARGEST_INT, label
 
 SORT_KEYS: dict[str, Column[Any]] = {
     "date": results.c.created_us,
@@ -75,6 +76,17 @@ def sort_key(
     was_lowered = has_late_oom(observations.c.created_us <= as_of_us)
     earlier = answered if is_date else case((was_lowered, null()), else_=answered)
     return case((has_changed, earlier), else_=key)
+
+
+def with_study_first(
+    connection: Connection, time: ColumnElement[int], study: str, as_of_us: int | None
+) -> ColumnElement[int]:
+    """A key for the newest first, with the results of the study that has exactly this name before all."""
+    known = [] if as_of_us is None else [answers.c.created_us <= as_of_us]
+    its_results = select(answers.c.result_id).where(answers.c.study == label(study), *known)
+    if connection.scalar(its_results.limit(1)) is None:
+        return time
+    return time + case((results.c.id.in_(its_results), FIRST_US), else_=0)
 
 
 def best_answer(column: Column[Any], conditions: Sequence[Condition]) -> ColumnElement[Any]:

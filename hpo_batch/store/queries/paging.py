@@ -10,6 +10,9 @@ from hpo_batch.store import text
 
 T = TypeVar("T")
 
+# Added to a time, it puts a row before all others.
+FIRST_US = 2**62
+
 
 @dataclass(frozen=True)
 class Cursor:

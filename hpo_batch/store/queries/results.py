@@ -1,10 +1,8 @@
 """The current answers: filtered, sorted and paged."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, RowMapping, Select, func, select, tuple_
@@ -12,14 +10,17 @@ from sqlalchemy import ColumnElement, Connection, FromClause, RowMapping, Select
 from hpo_batch.store.queries import filters, order
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance, same_model
+from hpo_batch.store.queries.late_ooms import late_ooms_by_model, ran_out_of_memory
 from hpo_batch.store.queries.paging import Cursor, Page
+from hpo_batch.store.queries.records import PROVENANCE_FIELDS, provenance, run_id
 from hpo_batch.store.queries.search import searched_for
+from hpo_batch.store.queries.stored_trials import run_id_of
+from hpo_batch.store.queries.studies import studies_that_met
 from hpo_batch.store.schema import (
     BREAKDOWN_COLUMNS,
     answers,
     environments,
     models,
-    observations,
     parameters,
     results,
 )
@@ -28,8 +29,16 @@ LIMIT_FIELDS = ("max_batch", "bound", "eval_batch", "peak_bytes", "budget_bytes"
 MODEL_FIELDS = ("model_class", "parameter_count", "optimizer", "autocast", "sample_shapes")
 DEVICE_FIELDS = ("device", "kind", "capacity_bytes")
 _OWN_FIELDS = ("signature", "name", *DEVICE_FIELDS, *LIMIT_FIELDS)
-PROVENANCE_FIELDS = ("study", "trial", "host", "user", "version", "created_at")
-RESULT_FIELDS = (*_OWN_FIELDS, "breakdown", *MODEL_FIELDS, "params", *PROVENANCE_FIELDS, "environment")
+RESULT_FIELDS = (
+    *_OWN_FIELDS,
+    "breakdown",
+    *MODEL_FIELDS,
+    "params",
+    *PROVENANCE_FIELDS,
+    "environment",
+    "run_id",
+    "late_ooms",
+)
 _ASKED = ("study", "trial", "host", "username", "version", "params")
 _ANSWERED = ("max_batch", "bound", "eval_batch", "peak_bytes", "message", *BREAKDOWN_COLUMNS.values())
 
@@ -55,14 +64,11 @@ class Selection:
 
     def conditions(self, connection: Connection) -> list[Condition]:
         found = about_model(connection, results, gpu=self.gpu, signature=self.signature)
-        found += searched_for(connection, self.search or "", self.asked.conditions(answers))
+        found += searched_for(connection, self.search or "", self.asked)
         if self.name is not None:
             found.append(filters.matches(results.c.name, self.name))
         if self.late_oom:
-            found += [
-                results.c.late_oom_batch.is_not(None),
-                filters.has_late_oom(*self.asked.conditions(observations)),
-            ]
+            found.append(ran_out_of_memory(connection, self.asked))
         return found
 
 
@@ -84,12 +90,12 @@ def find(
     limit: int | None = None,
     offset: int = 0,
 ) -> list[AttrDict]:
-    return [_record(row, wanted) for row in _rows(connection, wanted, conditions, limit, offset)]
+    return _records(connection, _rows(connection, wanted, conditions, limit, offset), wanted)
 
 
 def find_page(
     connection: Connection, wanted: Selection, size: int, offset: int = 0, written_cursor: str | None = None
-) -> tuple[Page, list[list[str]]]:
+) -> tuple[Page, list[list[AttrDict]]]:
     """The page at a cursor, or else at an offset, and for each of its rows the studies that met it."""
     cursor = Cursor.parse(written_cursor, order.sort_order(wanted.sort)[0].type.python_type)
     as_of_us = cursor.as_of_us if cursor else order.latest_us(connection)
@@ -104,27 +110,13 @@ def find_page(
         rows, has_previous, has_next = rows[::-1], has_more, True
     places = [Cursor(row["rank"], row["id"], as_of_us) for row in rows]
     page = Page(
-        [_record(row, wanted) for row in rows],
+        _records(connection, rows, wanted),
         next=places[-1] if rows and has_next else None,
         previous=replace(places[0], is_backward=True) if rows and has_previous else None,
     )
-    met = select(answers.c.result_id, answers.c.study).where(
-        answers.c.result_id.in_([row["id"] for row in rows]), *wanted.asked.conditions(answers)
-    )
-    studies: dict[str, list[str]] = defaultdict(list)
-    newest_first = met.group_by(*met.selected_columns).order_by(func.max(answers.c.created_us).desc())
-    for result_id, study in connection.execute(newest_first):
-        studies[result_id] += [] if study is None else [study]
+    of_page = answers.c.result_id.in_([row["id"] for row in rows]), *wanted.asked.conditions(answers)
+    studies = studies_that_met(connection, answers.c.result_id, *of_page)
     return page, [studies[row["id"]] for row in rows]
-
-
-def provenance(row: Mapping[Any, Any]) -> dict[str, Any]:
-    labels = [row[column] for column in ("study", "trial", "host", "username", "version")]
-    return dict(zip(PROVENANCE_FIELDS, [*labels, timestamp(row["created_us"])], strict=True))
-
-
-def timestamp(microseconds: int) -> str:
-    return (filters.EPOCH + timedelta(microseconds=microseconds)).isoformat(timespec="seconds")
 
 
 def _rows(
@@ -144,7 +136,10 @@ def _rows(
         for condition in by_parameter
     ]
     of_study = [] if wanted.asked.study is None else of_answer
-    key = order.sort_key(connection, column, of_study, as_of_us).label("rank")
+    key = order.sort_key(connection, column, of_study, as_of_us)
+    if wanted.search and column is results.c.created_us and descending:
+        key = order.with_study_first(connection, key, wanted.search.strip(), as_of_us)
+    key = key.label("rank")
     # Page first, on as few tables as can be, and then join the rest to that page alone.
     paged = select(results.c.id, key).select_from(results).where(*conditions, *wanted.conditions(connection))
     if column.table is models:
@@ -170,6 +165,7 @@ def _rows(
         .add_columns(*(answers.c[name] for name in _ASKED), *(models.c[name] for name in MODEL_FIELDS))
         .add_columns(*(answers.c[name].label(f"answered_{name}") for name in _ANSWERED))
         .add_columns(*(environments.c[name] for name in DEVICE_FIELDS))
+        .add_columns(run_id_of(connection, answers).label("run_id"))
         .select_from(page)
         .join(results, results.c.id == page.c.id)
         .join(environments, environments.c.id == results.c.environment)
@@ -193,6 +189,11 @@ def _ordered(descending: bool, *columns: ColumnElement[Any]) -> list[ColumnEleme
     return [column.desc() if descending else column for column in columns]
 
 
+def _records(connection: Connection, rows: Sequence[RowMapping], wanted: Selection) -> list[AttrDict]:
+    ooms = late_ooms_by_model(connection, {row["signature"] for row in rows})
+    return [AttrDict(_record(row, wanted), late_ooms=ooms[row["signature"], row["device"]]) for row in rows]
+
+
 def _record(row: Mapping[Any, Any], wanted: Selection) -> AttrDict:
     """A study's row shows the answer that this study got, unless a late OOM has since ruled that out."""
     is_ruled_out = row["late_oom_batch"] is not None and row["answered_max_batch"] > row["max_batch"]
@@ -205,4 +206,5 @@ def _record(row: Mapping[Any, Any], wanted: Selection) -> AttrDict:
         params=json.loads(row["params"]),
         **provenance({**row, "created_us": row["asked_us"]}),
         environment=row["environment"],
+        run_id=run_id(row["run_id"]),
     )

@@ -1,17 +1,19 @@
 """The search of the results. It finds a row by any text that the table shows for it."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from sqlalchemy import Connection, Table, and_, false, func, or_, select
+from sqlalchemy import Column, Connection, Table, and_, false, func, or_, select
 
 from hpo_batch.errors import UsageError
+from hpo_batch.paths import unquoted
 from hpo_batch.store import text
 from hpo_batch.store.environments import stored_environments
 from hpo_batch.store.queries import filters
-from hpo_batch.store.queries.filters import Condition, matches
+from hpo_batch.store.queries.filters import Condition, Provenance, matches
+from hpo_batch.store.queries.late_ooms import ran_out_of_memory
 from hpo_batch.store.schema import answers, models, parameters, results
 from hpo_batch.units import GIB, KIB, MIB
 
@@ -19,25 +21,38 @@ _MOST_TERMS = 16
 _COUNT = r"\d[\d,]{0,17}"
 # What `formatting.printable` makes of a character.
 _SPELLED_OUT = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
+_OOM = rf"(?:late OOMs?|OOMs?(?: in training)?)(?: at ({_COUNT})(?:, {_COUNT})*)?"
+# What NAME=VALUE means if no hyperparameter has that name.
+_FIELDS = {name: answers.c[name] for name in ("name", "study", "host", "version")}
+_FIELDS |= {"model": answers.c.name, "node": answers.c.host, "user": answers.c.username}
+_FIELDS |= {"optimizer": models.c.optimizer}
 # A float is shown to four digits.
 _ROUNDING = 5e-4
 
 
-def searched_for(connection: Connection, search: str, of_answer: Sequence[Condition]) -> list[Condition]:
-    """A condition for each word, and for each phrase such as "at most 64".
+def searched_for(connection: Connection, search: str, asked: Provenance) -> list[Condition]:
+    """A condition for each word, for each NAME=VALUE, and for each phrase such as "at most 64".
 
     Args:
-        of_answer: What the answers meet whose figures and times the rows may show in place of their own.
+        asked: What the answers meet whose figures and times the rows may show in place of their own.
     """
+    search = re.sub(r"(?<=\w) ?= ?(?=\S)", "=", " ".join(search.split()))
+    if not search:
+        return []
+    of_answer = asked.conditions(answers)
     its_answer = (
         select(answers.c.id).where(answers.c.result_id == results.c.id, *of_answer).correlate(results)
     )
-    terms, found = _TERM.findall(" ".join(search.split()))[:_MOST_TERMS], []
-    names = list(_parameter_names(connection)) if terms else []
-    for term in terms:
-        meanings = [and_(*(or_(*_word(connection, word, names)) for word in term.split()))]
+    names, found = _distinct(connection, parameters.c.name), []
+    writers = {column: _distinct(connection, column) for column in (answers.c.host, answers.c.username)}
+    for term in list(_TERM.finditer(search))[:_MOST_TERMS]:
+        meanings = [and_(*(or_(*_word(connection, word, names, writers)) for word in term[0].split()))]
+        if "=" in term[0]:
+            meanings += _pair(connection, search[: term.start()], search[term.start() :], names)
+        if oom := re.fullmatch(_OOM, term[0], re.IGNORECASE):
+            meanings.append(ran_out_of_memory(connection, asked, _number(oom[1] or "0")))
         for pattern, meaning in _PHRASES.items():
-            if phrase := re.fullmatch(pattern, term, re.IGNORECASE):
+            if phrase := re.fullmatch(pattern, term[0], re.IGNORECASE):
                 meanings.append(meaning(results, *phrase.groups()))
                 if of_answer:
                     meanings.append(its_answer.where(meaning(answers, *phrase.groups())).exists())
@@ -55,12 +70,14 @@ def spellings(word: str) -> set[str]:
     return {word, _SPELLED_OUT.sub(lambda escape: escape[0].encode().decode("unicode_escape"), word)}
 
 
-def _word(connection: Connection, typed: str, names: Sequence[str]) -> Iterator[Condition]:
+def _word(
+    connection: Connection, typed: str, names: Sequence[str], writers: Mapping[Column[str], Sequence[str]]
+) -> Iterator[Condition]:
     described = "(" + models.c.model_class + ")"
     if not typed.isdigit():  # or it is found in every "float32"
         described += " " + models.c.optimizer + " " + func.coalesce(models.c.autocast, "")
         described += " " + models.c.sample_shapes
-    for word in spellings(typed):
+    for word in spellings(typed) | {typed.replace("=", " = ")}:
         on_gpu = [
             row["id"]
             for row in stored_environments(connection)
@@ -70,37 +87,77 @@ def _word(connection: Connection, typed: str, names: Sequence[str]) -> Iterator[
         yield matches(results.c.name, f"*{word}*")
         yield filters.starts_with(results.c.signature, word)
         yield results.c.environment.in_(on_gpu)
-        yield results.c.id.in_(select(answers.c.result_id).where(matches(answers.c.study, f"*{word}*")))
-        for condition in _parameter(word, names):
-            yield results.c.id.in_(select(parameters.c.result_id).where(condition))
+        yield _of_answers(matches(answers.c.study, f"*{word}*"))
         yield _of_model(matches(described, f"*{word}*"))
+        # The whole name, or "node-1" would find node-10. A node's may go without its domain.
+        for column, known in writers.items():
+            if meant := [
+                one for one in known if word.casefold() in (one.casefold(), one.casefold().split(".")[0])
+            ]:
+                yield _of_answers(column.in_(meant))
+        named = [one for one in names if word.casefold() in (one.casefold(), *one.casefold().split())]
+        yield _of_parameters(parameters.c.name.in_(named))
+        yield from _value(names, [word], as_part=True)
 
 
-def _parameter_names(connection: Connection) -> Iterator[str]:
-    """By a step through the index for each. ``DISTINCT`` would read a row for each trial."""
-    first = select(func.min(parameters.c.name))
-    name = connection.scalar(first)
-    while name is not None:
-        yield name
-        name = connection.scalar(first.where(parameters.c.name > name))
+def _pair(connection: Connection, before: str, rest: str, names: Sequence[str]) -> Iterator[Condition]:
+    """Conditions for the NAME=VALUE that ``rest`` starts with. Names and values may hold spaces."""
+    name, _, after = rest.partition("=")
+    typed = {f" {spelling}".casefold() for spelling in spellings(f"{before}{name}")}
+    named = [one for one in names if any(words.endswith(f" {one.casefold()}") for words in typed)]
+    words = after.split(" ")[:_MOST_TERMS]
+    lengths = range(1, len(words) + 1)
+    values = {value for length in lengths for value in spellings(" ".join(words[:length]))}
+    values |= {unquoted(value) for value in values}
+    if named:
+        yield from _value(named, sorted(values), as_part=False)
+    elif (column := _FIELDS.get(name.casefold())) is not None:
+        is_meant = or_(*(matches(column, value, in_any_case=True) for value in sorted(values)))
+        yield _of_model(is_meant) if column.table is models else _of_answers(is_meant)
+    elif name.casefold() in ("gpu", "device"):
+        yield results.c.environment.in_(filters.environments_of(connection, words[0]))
 
 
-def _parameter(word: str, names: Sequence[str]) -> Iterator[Condition]:
-    """Conditions on ``parameters`` for a name, a value or NAME=VALUE. An index serves each."""
-    name, sign, value = word.partition("=")
-    named = [one for one in names if one.casefold() == name.casefold()]
-    if not sign:
-        yield parameters.c.name.in_(named)
-        named, value = list(names), word
-    is_named = parameters.c.name.in_(named)
-    yield and_(is_named, parameters.c.value == text.label(value))
-    is_written = matches(parameters.c.value, f"*{'null' if value == 'None' else value}*")
-    yield and_(is_named, parameters.c.number.is_(None), is_written)
+def _value(names: Sequence[str], values: Sequence[str], *, as_part: bool) -> Iterator[Condition]:
+    """That one of these parameters has one of these values. An index serves each condition."""
+    is_named = parameters.c.name.in_(names)
+    yield _of_parameters(is_named, parameters.c.value.in_([text.label(value) for value in values]))
+    patterns = ["null" if value == "None" else value for value in values]
+    patterns += [] if as_part else [f"<class '*.{value}'>" for value in values]  # how a class is stored
+    is_written = [
+        matches(parameters.c.value, f"*{one}*" if as_part else one, in_any_case=True) for one in patterns
+    ]
+    yield _of_parameters(is_named, parameters.c.number.is_(None), or_(*is_written))
+    for value in values:
+        if ends := numbers_shown_as(value):
+            yield _of_parameters(is_named, parameters.c.number.between(*ends))
+
+
+def numbers_shown_as(typed: str) -> tuple[float, float] | None:
+    """The least and the greatest number that a table would write so, if it is a number."""
     with suppress(ValueError):
-        if (number := text.parameter_value(float(value))[1]) is not None:
-            rounding = 0 if value.isdigit() else _ROUNDING
-            low, high = sorted(number * (1 + error) for error in (-rounding, rounding))
-            yield and_(is_named, parameters.c.number.between(low, high))
+        if (number := text.parameter_value(float(typed))[1]) is not None:
+            error = 0 if typed.removeprefix("-").isdigit() else abs(number) * _ROUNDING
+            return number - error, number + error
+    return None
+
+
+def _distinct(connection: Connection, column: Column[str]) -> list[str]:
+    """By a step through the index for each. ``DISTINCT`` would read a row for each trial."""
+    first, found = select(func.min(column)), []
+    value = connection.scalar(first)
+    while value is not None:
+        found.append(value)
+        value = connection.scalar(first.where(column > value))
+    return found
+
+
+def _of_answers(condition: Condition) -> Condition:
+    return results.c.id.in_(select(answers.c.result_id).where(condition))
+
+
+def _of_parameters(*conditions: Condition) -> Condition:
+    return results.c.id.in_(select(parameters.c.result_id).where(*conditions))
 
 
 def _of_model(condition: Condition) -> Condition:
@@ -115,10 +172,6 @@ def _limit(shown: Table, side: str, size: str | None) -> Condition:
     is_ceiling = shown.c.bound == "ceiling"
     is_size = shown.c.max_batch == _number(size) if size else shown.c.max_batch > 0
     return and_(is_ceiling if side.lower() == "least" else ~is_ceiling, is_size)
-
-
-def _late_oom(_shown: Table, size: str | None) -> Condition:
-    return results.c.late_oom_batch == _number(size) if size else results.c.late_oom_batch.is_not(None)
 
 
 def _count(shown: Table, written: str, is_weights: str | None) -> Condition:
@@ -142,24 +195,23 @@ def _time(shown: Table, day: str, minute: str | None) -> Condition:
 
 
 def _trial(_shown: Table, number: str) -> Condition:
-    return results.c.id.in_(select(answers.c.result_id).where(answers.c.trial == _number(number)))
+    return _of_answers(answers.c.trial == _number(number))
 
 
 def _version(_shown: Table, version: str) -> Condition:
-    return results.c.id.in_(select(answers.c.result_id).where(matches(answers.c.version, version)))
+    return _of_answers(matches(answers.c.version, version))
 
 
 _PHRASES: dict[str, Callable[..., Condition]] = {
     rf"at (most|least)(?: ({_COUNT}))?[!*]?": _limit,
     "none fits": lambda shown: and_(shown.c.max_batch == 0, results.c.late_oom_batch.is_(None)),
     "kernel limit": lambda shown: shown.c.bound == "kernel",
-    rf"late OOM(?: at ({_COUNT}))?": _late_oom,
-    rf"under ({_COUNT})!?": _late_oom,
+    rf"under ({_COUNT})!?": lambda _shown, size: results.c.late_oom_batch == _number(size),
     r"~?(\d{1,6}(?:\.\d)?) ?([KMG])iB": _bytes,
     r"(\d{4}-\d\d-\d\d)( \d\d:\d\d)?": _time,
     r"version (\d\S*)": _version,
     rf"trial ({_COUNT})": _trial,
     rf"({_COUNT})( weights)?": _count,
 }
-_ANY_PHRASE = re.sub(r"\((?!\?)", "(?:", "|".join(_PHRASES))
+_ANY_PHRASE = re.sub(r"\((?!\?)", "(?:", "|".join([_OOM, *_PHRASES]))
 _TERM = re.compile(rf"(?:{_ANY_PHRASE})(?!\S)|\S+", re.IGNORECASE)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, case, func, select
 from hpo_batch.store.queries.attr_dict import AttrDict
 from hpo_batch.store.queries.filters import Condition, Provenance, same_model
 from hpo_batch.store.queries.late_ooms import late_ooms
-from hpo_batch.store.queries.results import timestamp
+from hpo_batch.store.queries.records import timestamp
 from hpo_batch.store.schema import answers
 
 NODE_FIELDS = ("host", "hits", "probes", "seconds_spent", "seconds_saved", "late_ooms", "last_late_oom_at")
