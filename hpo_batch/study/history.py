@@ -84,7 +84,7 @@ class InformedSampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        position = retry.kept_choices(trial).get(param_name)
+        position = retry.kept_choices(trial).get(param_name, -1)
         if position in range(len(getattr(param_distribution, "choices", ()))):
             return param_distribution.to_external_repr(position)
         shown = self._with_corrected_history(study, {param_name: param_distribution})
