@@ -64,6 +64,12 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 
 @cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    """In the order of its positional arguments. A higher-order operator has none."""
+    return tuple(each.name for each in op._schema.arguments) if hasattr(op, "_schema") else ()
+
+
+@cache
 def _written_places(op: Any) -> list[tuple[int, str]]:
     numbered = enumerate(op._schema.arguments)
     return [(place, each.name) for place, each in numbered if each.alias_info and each.alias_info.is_write]

@@ -116,7 +116,7 @@ class Observation:
     peak_bytes: int  # what the budget bounds; for a failure, as much as was seen
     tensor_bytes: int  # the peak of live tensors over all steps; 0 if the steps were cut short
     seconds: float = 0.0
-    message: str = ""  # a kernel's error, or why a split is not the same training
+    message: str = ""  # a kernel's error, or what piles up in validation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,7 @@ from hpo_batch.workload.gradient_sync import Turn, turns_of
 from hpo_batch.workload.samplers import batch_sampler_of, longest_batch
 from hpo_batch.workload.workload import Workload
 
-# From a batch to its micro-batches, each with its share of the loss's mean.
+# From a batch to its micro-batches, each with what to multiply its loss by.
 MicroBatches = Callable[[Any], list[Turn]]
 
 
@@ -58,16 +58,18 @@ class Adapter(ABC):
     def evaluation_loops(self) -> list[tuple[object, str]]:
         """The methods that run an epoch without training, each as its owner and name."""
 
-    def offload_predictions(self, patches: Patches) -> bool:
-        """Have the trainer collect its predictions on the host. False if it collects none on the device."""
+    def can_offload_predictions(self) -> bool:
+        """Whether the trainer collects its predictions on the device, and could do so on the host."""
         return False
+
+    def offload_predictions(self, patches: Patches) -> None:
+        """Have it do so."""
+        raise NotImplementedError
 
     def follow(self, patches: Patches, plan: Plan, eval_size: int) -> None:
         """Set the trainer to train as planned, and to validate at `eval_size` unless that is 0."""
         if plan.accumulation_steps > 1:
-            self.split_batches(
-                patches, partial(_micro_batches, plan._work, plan.micro_batch_size, self.device)
-            )
+            self.split_batches(patches, partial(_micro_batches, plan, self.device))
         self.set_batch_size(patches, plan.batch_size)
         if eval_size:
             self.set_eval_batch_size(patches, eval_size)
@@ -90,11 +92,13 @@ def admit(
     """Check the trainer's step, and set the trainer to follow the plan. `options` are the workload's."""
     prober, patches = prober_for(adapter.device, prober), Patches.reset(adapter.trainer)
     check = partial(_check_all, trial, adapter, too_big, prober, options)
-    plan, wanted_eval = check()
+    can_offload = too_big != "prune" and adapter.can_offload_predictions()
+    plan, wanted_eval = check(can_offload)
     # A validation batch of half the size costs less time than copying each batch's predictions to the host.
     is_far_off = (plan.eval_batch_size or 0) < wanted_eval / 2
-    if is_far_off and too_big != "prune" and adapter.offload_predictions(patches):
-        plan, wanted_eval = check()
+    if is_far_off and can_offload:
+        adapter.offload_predictions(patches)
+        plan, wanted_eval = check(False)
     # The workload may hold a copy of the model on the GPU, which must not outlive the check.
     kept = {name: getattr(plan._work, name) for name in ("weight", "split", "parallel")}
     plan = replace(plan, _work=Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, **kept))
@@ -111,14 +115,38 @@ def admit(
 
 
 def _check_all(
-    trial: BaseTrial | None, adapter: Adapter, too_big: TooBig, prober: Prober, options: dict[str, Any]
+    trial: BaseTrial | None,
+    adapter: Adapter,
+    too_big: TooBig,
+    prober: Prober,
+    options: dict[str, Any],
+    can_offload: bool,
 ) -> tuple[Plan, int]:
     """A plan that holds for every validation set, and the validation size that it was asked for."""
-    answers = []
-    for work in adapter.workloads(too_big, **options):
+
+    def check(work: Workload, most: int = 0) -> tuple[int, int, Plan]:
         wanted = 0 if work.eval_data is None else batch_size_of(work.eval_data)
-        plan = check_with_validation(trial, work, batch_size_of(work.data), too_big, prober, wanted)
-        answers.append((plan.eval_batch_size or 0, wanted, plan))
+        plan = check_with_validation(
+            trial,
+            work,
+            batch_size_of(work.data),
+            too_big,
+            prober,
+            trainer_eval_size=wanted,
+            most_eval=most,
+            can_make_room_for_validation=can_offload,
+        )
+        return plan.eval_batch_size or 0, wanted, plan
+
+    works = adapter.workloads(too_big, **options)
+    answers = list(map(check, works))
+    least = min((size for size, wanted, _ in answers if size < wanted), default=0)
+    if least and len(works) > 1 and too_big != "prune":
+        # A trainer has one validation size, so the sets that fit are lowered too, and must allow that.
+        answers = [
+            check(work, least) if answer[1] > least else answer
+            for work, answer in zip(works, answers, strict=True)
+        ]
     plan = min((plan for _, _, plan in answers), key=lambda plan: plan.micro_batch_size)
     lowered = [(size, wanted) for size, wanted, _ in answers if size < wanted]
     size, wanted = min(lowered) if lowered else max((size, wanted) for size, wanted, _ in answers)
@@ -153,8 +181,9 @@ def prober_for(device: torch.device, prober: Prober | None) -> Prober:
     return prober
 
 
-def _micro_batches(work: Workload, most: int, device: torch.device, batch: Any) -> list[Turn]:
-    return turns_of(work, split_batch(work, batch, most), device)
+def _micro_batches(plan: Plan, device: torch.device, batch: Any) -> list[Turn]:
+    chunks = split_batch(plan._work, batch, plan.micro_batch_size)
+    return turns_of(plan._work, chunks, device, is_summed=plan._is_summed)
 
 
 def _with_empty_cache(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import IO, Any
 import torch
 
 from hpo_batch.device.base import Device, Reading, Run
-from hpo_batch.device.failures import Failure, OverBudget, classify, headline, is_out_of_memory
+from hpo_batch.device.failures import Failure, OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.records import Breakdown
@@ -23,7 +23,7 @@ from hpo_batch.trace.leftovers import Leftovers, clear_users_caches, refuse_fake
 from hpo_batch.trace.tracer import no_collections
 from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
-from hpo_batch.workload.accumulation import require_splittable, sample_count, split_batch, split_difference
+from hpo_batch.workload.accumulation import require_splittable, sample_count, split_batch
 from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.counters import VariationWatch
@@ -36,7 +36,6 @@ from hpo_batch.workload.user_loop import Step
 
 # Another axis may have the batch's length by chance, so a batch of this size is tried too.
 _SECOND_SIZE_TO_SPLIT = 5
-_NOT_COMPARED = "its gradients could not be compared with the whole batch's, since {}"
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Attempt:
     seconds: float = 0.0
     failure: Failure | None = None
     is_from_the_system: bool = False  # the failure is an OSError, which no batch size explains
-    message: str = ""  # the error, why a split is not the same training, or what piles up in validation
+    message: str = ""  # the error, or what piles up in validation
     traceback: str = ""
     checksum: int | None = None  # of the batches' integers, where a step may read them
     validation: "Attempt | None" = None  # the turns with validation, which follow if training has passed
@@ -155,8 +154,6 @@ class _Steps:
             self._start_training(end_step, TRAINING_FIRST[0].batches if self.device.has_cache else ())
         result.resident = self.loop.resident
         if job.eval_size:
-            if job.task.mode == "split":  # if validation fails, the comparison is not reached
-                result.message = _NOT_COMPARED.format("there is no room")
             result.validation = Attempt(
                 reading=replace(result.reading, tensor_bytes=0), checksum=self._checksum(self.validation)
             )
@@ -166,8 +163,6 @@ class _Steps:
             self.device.release_workspaces()
             self._build()
             self._take_turns(VALIDATION_FIRST, result.validation)
-        if job.task.mode == "split" and result.reading.peak_bytes <= self.conditions.allowed_bytes:
-            result.message = self._compare_split()
 
     def _build(self) -> None:
         """A new model and optimizer, as at the start of a training."""
@@ -299,24 +294,6 @@ class _Steps:
             Step(short, is_optional=True) if kind is SHORT else Step(batches.full[0], is_optional=is_optional)
             for kind in kinds
         ]
-
-    def _compare_split(self) -> str:
-        loop = self.loop
-        loop.forget_optimizers()  # their state makes room for the whole batch
-        chunk = 2 if self.job.size >= 2 and self.job.task.loader_batch_size >= 4 else 1
-        chunk = max(chunk, loop.work.multiple_of)
-        batch = self.sources.training.varied_batch(2 * chunk)
-        loop.model.train()
-        for norm in loop.frozen_norms:
-            norm.eval()
-        try:
-            return split_difference(loop.work, loop.wrapped, batch, chunk, loop.device)
-        except Error:
-            raise
-        except Exception as error:
-            cause = f"a batch of {2 * chunk} met {headline(error)}"
-            cause = "there is no room" if is_out_of_memory(error) else cause
-            return _NOT_COMPARED.format(cause)
 
 
 def _on_host(batch: Any) -> Any:

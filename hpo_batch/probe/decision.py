@@ -19,6 +19,9 @@ class Request:
         sizes: The acceptable batch sizes, ascending. The last is the one wanted. None asks for the limit.
         up_to: The ceiling of that limit. The default follows from the data.
         split: Whether the wanted size may be trained in micro-batches.
+        may_split_inexactly: Whether it may, although that changes the loss.
+        can_make_room_for_validation: The caller has a way to, and asks again. So a validation size that
+            must not be lowered is answered with a size of 0, and not with a refusal.
         may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
         trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
         is_for_sampler: A sampler or pruner asks, and has no way to tell the trial which GPU to use.
@@ -33,6 +36,8 @@ class Request:
     sizes: Sequence[int] | None = None
     up_to: int | None = None
     split: bool = False
+    may_split_inexactly: bool = False
+    can_make_room_for_validation: bool = False
     may_lower_validation: bool = True
     trainer_eval_size: int = 0
     is_for_sampler: bool = False
@@ -58,6 +63,8 @@ class Decision:
         reserved_bytes: What to reserve for it, before the study's excess.
         cap_bytes: What it is held to, if that is less than the budget; else 0.
         held_bytes: The part of the training's tensors that is on the device already.
+        lower_eval_size: The validation size, if it is lower than the one wanted; else 0.
+        inexact_split: Why the split is not the same training as the whole batch; empty if it is.
         is_fact: False if the bound came from a worker that crashed, hung or was killed.
         late_oom: What to store if the plan runs out of memory after all.
     """
@@ -75,6 +82,8 @@ class Decision:
     cap_bytes: int = 0
     held_bytes: int = 0
     lowers_validation: bool = False
+    lower_eval_size: int = 0
+    inexact_split: str = ""
     message: str = ""
     is_fact: bool
     environment: Environment

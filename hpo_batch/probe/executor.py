@@ -21,6 +21,7 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps, short_size
 from hpo_batch.memory.piecewise import fit_piecewise
 from hpo_batch.probe.attempt import Attempt, Conditions, Job, attempt, holds_nothing
+from hpo_batch.probe.comparison import Comparison, Subject, compare
 from hpo_batch.progress import progress
 from hpo_batch.records import Breakdown, Description
 from hpo_batch.trace.later_steps import first_step_tells_all, with_later_steps
@@ -233,6 +234,28 @@ class Executor:
             if self._may_trace_after(found, device):
                 after.pop_all()
             return found
+
+    def compare(
+        self, device: Device, question: Callable[[Subject], Comparison], allowed_bytes: int
+    ) -> Comparison:
+        """Run a comparison in a worker of its own. With `allowed_bytes` of 0, it has no cap."""
+        self._worker.close()
+        with progress("comparing results at two batch sizes"), ExitStack() as after:
+            if self._timeout_s is None:
+                after.callback(device.release_cache)
+                after.callback(gc.collect)
+            after.callback(self._worker.close)
+            try:
+                return self._worker.call(
+                    compare,
+                    question=question,
+                    device=device,
+                    allowed_bytes=allowed_bytes,
+                    tensor_data=self._tensor_data,
+                    own_process=self._timeout_s is not None,
+                )
+            except WorkerLost as lost:
+                return Comparison(obstacle=f"its worker was lost ({str(lost).splitlines()[0]})")
 
     def _attempt_in_worker(self, device: Device, job: Job, conditions: Conditions) -> Attempt:
         run = partial(self._worker.call, attempt, device=device, job=job)

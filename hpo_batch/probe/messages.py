@@ -3,6 +3,7 @@
 import math
 
 from hpo_batch.memory.excess import Excess
+from hpo_batch.probe.comparison import Comparison
 from hpo_batch.probe.search import SearchResult
 from hpo_batch.units import format_bytes, unit_for
 from hpo_batch.workload.accumulation import chunk_size
@@ -52,6 +53,39 @@ def cannot_be_split(has_batch_norm: bool) -> str:
     return (
         f"It cannot be split: the whole batch and the gradients leave no room for {smallest}. "
         "Use a smaller batch."
+    )
+
+
+def split_is_refused(found: Comparison) -> str:
+    if found.obstacle:
+        return (
+            f"It is not split, since its micro-batches could not be compared with it: {found.obstacle}. "
+            "If the batch cannot be sliced on its first axis, give the workload split= and weight=. "
+            'To split it unchecked, pass too_big="inexact_split".'
+        )
+    return (
+        f"It is not split, since that would change the loss: {found.difference}. The loss couples the "
+        "samples of a batch, as a contrastive or ranking loss and the log of a mean do. If it is a mean over "
+        "tokens, give the workload weight=, and if the batch cannot be sliced on its first axis, split=. "
+        'Otherwise use a smaller batch, or accept the change with too_big="inexact_split".'
+    )
+
+
+def why_inexact(found: Comparison) -> str:
+    """Empty for a split that is exact."""
+    causes = [
+        found.difference,
+        found.obstacle and f"it could not be compared with the whole batch, since {found.obstacle}",
+        found.batch_norm and f"{found.batch_norm} takes its statistics from each micro-batch",
+    ]
+    return "; ".join(filter(None, causes))
+
+
+def validation_is_not_lowered(size: int, fitting: int, allowed_bytes: int, difference: str) -> str:
+    return (
+        f"validation at batch {size} does not fit in {format_bytes(allowed_bytes)}, and a lower size would "
+        f"change its result: {difference}. {fitting} fits. To keep the scores comparable, validate every "
+        f"trial at one batch size of {fitting} or less: set it on the loader (eval_data=) or the trainer."
     )
 
 

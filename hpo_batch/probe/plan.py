@@ -36,6 +36,7 @@ class Plan:
     device: torch.device = field(default=torch.device("cpu"))
     limit: Limit
     _work: Workload = field(repr=False, compare=False)
+    _is_summed: bool = field(default=False, repr=False)
     _redo: Redo | None = field(default=None, repr=False, compare=False)
 
     def backward(self, model: nn.Module, batch: Any, *, scaler: Any = None) -> torch.Tensor:
@@ -43,7 +44,8 @@ class Plan:
 
         Each is moved to the model's device and run under the workload's autocast. Gradients add to
         those that are there, as with ``loss.backward()``. Under ``too_big="split"``, a batch that runs out
-        of memory is run again in smaller micro-batches, unless that would lose such earlier gradients.
+        of memory is run again in smaller micro-batches, unless that would lose such earlier gradients
+        or change the loss.
 
         With ``parallel=``, every rank calls it with its wrapped model. DDP synchronizes after the last
         micro-batch only, the gradients are those of the global batch, and no batch is run again.
@@ -73,5 +75,8 @@ class Plan:
             return self._redo.backward(work, model, batch, chunks, scale)
         device = next(model.parameters()).device
         if work.parallel:
-            return backward_on_rank(work, model, chunks, device, scale, is_split=size < self.batch_size)
-        return backward_in_chunks(work, model, chunks, shares_of(work, chunks), device, scale)
+            return backward_on_rank(
+                work, model, chunks, device, scale, is_split=size < self.batch_size, is_summed=self._is_summed
+            )
+        shares = shares_of(work, chunks, is_summed=self._is_summed)
+        return backward_in_chunks(work, model, chunks, shares, device, scale)

@@ -3,13 +3,14 @@
 import math
 from bisect import bisect_right
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from hpo_batch.errors import InvalidWorkload, UsageError, warn
 from hpo_batch.memory.allocator import peak_live
-from hpo_batch.probe import headroom, messages
+from hpo_batch.probe import headroom, messages, scores
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.probe import Probe
@@ -96,7 +97,7 @@ class _Planner:
         if refused := self._refuse_for_validation(decision, chosen):
             return refused
         self._warn_of_validation(chosen)
-        return self._accept(decision, whole.result, chosen)
+        return self._compare_validation(self._accept(decision, whole.result, chosen))
 
     def keep_within_data(self, short: ShortBatch) -> None:
         """A data function that runs out of samples lowers a ceiling, unless the user asked for that size."""
@@ -177,13 +178,16 @@ class _Planner:
                     return lower_whole, lower
         return whole, chosen
 
+    def _given_eval_size(self) -> int:
+        given = self._request.trainer_eval_size or getattr(self._work.eval_data, "batch_size", None)
+        return given if isinstance(given, int) else 0
+
     def _describe_validation(self) -> Validation:
-        request = self._request
-        given = request.trainer_eval_size or getattr(self._work.eval_data, "batch_size", None)
+        request, given = self._request, self._given_eval_size()
         return Validation(
             self._probe,
-            request.most_eval or (given if isinstance(given, int) else self._wanted),
-            is_given=isinstance(given, int),
+            request.most_eval or given or self._wanted,
+            is_given=given > 0,
             may_lower=request.may_lower_validation,
             empties_cache=request.trainer_eval_size > 0,
         )
@@ -275,10 +279,22 @@ class _Planner:
         if not self._request.split:
             message = messages.sentences(shortfall, f"It trains at {size}.", gain)
             return replace(decision, outcome="shrunk", message=message)
-        if result.best_pass.message:
-            warn(f"Splitting a batch of {wanted} is not the same training: {result.best_pass.message}.")
         message = messages.sentences(shortfall, f"It trains as {messages.micro_batches(wanted, size)}.", gain)
-        return replace(decision, outcome="split", message=message)
+        decision = replace(decision, outcome="split", message=message)
+        return scores.with_split_compared(self._probe, self._request, decision, shortfall)
+
+    def _compare_validation(self, decision: Decision) -> Decision:
+        plan, request, validation = decision.plan, self._request, self._validation
+        only_warns = request.trainer_eval_size and not request.may_lower_validation
+        if not (plan and plan.eval_batch_size and validation) or request.is_for_sampler or only_warns:
+            return decision
+        wanted = (self._given_eval_size() or self._wanted) if request.most_eval else validation.up_to
+        if self._work.eval_data is None:
+            wanted = min(wanted, plan.batch_size)
+        if plan.eval_batch_size >= min(wanted, validation.sample_count or wanted):
+            return decision
+        need_bytes = validation.curve().bytes_at(wanted)
+        return scores.with_validation_compared(self._probe, request, decision, wanted, need_bytes)
 
     def _plan(self, limit: Limit, chosen: _Choice) -> Plan:
         size, eval_size = chosen.result.max_batch, chosen.eval_size
@@ -287,6 +303,12 @@ class _Planner:
             eval_size = min(eval_size, batch_size)
         # A rank that ran a batch again by itself would leave the others waiting.
         is_rank = self._work.parallel or self._request.ranks_on_device
+        compare = partial(
+            scores.compare_after_an_oom,
+            may_be_inexact=self._request.may_split_inexactly,
+            inline=self._probe.budget.is_inline,
+            timeout_s=self._probe.budget.timeout_s,
+        )
         return Plan(
             batch_size=batch_size,
             micro_batch_size=size,
@@ -295,7 +317,7 @@ class _Planner:
             device=torch.device(self._probe.device.name),
             limit=limit,
             _work=self._work,
-            _redo=Redo(size) if self._request.split and not is_rank else None,
+            _redo=Redo(size, compare=compare) if self._request.split and not is_rank else None,
         )
 
     def _peak_bytes(self, chosen: _Choice) -> int:

@@ -11,6 +11,7 @@ from hpo_batch.device.failures import Failure
 from hpo_batch.errors import WorkerLost
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe.attempt import Attempt, Job
+from hpo_batch.probe.comparison import Comparison, Subject
 from hpo_batch.probe.executor import Executor, logger
 from hpo_batch.records import Environment, Limit, Mode, Observation, Origin
 from hpo_batch.store.cache import ProbeCache
@@ -109,6 +110,12 @@ class Probe:
                 self.has_lost_a_worker = True
                 raise
             return self.run(job, allowed_bytes, need_bytes, is_retry=True)
+
+    def compare(self, question: Callable[[Subject], Comparison], need_bytes: int) -> Comparison:
+        """Run a comparison, once the bytes that the training needs are ours. Its result is not stored."""
+        cap_bytes = self.budget.acquire_for_attempt(need_bytes, is_sure=True)
+        with self.budget.making_way():
+            return self.executor.compare(self.device, question, cap_bytes)
 
     def report(
         self, origin: Origin, learned: Measurements, limit: Limit | None, seconds: float

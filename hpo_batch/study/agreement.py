@@ -18,7 +18,15 @@ from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.trial_probe import admissions
 from hpo_batch.workload.workload import Workload
 
-_REASONS = ("outcome", "micro_batch_size", "need_bytes", "wanted_bytes", "message", "is_fact")
+_REASONS = (
+    "outcome",
+    "micro_batch_size",
+    "need_bytes",
+    "wanted_bytes",
+    "message",
+    "is_fact",
+    "inexact_split",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

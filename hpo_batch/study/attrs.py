@@ -14,6 +14,9 @@ MAX_BATCH = "hpo_batch:max_batch"
 SIGNATURE = "hpo_batch:signature"
 MESSAGE = "hpo_batch:message"
 PEAK_BYTES = "hpo_batch:peak_bytes"
+EVAL_BATCH_SIZE = "hpo_batch:eval_batch_size"
+INEXACT_SPLIT = "hpo_batch:inexact_split"
+TRAINER_ARGUMENTS = "hpo_batch:trainer_arguments"
 RETRY_OF = "hpo_batch:retry_of"
 
 OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from optuna import Trial, TrialPruned
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
-from hpo_batch.errors import DoesNotFit, UsageError
+from hpo_batch.errors import DoesNotFit, UsageError, warn
 from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.records import Origin
 from hpo_batch.study import internals, retry
 from hpo_batch.study.agreement import Agreement
-from hpo_batch.study.attrs import OUTCOME, SIGNATURE
+from hpo_batch.study.attrs import INEXACT_SPLIT, OUTCOME, SIGNATURE
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.overruns import allowing_for_excess
 from hpo_batch.study.ranks import PrunedWithRanks, Ranks, together
@@ -26,7 +26,8 @@ from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_
 from hpo_batch.units import positive_int
 from hpo_batch.workload.workload import Workload
 
-TooBig = Literal["prune", "shrink", "split"]
+TooBig = Literal["prune", "shrink", "split", "inexact_split"]
+SPLITS = ("split", "inexact_split")
 
 
 def check(
@@ -46,7 +47,8 @@ def check(
         work: The training step.
         batch_size: The size wanted. Nothing larger is probed.
         too_big: If it does not fit, ``"prune"`` the trial, ``"shrink"`` the batch to the largest that fits,
-            or ``"split"`` it into micro-batches whose gradients add up to the whole batch's.
+            or ``"split"`` it into micro-batches whose gradients add up to the whole batch's. A split that
+            would change the loss (a contrastive one, say) is refused, unless this is ``"inexact_split"``.
         prober: The store, device and budget. The default is ``Prober()``.
 
     Raises:
@@ -54,7 +56,7 @@ def check(
         DoesNotFit: The same, when ``trial`` is ``None``.
         DeviceBusy: Other people's processes held the memory for longer than we wait.
     """
-    return check_with_validation(trial, work, batch_size, too_big, prober, eval_size=0)
+    return check_with_validation(trial, work, batch_size, too_big, prober)
 
 
 def check_with_validation(
@@ -63,14 +65,14 @@ def check_with_validation(
     batch_size: int,
     too_big: TooBig,
     prober: Prober | None,
-    eval_size: int,
+    **validation: Any,
 ) -> Plan:
-    """:func:`check` for a trainer, whose validation batch is known and may be the larger one."""
+    """:func:`check` for a trainer, whose validation batch is known. `validation` goes into the request."""
     with _together(trial, work) as ranks:
         _check_arguments(trial, work, too_big)
         wanted = positive_int(batch_size, "batch_size")
         sizes = sizes_to_shrink_to(wanted, work) if too_big == "shrink" else range(wanted, wanted + 1)
-        plan = _admit(trial, work, sizes, too_big, checked_prober(prober), ranks, eval_size=eval_size)
+        plan = _admit(trial, work, sizes, too_big, checked_prober(prober), ranks, **validation)
     return _refreshing(trial, plan)
 
 
@@ -144,15 +146,16 @@ def _admit(
     prober: Prober,
     ranks: Ranks | None,
     refusal_note: str = "",
-    eval_size: int = 0,
+    **validation: Any,
 ) -> Plan:
     own, guarded = internals.own_trial(trial), admissions.get()
     request = Request(
         sizes=sizes,
-        split=too_big == "split",
+        split=too_big in SPLITS,
+        may_split_inexactly=too_big == "inexact_split",
         may_lower_validation=too_big != "prune",
-        trainer_eval_size=eval_size,
         is_guarded=guarded is not None,
+        **validation,
     )
     refusal: type[Exception] = DoesNotFit if trial is None else TrialPruned
     settle, origin = partial(_settle_alone, request), Origin()
@@ -175,7 +178,16 @@ def _admit(
             _mark_studyless(own, decision)
     if decision.plan is None:
         raise refusal(decision.message + refusal_note)
+    if decision.inexact_split and too_big == "split" and _is_first_with(decision.inexact_split, own):
+        warn(f"A split batch is not the same training as a whole one: {decision.inexact_split}.")
     return decision.plan
+
+
+def _is_first_with(cause: str, trial: BaseTrial | None) -> bool:
+    if not isinstance(trial, Trial):
+        return True
+    others = (other for other in trial.study.get_trials(deepcopy=False) if other.number != trial.number)
+    return not any(other.user_attrs.get(INEXACT_SPLIT) == cause for other in others)
 
 
 def _settle_alone(request: Request, decide: Callable[[Request], Decision]) -> Decision:
@@ -195,7 +207,7 @@ def _refreshing(trial: BaseTrial | None, plan: Plan) -> Plan:
 
 def _mark_studyless(trial: BaseTrial, decision: Decision) -> None:
     """A ``FixedTrial``, or ``study.best_trial`` run once more."""
-    for key, value in {OUTCOME: decision.outcome, **public_attrs(decision)}.items():
+    for key, value in {OUTCOME: decision.outcome, **public_attrs(decision, trial.user_attrs)}.items():
         trial.set_user_attr(key, value)
     if internals.HAS_CONSTRAINTS and internals.CONSTRAINT not in trial.constraints:
         trial.set_constraint(internals.CONSTRAINT, decision.constraint)
@@ -240,4 +252,4 @@ def _check_arguments(trial: object, work: object, too_big: object) -> None:
     if not isinstance(work, Workload):
         raise UsageError(f"work must be a hb.Workload(model, data, ...), not a {type(work).__name__}.")
     if too_big not in get_args(TooBig):
-        raise UsageError(f'too_big must be "prune", "shrink" or "split", not {too_big!r}.')
+        raise UsageError(f'too_big must be "prune", "shrink", "split" or "inexact_split", not {too_big!r}.')

@@ -12,7 +12,7 @@ from optuna.trial import TrialState
 
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.paths import parse_path
-from hpo_batch.study.attrs import OUTCOMES, PEAK_BYTES, RETRY_OF, TrialReport
+from hpo_batch.study.attrs import EVAL_BATCH_SIZE, INEXACT_SPLIT, OUTCOMES, PEAK_BYTES, RETRY_OF, TrialReport
 from hpo_batch.study.trial_probe import nothing_trains_warning
 from hpo_batch.units import format_bytes
 
@@ -37,6 +37,8 @@ class Summary:
         prunes: Why each trial was pruned for memory, by its number.
         peak_bytes: What each guarded trial on a GPU really allocated at its peak, by its number.
         retries: The trials that ran an earlier trial's point again.
+        eval_batch_sizes: The validation size of each trial for which it was lowered, by its number.
+        inexact_splits: Why a trial's split was not the same training as its whole batch, by its number.
     """
 
     trials: int
@@ -50,9 +52,13 @@ class Summary:
     _reports: Mapping[int, TrialReport]
     peak_bytes: Mapping[int, int] = field(default_factory=dict)
     retries: int = 0
+    eval_batch_sizes: Mapping[int, int] = field(default_factory=dict)
+    inexact_splits: Mapping[int, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"peak_bytes": {}, **state})  # the first release had none
+        vars(self).update(
+            {"peak_bytes": {}, "eval_batch_sizes": {}, "inexact_splits": {}, **state}
+        )  # of later releases
 
     def __repr__(self) -> str:
         counts = {**self.outcomes, "not probed": self.trials - sum(self.outcomes.values())}
@@ -71,6 +77,15 @@ class Summary:
             lines.append(f"Redraws:     {self.redraws}")
         if self.retries:
             lines.append(f"Retries:     {self.retries}")
+        if sizes := self.eval_batch_sizes:
+            number = min(sizes, key=sizes.__getitem__)
+            least = f"down to {sizes[number]} in trial {number}"
+            lines.append(f"Validation:  batch size lowered in {len(sizes)} of the trials, {least}")
+        if self.inexact_splits:
+            number, cause = max(self.inexact_splits.items())
+            lines.append(
+                f"Inexact:     {len(self.inexact_splits)} of the splits, as in trial {number}: {cause}"
+            )
         if peaks := self.peak_bytes:
             number = max(peaks, key=peaks.__getitem__)
             typical, most = format_bytes(median_high(peaks.values())), format_bytes(peaks[number])
@@ -124,5 +139,7 @@ def summary(study: Study) -> Summary:
         },
         peak_bytes={t.number: t.user_attrs[PEAK_BYTES] for t in trials if PEAK_BYTES in t.user_attrs},
         retries=sum(RETRY_OF in trial.user_attrs for trial in trials),
+        eval_batch_sizes={t.number: size for t in trials if (size := t.user_attrs.get(EVAL_BATCH_SIZE))},
+        inexact_splits={t.number: cause for t in trials if (cause := t.user_attrs.get(INEXACT_SPLIT))},
         _reports=reports,
     )

@@ -23,7 +23,15 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.store.exchange import Grant
 from hpo_batch.study import history, trial_log
-from hpo_batch.study.attrs import MAX_BATCH, RETRY_OF, SIGNATURE, Asker, TrialReport
+from hpo_batch.study.attrs import (
+    EVAL_BATCH_SIZE,
+    INEXACT_SPLIT,
+    MAX_BATCH,
+    RETRY_OF,
+    SIGNATURE,
+    Asker,
+    TrialReport,
+)
 from hpo_batch.study.internals import RunningTrial, constraint_of
 from hpo_batch.study.overruns import TrainingWatch, allowing_for_excess, excess_of
 from hpo_batch.study.ranks import Ranks
@@ -101,8 +109,11 @@ class Admissions:
 admissions: ContextVar[Admissions | None] = ContextVar("admissions", default=None)
 
 
-def public_attrs(decision: Decision) -> dict[str, Any]:
-    return {MAX_BATCH: decision.limit.max_batch, SIGNATURE: decision.limit.signature}
+def public_attrs(decision: Decision, present: Mapping[str, Any]) -> dict[str, Any]:
+    """Optuna cannot remove an attribute, so one that is present and no longer holds becomes None."""
+    changes = {EVAL_BATCH_SIZE: decision.lower_eval_size, INEXACT_SPLIT: decision.inexact_split}
+    told = {key: value or None for key, value in changes.items() if value or key in present}
+    return {MAX_BATCH: decision.limit.max_batch, SIGNATURE: decision.limit.signature, **told}
 
 
 class TrialProbes:
@@ -174,7 +185,7 @@ class TrialProbes:
 
     def conclude(self, answer: Answer, note: str = "") -> None:
         decision = answer.decision
-        for key, value in public_attrs(decision).items():
+        for key, value in public_attrs(decision, self.trial.frozen.user_attrs).items():
             self.trial.set_user_attr(key, value)
         if self._takes_constraint(decision):
             self.trial.set_constraint(decision.constraint)

@@ -1,4 +1,4 @@
-"""Gradient accumulation: cut a batch into chunks (micro-batches), and check that they train as it does."""
+"""Gradient accumulation: cut a batch into chunks (micro-batches), and add up their gradients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,20 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.workload.containers import copy_to, map_leaves, map_tensors, parts_of
-from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.containers import map_leaves, map_tensors, parts_of
 from hpo_batch.workload.workload import Workload
 
 _FIX = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
-# The relative distance between two gradients that rounding alone explains.
-_TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3}
-_HALF_PRECISION_TOLERANCE = 5e-2
-_TIMES_THE_NOISE = 4  # a random loss differs from itself, and only a distance well beyond that counts
 
 
 def chunk_size(batch_size: int, most: int, fewest: int = 1) -> int | None:
@@ -53,13 +46,14 @@ def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:
     bounds = np.cumsum(
         [0, *(unit * size for size in chunk_sizes(count // unit, max(most // unit, 1)))]
     ).tolist()
-    return [_slice(batch, count, slice(*pair)) for pair in pairwise(bounds)]
+    return [rows_of(batch, count, range(*pair)) for pair in pairwise(bounds)]
 
 
 def leading_chunk(work: Workload, batch: Any, size: int) -> Any:
     if work.split:
         return next(iter(work.split(batch, size)))
-    return _slice(batch, sample_count(batch), slice(size))
+    count = sample_count(batch)
+    return rows_of(batch, count, range(min(size, count)))
 
 
 def require_splittable(work: Workload, batch: Any, batch_size: int) -> None:
@@ -99,8 +93,10 @@ def checked_loss(work: Workload, model: Any, batch: Any, device: torch.device) -
     return loss
 
 
-def shares_of(work: Workload, chunks: Sequence[Any]) -> list[float]:
-    """Each chunk's share of the whole batch's mean."""
+def shares_of(work: Workload, chunks: Sequence[Any], *, is_summed: bool = False) -> list[float]:
+    """What to multiply each chunk's loss by: its share of the whole batch's mean or, for a sum, 1."""
+    if is_summed:
+        return [1.0] * len(chunks)
     if len(chunks) <= 1:
         return [1.0]
     weights = [float((work.weight or sample_count)(chunk)) for chunk in chunks]
@@ -133,53 +129,6 @@ def backward_in_chunks(
     return torch.stack(losses).sum(0)
 
 
-def split_difference(work: Workload, model: nn.Module, batch: Any, size: int, device: torch.device) -> str:
-    """Why chunks of `size` are not the same training as `batch` whole; empty if they are. Spoils `model`."""
-    if norms := [norm for norm in batch_norms(model) if norm.training]:
-        return f"{type(norms[0]).__name__} takes its statistics from each chunk, not from the whole batch"
-    batch = copy_to(batch, device)
-
-    def gradient(chunks: list[Any], seed: int) -> list[torch.Tensor]:
-        seed_generators(seed)
-        model.zero_grad()
-        shares = shares_of(work, chunks)
-        backward_in_chunks(work, model, chunks, shares, device)
-        found = (torch.zeros(()) if p.grad is None else p.grad for p in model.parameters())
-        return [tensor.to_dense().cpu() for tensor in found]
-
-    _switch_dropout_off(model)
-    whole = gradient([batch], seed=0)
-    noise = _distance(whole, gradient([batch], seed=1))
-    if noise:  # functional dropout, which follows the mode, or noise that is part of the loss
-        model.eval()
-        for recurrent in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
-            recurrent.train()  # cuDNN has no backward pass in eval mode
-        whole = gradient([batch], seed=0)
-        noise = _distance(whole, gradient([batch], seed=1))
-    error = _distance(whole, gradient(split_batch(work, batch, size), seed=0))
-    dtype = work.autocast or next(model.parameters()).dtype
-    if not error > max(_TOLERANCE.get(dtype, _HALF_PRECISION_TOLERANCE), _TIMES_THE_NOISE * noise):
-        return ""
-    return (
-        f"its gradients differ from the whole batch's by {error:.1%}. The loss is no mean over samples: it "
-        "may be a sum, contrastive, the log of a mean, or a mean over tokens with no weight="
-    )
-
-
-def _switch_dropout_off(model: nn.Module) -> None:
-    for module in model.modules():
-        if "Dropout" in type(module).__name__:
-            module.eval()
-        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-            module.dropout = 0.0
-
-
-def _distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
-    apart = sum(float((a - b).abs().double().square().sum()) for a, b in zip(first, second, strict=True))
-    length = sum(float(a.abs().double().square().sum()) for a in first)
-    return float((apart / length) ** 0.5) if length else 0.0
-
-
 def _first_length(batch: Any) -> int | None:
     for _, part in parts_of(batch):
         if isinstance(part, PackedSequence):
@@ -191,23 +140,31 @@ def _first_length(batch: Any) -> int | None:
     return None
 
 
-def _slice(batch: Any, count: int, rows: slice) -> Any:
+def rows_of(batch: Any, count: int, rows: Sequence[int]) -> Any:
+    """Those of a batch's `count` samples. A range of them is a view, and takes no memory."""
+
+    is_range = isinstance(rows, range)
+
     def has_rows(part: Any) -> bool:
         if type(part) not in (list, tuple) or len(part) != count:
             return isinstance(part, PackedSequence | torch.Tensor | np.ndarray)
         is_fields = all(_first_length(item) == count for item in part)
         return not is_fields and (part is not batch or isinstance(part[0], str))
 
-    def rows_of(part: Any) -> Any:
+    def taken(part: Any) -> Any:
         if isinstance(part, PackedSequence):
-            return pack_sequence(unpack_sequence(part)[rows], enforce_sorted=part.sorted_indices is None)
+            return pack_sequence(
+                taken(unpack_sequence(part)), enforce_sorted=is_range and part.sorted_indices is None
+            )
         if isinstance(part, torch.Tensor | np.ndarray):
-            if not part.ndim or part.shape[0] == 1:
+            if not part.ndim or part.shape[0] == 1 != count:
                 return part
             if part.shape[0] != count:
                 raise InvalidWorkload(
                     f"A batch of {count} cannot be split: it holds shape {tuple(part.shape)}. {_FIX}"
                 )
-        return part[rows]
+        if isinstance(rows, range):
+            return part[rows.start : rows.stop]
+        return type(part)(part[row] for row in rows) if isinstance(part, list | tuple) else part[list(rows)]
 
-    return map_leaves(batch, rows_of, has_rows)
+    return map_leaves(batch, taken, has_rows)

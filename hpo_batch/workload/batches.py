@@ -59,8 +59,8 @@ class BatchSource(ABC):
     def batch(self, size: int) -> Any:
         """One draw of a heavy batch."""
 
-    def varied_batch(self, size: int) -> Any:
-        """A batch of unlike samples, if there are any."""
+    def mixed_batch(self, size: int) -> Any:
+        """A batch of samples that differ as much as the data's do, in their values and their lengths."""
         return self.batch(size)
 
     def batches(self, size: int) -> list[Any]:
@@ -100,6 +100,20 @@ class DatasetSource(BatchSource):
     def varied_batch(self, size: int) -> Any:
         return self._collated(self.orders[0], self.lightest, size)
 
+    def mixed_batch(self, size: int) -> Any:
+        return self.collated(self.mixed_samples(size))
+
+    def mixed_samples(self, count: int) -> list[Any]:
+        # Not the first ones: data that is sorted by label would give them all the same.
+        kept = [*(sample for order in self.orders for _, some in order for sample in some), *self.lightest]
+        random.Random(0).shuffle(kept)
+        return list(itertools.islice(itertools.cycle(kept), count))
+
+    def collated(self, samples: list[Any]) -> Any:
+        # The user's collate function may change its samples, and ours are used again.
+        is_default = self.collate is default_collate
+        return _loaded(lambda: self.collate(samples if is_default else list(map(copy_sample, samples))))
+
     def outline(self) -> "DatasetSource":
         return replace(
             self, orders=[[(count, samples[:1]) for count, samples in order] for order in self.orders]
@@ -120,10 +134,7 @@ class DatasetSource(BatchSource):
         return [order for index, order in enumerate(self.orders) if shapes[index] not in shapes[:index]]
 
     def _collated(self, order: Tiers, last: list[Any], size: int) -> Any:
-        samples = [*itertools.islice(self._samples(order), size - len(last)), *last]
-        # The user's collate function may change its samples, and ours are used again.
-        is_default = self.collate is default_collate
-        return _loaded(lambda: self.collate(samples if is_default else list(map(copy_sample, samples))))
+        return self.collated([*itertools.islice(self._samples(order), size - len(last)), *last])
 
     def _samples(self, order: Tiers) -> Iterator[Any]:
         is_whole = sum(count for count, _ in order) == self.length

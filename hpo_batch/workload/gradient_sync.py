@@ -16,7 +16,7 @@ from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, sh
 from hpo_batch.workload.parallel import FSDP, models_in
 from hpo_batch.workload.workload import Workload
 
-# A micro-batch, and its share of the loss's mean.
+# A micro-batch, and what to multiply its loss by.
 Turn = tuple[Any, float]
 
 
@@ -31,13 +31,19 @@ def syncing(model: nn.Module, is_on: bool) -> ExitStack:
 
 
 def turns_of(
-    work: Workload, chunks: Sequence[Any], device: torch.device, groups: Sequence[Any] = (None,)
+    work: Workload,
+    chunks: Sequence[Any],
+    device: torch.device,
+    groups: Sequence[Any] = (None,),
+    *,
+    is_summed: bool,
 ) -> list[Turn]:
     """The mean over no tokens is NaN, so a micro-batch with no share is skipped.
 
     Each of FSDP's passes is a collective, so a rank with fewer than another repeats one, with a share of 0.
     """
-    turns = [(chunk, share) for chunk, share in zip(chunks, shares_of(work, chunks), strict=True) if share]
+    shares = shares_of(work, chunks, is_summed=is_summed)
+    turns = [(chunk, share) for chunk, share in zip(chunks, shares, strict=True) if share]
     if not (isinstance(work.parallel, FSDP) and dist.is_initialized()):
         return turns
     most = torch.tensor(len(turns), device=device)
@@ -72,11 +78,12 @@ def backward_on_rank(
     scale: Callable[[torch.Tensor], torch.Tensor],
     *,
     is_split: bool,
+    is_summed: bool,
 ) -> torch.Tensor:
     """`Plan.backward` on one of several ranks. Their gradients add up to those of the global batch."""
     groups = _groups_of(model)
-    turns = turns_of(work, chunks, device, groups) if is_split else [(chunks[0], 1.0)]
-    if not (groups and (is_split or work.weight)):
+    turns = turns_of(work, chunks, device, groups, is_summed=is_summed) if is_split else [(chunks[0], 1.0)]
+    if not (groups and ((is_split and not is_summed) or work.weight)):
         return backward_in_turns(work, model, turns, device, scale)
     # The wrapper takes the mean over ranks, which is right only where they have equally many tokens.
     weight = sum(float((work.weight or sample_count)(chunk)) for chunk in chunks)

@@ -19,15 +19,22 @@ Scale = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass
 class Redo:
-    """A split's backward pass. Once its `micro_batch_size` is lowered, it stays so for the later batches."""
+    """A split's backward pass. Once its `micro_batch_size` is lowered, it stays so for the later batches.
+
+    Attributes:
+        compare: For a batch that was to train whole. It is asked before the first split whether the loss is
+            a sum, and answers None if a split would change the loss.
+    """
 
     micro_batch_size: int
+    is_summed: bool = False
+    compare: Callable[[Workload, int], bool | None] | None = None
 
     def backward(
         self, work: Workload, model: nn.Module, batch: Any, chunks: list[Any], scale: Scale
     ) -> torch.Tensor:
         device, earlier = next(model.parameters()).device, _EarlierGradients(model)
-        pending, losses = _with_shares(work, chunks, 1.0), []
+        pending, losses = self._with_shares(work, chunks, 1.0), []
         while pending:
             chunk, share = pending[0]
             roots: list[Any] = []  # the graph, from the moment that backward may add to any gradient
@@ -45,6 +52,9 @@ class Redo:
                 smaller = self._smaller(work, model) if _is_recoverable(error, device) else None
                 if not smaller or (is_halfway and not earlier.can_be_restored(roots.pop())):
                     raise
+                if not self._may_split(work):
+                    error.add_note("The batch is not run again in micro-batches: that could change its loss.")
+                    raise
                 drop_frames(error)
             gc.collect()
             if device.type == "cuda":
@@ -57,9 +67,20 @@ class Redo:
             pending = [
                 part
                 for whole, share in pending
-                for part in _with_shares(work, split_batch(work, whole, smaller), share)
+                for part in self._with_shares(work, split_batch(work, whole, smaller), share)
             ]
         return torch.stack(losses).sum(0)
+
+    def _may_split(self, work: Workload) -> bool:
+        if self.compare:
+            if (is_summed := self.compare(work, self.micro_batch_size)) is None:
+                return False
+            self.is_summed, self.compare = is_summed, None
+        return True
+
+    def _with_shares(self, work: Workload, chunks: list[Any], whole_share: float) -> list[tuple[Any, float]]:
+        shared = zip(chunks, shares_of(work, chunks, is_summed=self.is_summed), strict=True)
+        return [(chunk, share * whole_share) for chunk, share in shared if share]
 
     def _smaller(self, work: Workload, model: nn.Module) -> int | None:
         multiple = work.multiple_of
@@ -100,11 +121,6 @@ def _leaves(root: Any) -> Iterator[torch.Tensor]:
             yield node.variable
         nodes += (new := {following for following, _ in node.next_functions} - seen)
         seen |= new
-
-
-def _with_shares(work: Workload, chunks: list[Any], whole_share: float) -> list[tuple[Any, float]]:
-    shared = zip(chunks, shares_of(work, chunks), strict=True)
-    return [(chunk, share * whole_share) for chunk, share in shared if share]
 
 
 def _is_recoverable(error: Exception, device: torch.device) -> bool:

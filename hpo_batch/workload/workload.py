@@ -71,6 +71,8 @@ class Workload:
     name: str | None = None
     # False for a trainer whose loop is known to free a step's batch and loss before it moves the next batch.
     _keeps_batch: bool = True
+    # A trainer's `(model, batches) -> metrics`, reduced over the batches as its validation epoch does.
+    _score: Callable[[Any, Any], object] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

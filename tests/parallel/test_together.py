@@ -102,6 +102,25 @@ def test_a_split_gives_the_gradients_of_the_global_batch(ranks, strategy):
     assert first[1] == (strategy == "ddp")  # its one bucket, once
 
 
+def test_a_split_of_a_summed_loss_gives_the_gradients_of_whole_batches(ranks):
+    def summed(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
+
+    def gradients(rank):
+        torch.manual_seed(0)
+        model, (inputs, labels) = workloads.wrapped(shallow(), "ddp", nn.Linear), batch_of("mlp", 2300)
+        plan = hb.check(None, small(loss=summed), 1500, "split", prober(rank))
+        rows = slice(1500, None) if rank else slice(1500)
+        summed(model, (inputs[rows], labels[rows])).backward()
+        expected = [p.grad.clone() for p in model.parameters()]
+        model.zero_grad()
+        plan.backward(model, (inputs[rows], labels[rows]))
+        torch.testing.assert_close([p.grad for p in model.parameters()], expected, rtol=1e-4, atol=1e-3)
+        return plan.accumulation_steps
+
+    assert min(ranks(gradients)) > 1
+
+
 def test_a_rank_does_not_redo_a_batch_alone(ranks):
     def backward(rank):
         def loss(model, batch):

@@ -1,15 +1,11 @@
 """A split makes one update from the whole batch."""
 
 import copy
-import dataclasses
-import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import hpo_batch as hb
@@ -89,46 +85,6 @@ def test_an_unsplit_plan_gives_the_bits_of_a_plain_backward():
     assert gradient_error(work, plan, batch) == 0
 
 
-def contrastive(model, batch):
-    points = model(batch[0])
-    return F.cross_entropy((points @ points.T)[:, :64], torch.zeros(len(points), dtype=torch.long))
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"model": nn.Sequential(nn.BatchNorm1d(16), mlp())}, "BatchNorm1d"),
-        ({"loss": contrastive}, "gradients differ"),
-        ({"loss": lambda model, batch: model(batch[0]).square().mean().log()}, "gradients differ"),
-        ({"loss": lambda model, batch: model(batch[0]).square().sum()}, "gradients differ"),
-    ],
-)
-def test_a_split_that_is_other_training_warns_also_on_a_hit(options, cause):
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=f"not the same training.*{cause}"):
-            split(workload(**options), 512)
-
-
-class Jittery(nn.Sequential):
-    def forward(self, x):
-        return super().forward(F.dropout(x, 0.5, self.training))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"model": nn.Sequential(nn.Dropout(), mlp())},
-        {"model": Jittery(mlp())},
-        {"model": nn.Sequential(nn.BatchNorm1d(16).eval(), mlp())},
-        {"loss": lambda model, batch: classify(model, (batch[0] + torch.randn_like(batch[0]), batch[1]))},
-    ],
-    ids=["module", "functional", "frozen BatchNorm", "noise in the loss"],
-)
-def test_dropout_does_not_set_the_warning_off(options):
-    with warnings.catch_warnings(action="error"):
-        split(workload(**options), 512)
-
-
 def test_a_batch_that_cannot_be_sliced_is_refused_until_it_is_told_how():
     def time_major(size):
         return torch.randn(5, size, 16)
@@ -154,14 +110,6 @@ def test_a_packed_sequence_and_lists_beside_it_are_split_by_sample():
     _, second = split_batch(workload(), batch, 2)
     assert (second["ids"], second["scale"]) == (["c", "d"], 2)
     assert sorted(second["x"].data.flatten().tolist()) == [3] * 3 + [4] * 4
-
-
-def test_the_warning_follows_the_weight_and_not_the_cache():
-    work = uneven_tokens()
-    with warnings.catch_warnings(action="error"):
-        split(work, 256, "2MiB")
-    with pytest.warns(UserWarning, match="no weight="):
-        split(dataclasses.replace(work, weight=None), 256, "2MiB")
 
 
 def test_a_custom_step_cannot_be_split():

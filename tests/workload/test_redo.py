@@ -46,7 +46,7 @@ def plans(tmp_path_factory):
 def plan_with(plans):
     def make(loss, micro_batch_size=SIZE, **options):
         plan = plans["split"]
-        redo = replace(plan._redo, micro_batch_size=micro_batch_size)
+        redo = replace(plan._redo, micro_batch_size=micro_batch_size, compare=None)
         return replace(plan, _work=workload(loss=loss, **options), _redo=redo)
 
     return make
@@ -118,6 +118,23 @@ def test_or_where_no_micro_batch_is_smaller(plan_with, model, smallest):
     with pytest.raises(torch.OutOfMemoryError):
         plan_with(loss).backward(model, labelled(SIZE))
     assert loss.sizes[-1] in (smallest, max(smallest - 1, 1))
+
+
+def summed(model, batch):
+    return classify(model, batch) * len(batch[0])
+
+
+def test_a_batch_that_was_to_train_whole_is_compared_before_it_is_split(plans):
+    def plan_for(loss):
+        return replace(plans["split"], _work=workload(loss=loss), _redo=replace(plans["split"]._redo))
+
+    model, batch = mlp(), labelled(SIZE)
+    value = plan_for(RunsOut(12, "forward", loss=summed)).backward(model, batch)
+    torch.testing.assert_close(
+        (value, gradients(model)), whole(model, batch, loss=summed), rtol=1e-4, atol=1e-5
+    )
+    with pytest.raises(torch.OutOfMemoryError, match="could change its loss"):
+        plan_for(RunsOut(12, "forward", loss=lambda *given: classify(*given).log())).backward(mlp(), batch)
 
 
 def test_a_batch_is_not_split_unless_that_was_allowed(plans):

@@ -29,6 +29,7 @@ def accumulating_closure(
     def accumulate(*_: Any, **__: Any) -> Any:
         losses, outputs, result = [], _JoinedOutputs(), None
         turns = micro_batches(arguments["batch"])
+        total = sum(share for _, share in turns)  # more than 1 for a summed loss
         for turn, (chunk, share) in enumerate(turns):
             result, chunk = None, transfer(chunk)
             trainer._results.batch, trainer._results.batch_size = chunk, None  # self.log weighs by it
@@ -40,7 +41,7 @@ def accumulating_closure(
                     dtype = torch.promote_types(result.loss.dtype, torch.float32)
                     backward(result.closure_loss.to(dtype) * share)
                     losses.append(result.loss.to(dtype) * share)
-                    outputs.add(result.extra, chunk, share)
+                    outputs.add(result.extra, chunk, share / total)
         assert result is not None
         result.loss, result.extra = torch.stack(losses).sum(0) if losses else None, outputs.whole()
         return result

@@ -19,7 +19,7 @@ from hpo_batch.integrations.patches import Patches
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.patching import patched
 from hpo_batch.probe.plan import Plan
-from hpo_batch.study.check import TooBig
+from hpo_batch.study.check import SPLITS, TooBig
 from hpo_batch.workload.workload import Workload
 
 
@@ -56,10 +56,10 @@ class LightningAdapter(Adapter):
 
     def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
         assert self._fit is not None
-        fit, step = self._fit, LightningStep(self._fit, may_split=too_big == "split")
-        if too_big == "split" and not step.has_plain_backward:
+        fit, step = self._fit, LightningStep(self._fit, may_split=too_big in SPLITS)
+        if too_big in SPLITS and not step.has_plain_backward:
             raise UsageError(
-                'too_big="split" needs automatic optimization and the standard backward(). '
+                f'too_big="{too_big}" needs automatic optimization and the standard backward(). '
                 'Pass too_big="shrink" or "prune".'
             )
         work = Workload(
@@ -75,7 +75,12 @@ class LightningAdapter(Adapter):
             **options,
         )
         return [
-            replace(work, evaluate=partial(step.evaluate, index), eval_data=loader)
+            replace(
+                work,
+                evaluate=partial(step.evaluate, index),
+                eval_data=loader,
+                _score=partial(step.score, index),
+            )
             for index, loader in enumerate(fit.validation)
             if can_be_measured(loader)
         ] or [work]

@@ -6,17 +6,18 @@ import shutil
 import tempfile
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from hpo_batch.errors import UsageError
+from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.integrations.lightning.distributed import Rank
 from hpo_batch.patching import patched
 from hpo_batch.workload.containers import map_tensors
@@ -106,6 +107,16 @@ class TrainerSettings:
                 enable_model_summary=False,
                 **self.arguments,
             )
+
+
+def _reduced(values: list[Any], reduce_fx: Any) -> Any:
+    if hasattr(metric := values[-1], "compute"):  # of torchmetrics
+        value = metric.compute()
+        metric.reset()
+        return value
+    name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
+    reductions: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
+    return reductions.get(name, fmean)([float(value) for value in values])
 
 
 class Runner:
@@ -222,6 +233,24 @@ class Runner:
         arguments = loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
         outputs = self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
         self.hook("on_validation_batch_end", outputs, *keywords.values())
+
+    def validate_epoch(self, batches: Iterable[Any], loader_index: int | None) -> dict[str, Any]:
+        """What the module logs over batches of one size, reduced as Lightning would."""
+        logged: dict[str, tuple[list[Any], Any]] = {}
+
+        def log(name: str, value: Any, *args: Any, reduce_fx: Any = "mean", **options: Any) -> None:
+            self._log(name, value)
+            logged.setdefault(name, ([], reduce_fx))[0].append(value)
+
+        with ExitStack() as stack:
+            for part in self._place_modules():
+                stack.enter_context(patched(part, "log", log))
+            self.trainer.training = True  # so that the first batch starts an epoch
+            for index, batch in enumerate(batches):
+                self.validate_batch(batch, index, loader_index)
+            with tolerating(Exception, doing="ending a validation epoch of a few samples"):
+                self.hook("on_validation_epoch_end")
+        return {name: _reduced(*entry) for name, entry in logged.items()}
 
     def _place_modules(self) -> list[Any]:
         """Tell each LightningModule its device, as `fit` does before it moves any weights."""

@@ -1,7 +1,7 @@
 """Lightning's own step, as the worker runs it."""
 
 import dis
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from types import CodeType
 from typing import Any
 
@@ -115,6 +115,12 @@ class LightningStep(Step):
             # The probe follows the lists to the epoch's end. There they are copied into one tensor.
             size_bytes = size_bytes * self._validation_lengths[loader_index] // sample_count(batch)
             torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+
+    def score(self, loader_index: int, model: nn.Module, batches: Iterable[Any]) -> dict[str, Any]:
+        with self.without_autocast():
+            self._runner.step_through(model)
+            has_several = len(self._validation_lengths) > 1
+            return self._runner.validate_epoch(batches, loader_index if has_several else None)  # type: ignore[no-any-return]
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None

@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from optuna import TrialPruned
-from optuna.trial import BaseTrial
+from optuna import Study, Trial, TrialPruned
+from optuna.trial import BaseTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, InvalidWorkload, UsageError
 from hpo_batch.integrations.base import admit, prober_for, require
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
+from hpo_batch.study.attrs import TRAINER_ARGUMENTS
 from hpo_batch.study.check import TooBig
 from hpo_batch.study.guard import guard
+from hpo_batch.study.internals import own_trial
 from hpo_batch.study.ranks import together
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
@@ -27,6 +29,8 @@ from transformers import Trainer  # noqa: E402
 from hpo_batch.integrations.transformers.adapter import TrainerAdapter  # noqa: E402
 
 __all__ = ["check", "hyperparameter_search", "workload"]
+
+_LOWERED_ARGUMENTS = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
 
 class AllTrialsPruned(DoesNotFit, ValueError):
@@ -83,7 +87,8 @@ def hyperparameter_search(
 ) -> Any:
     """``trainer.hyperparameter_search`` with Optuna, with each trial checked, guarded and cleaned up after.
 
-    The other arguments are passed on, and its result is returned.
+    The other arguments are passed on, and its result is returned. Where a batch size was lowered, the best
+    run's ``hyperparameters`` have the size that trained.
     """
     _refuse_unsupported(trainer)
     if (kwargs.pop("backend", None) or "optuna") != "optuna" or kwargs.get("n_jobs", 1) != 1:
@@ -94,12 +99,19 @@ def hyperparameter_search(
     with together(None, is_parallel):  # from here on, the guard knows of the other ranks
         prober = prober_for(trainer.args.device, prober)
     reasons: list[str] = []  # why each trial was pruned; empty if it was not
+    studies: list[Study] = []  # the search's own, on the rank that has it
 
     def set_up_and_check(set_up: Callable[[BaseTrial], None], trial: BaseTrial) -> None:
         with together(trial, is_parallel):
             set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of it
             adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
+            asked = {key: getattr(trainer.args, key) for key in _LOWERED_ARGUMENTS}
             admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+            lowered = {key: size for key in asked if (size := getattr(trainer.args, key)) != asked[key]}
+            if isinstance(own := own_trial(trial), Trial):
+                studies[:] = [own.study]
+                if lowered or TRAINER_ARGUMENTS in own.user_attrs:
+                    own.set_user_attr(TRAINER_ARGUMENTS, lowered)
 
     def report_on_all_ranks(report: Callable[..., None], trial: BaseTrial, *rest: Any) -> None:
         with together(trial, is_parallel):  # or rank 0 alone would hear that the pruner stops the trial
@@ -132,13 +144,22 @@ def hyperparameter_search(
     patches.wrap(trainer, "train", run_trial)
     patches.wrap(trainer, "_report_to_hp_search", report_on_all_ranks)
     try:
-        return trainer.hyperparameter_search(*args, backend="optuna", **kwargs)
+        best = trainer.hyperparameter_search(*args, backend="optuna", **kwargs)
     except ValueError as error:
         if not (reasons and all(reasons)):
             raise
         raise AllTrialsPruned(f"All {len(reasons)} trials were pruned. The last: {reasons[-1]}") from error
     finally:
         patches.undo()
+    if not (studies and best):
+        return best
+    trials = studies[0].get_trials(deepcopy=False)
+    return [_as_trained(run, trials) for run in best] if isinstance(best, list) else _as_trained(best, trials)
+
+
+def _as_trained(run: Any, trials: list[FrozenTrial]) -> Any:
+    lowered = trials[int(run.run_id)].user_attrs.get(TRAINER_ARGUMENTS, {})
+    return run._replace(hyperparameters=run.hyperparameters | lowered)
 
 
 def _adapter(trainer: Trainer, trial: BaseTrial | None) -> TrainerAdapter:

@@ -24,7 +24,7 @@ from hpo_batch.integrations.transformers.distributed import parallel_of
 from hpo_batch.integrations.transformers.evaluation import Evaluation, batches_kept
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
-from hpo_batch.study.check import TooBig
+from hpo_batch.study.check import SPLITS, TooBig
 from hpo_batch.workload.gradient_sync import syncing
 from hpo_batch.workload.rng import preserve_rng_state
 from hpo_batch.workload.workload import Workload
@@ -56,7 +56,7 @@ class TrainerAdapter(Adapter):
         training, validation = self._loaders()
         is_stream = isinstance(training.dataset, IterableDataset)
         step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
-        is_whole = step.is_overridden and too_big != "split"
+        is_whole = step.is_overridden and too_big not in SPLITS
         has_pairs = _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__)
         work = Workload(
             twin.model,
@@ -77,7 +77,12 @@ class TrainerAdapter(Adapter):
             evaluation = Evaluation(
                 trainer, 2 * samples if has_pairs else samples, shows_growth=too_big == "prune"
             )
-            return replace(work, evaluate=partial(step.evaluate, evaluation), eval_data=loader)
+            return replace(
+                work,
+                evaluate=partial(step.evaluate, evaluation),
+                eval_data=loader,
+                _score=partial(step.score, evaluation),
+            )
 
         return [with_validation(loader) for loader in validation if can_be_measured(loader)] or [work]
 
@@ -116,12 +121,12 @@ class TrainerAdapter(Adapter):
                 "follow per_device_eval_batch_size. Give its loader that size."
             )
 
-    def offload_predictions(self, patches: Patches) -> bool:
-        if batches_kept(self.trainer) == 1:
-            return False
+    def can_offload_predictions(self) -> bool:
+        return batches_kept(self.trainer) != 1
+
+    def offload_predictions(self, patches: Patches) -> None:
         self._set_argument(patches, "eval_accumulation_steps", 1)
         self.validation_advice = ""
-        return True
 
     def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
         patches.wrap(

@@ -1,7 +1,9 @@
 """One batch of the Trainer's evaluation loop, beside all that the loop collects for `compute_metrics`."""
 
 import sys
+from collections.abc import Iterable
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -30,15 +32,31 @@ class Evaluation:
         self._rows, self._shows_growth = rows, shows_growth or not rows
         self._kept: list[Any] = []
 
-    def run(self, trainer: Trainer, model: Any, batch: Any) -> Any:
+    def score(self, trainer: Trainer, model: Any, batches: Iterable[Any]) -> dict[str, Any]:
+        """What batches of one size give. The Trainer averages their losses, even if each is a sum."""
+        losses, magnitude = [], 0.0
+        for batch in batches:
+            loss, logits, _ = self._predict(trainer, model, batch)
+            losses += [] if loss is None else [float(loss.mean())]
+            # Padding differs from batch to batch, so only what has one row for each sample is added up.
+            rows = [part for part in tensors_of(logits) if part.ndim in (1, 2) and part.is_floating_point()]
+            magnitude += sum(float(part.abs().sum()) for part in rows)
+        return {"eval_loss": fmean(losses) if losses else None, "predictions": magnitude}
+
+    def _predict(self, trainer: Trainer, model: Any, batch: Any) -> tuple[Any, Any, Any]:
         args = trainer.args
         if getattr(args, "predict_with_generate", False):
             # With no token that ends an answer, each gets as long as a trained model's may.
             given = {"max_length": args.generation_max_length, "num_beams": args.generation_num_beams}
             trainer._gen_kwargs = given | {"eos_token_id": _NO_SUCH_TOKEN}
-        _, logits, labels = trainer.prediction_step(model, batch, self._is_loss_only)
+        loss, logits, labels = trainer.prediction_step(model, batch, self._is_loss_only)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        return loss, logits, labels
+
+    def run(self, trainer: Trainer, model: Any, batch: Any) -> Any:
+        args = trainer.args
+        logits, labels = self._predict(trainer, model, batch)[1:]
         main_input = getattr(trainer.model, "main_input_name", "input_ids")
         outputs = logits, labels, batch[main_input] if "inputs" in args.include_for_metrics else None
         if args.world_size > 1:  # every rank gets every rank's

@@ -1,7 +1,7 @@
 """The Trainer's own step, as the worker runs it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -118,6 +118,11 @@ class TrainerStep(Step):
         self._adopt(model)
         with self.without_autocast():
             return evaluation.run(self._trainer, self._model, batch)
+
+    def score(self, evaluation: Evaluation, model: nn.Module, batches: Iterable[Any]) -> dict[str, Any]:
+        self._adopt(model)
+        with self.without_autocast():
+            return evaluation.score(self._trainer, self._model, batches)
 
     def _adopt(self, model: nn.Module) -> None:
         """The model as it arrives in a step, where DDP has wrapped it."""

@@ -1,0 +1,129 @@
+"""What the comparisons of a split and of a lower validation size share. They run in the worker.
+
+A comparison looks at values, which the signature does not hold, so its result is never stored.
+"""
+
+import gc
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hpo_batch._torch_distributed import local_part
+from hpo_batch.device.base import Device
+from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.worker.payload import Payload
+from hpo_batch.workload.containers import map_tensors, tensors_of
+from hpo_batch.workload.loop import TrainingLoop, build_model, placed
+from hpo_batch.workload.repeatable import SameDraws, repeatable
+from hpo_batch.workload.rng import seed_generators
+from hpo_batch.workload.tasks import Sources
+
+_WEIGHT_IN_PLACE_OF_ZERO = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What smaller batches do to a loss or to validation's result.
+
+    Attributes:
+        difference: How the result changes; empty if it was not seen to.
+        obstacle: Why nothing could be compared; empty if it could.
+        is_summed: The loss is a sum over samples, so micro-batches add up with no weights.
+        batch_norm: The class of a layer that takes its statistics from the batch; empty if there is none.
+    """
+
+    difference: str = ""
+    obstacle: str = ""
+    is_summed: bool = False
+    batch_norm: str = ""
+
+
+class Subject:
+    """A copy of the workload, on which every pass starts from the same state."""
+
+    def __init__(self, loop: TrainingLoop, sources: Sources, *, is_fallback: bool) -> None:
+        self.loop, self.sources, self.is_fallback = loop, sources, is_fallback
+        self.draws, self.autocasts = SameDraws(), False
+        self._buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in _ready(loop.model.buffers())]
+        with torch.no_grad():
+            # Behind a layer that starts at zero all samples look alike, until training has begun.
+            for parameter in _ready(loop.model.parameters()):
+                if parameter.requires_grad and not (local := local_part(parameter)).any():
+                    local.normal_(std=_WEIGHT_IN_PLACE_OF_ZERO)
+
+    def precisions(self) -> Iterator[None]:
+        """Without autocast, whose rounding would hide a small difference, and then as the user has it."""
+        for self.autocasts in (False, True):
+            self.draws = SameDraws()
+            yield
+
+    @contextmanager
+    def one_pass(self, seed: int = 0) -> Iterator[None]:
+        with torch.no_grad():
+            for buffer, before in self._buffers:
+                if buffer.shape == before.shape:
+                    buffer.copy_(before)
+        with repeatable(self.draws, seed, autocasts=self.autocasts):
+            yield
+
+
+def compare(
+    payload: Payload,
+    *,
+    question: Callable[[Subject], Comparison],
+    device: Device,
+    allowed_bytes: int,
+    tensor_data: str | bytes,
+    own_process: bool,
+) -> Comparison:
+    """Answer the question on the device or, if a GPU has no room for that, on the host."""
+
+    def answer(name: str) -> Comparison:
+        payload.forget_values()
+        seed_generators(0)
+        with open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file:
+            work, sources, _ = payload.open_real(file, name, ())
+        loop = TrainingLoop(work, placed(work, build_model(work), name), name)
+        loop.forget_optimizers()
+        return question(Subject(loop, sources, is_fallback=name != device.name))
+
+    is_gpu, computes = device.name != "cpu", True
+    with payload.ranks():
+        try:
+            with device.enforce(allowed_bytes, own_process=own_process) if allowed_bytes else nullcontext():
+                if computes := _computes_values(device.name):
+                    return answer(device.name)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if not is_gpu:
+            return Comparison(obstacle="there is no room for it")
+        gc.collect()
+        on_host = answer("cpu")
+    if not on_host.obstacle:
+        return on_host
+    if computes:
+        return Comparison(obstacle=f"the GPU has no room for it, and on the CPU {on_host.obstacle}")
+    return Comparison(batch_norm=on_host.batch_norm)  # where nothing is computed, no score can change
+
+
+def with_unlike_samples(batch: Any) -> Any:
+    """A data function may return zeros or ones, and samples that are all alike hide how they are coupled."""
+    tensors = [part for part in tensors_of(batch) if part.ndim and part.layout is torch.strided]
+    if not all(part.is_nested or bool((part == part[:1]).all()) for part in tensors):
+        return batch
+    inputs = next((part for part in tensors if part.is_floating_point() and not part.is_nested), None)
+    return map_tensors(batch, lambda part: torch.rand_like(part) if part is inputs else part)
+
+
+def _ready(tensors: Iterator[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+
+
+def _computes_values(device: str) -> bool:
+    """An emulated GPU counts memory, and its kernels do nothing."""
+    return (torch.full((2,), 3.0, device=device) * 7).tolist() == [21, 21]
