@@ -23,6 +23,7 @@ from hpo_batch.workload.rng import seed_generators
 from hpo_batch.workload.tasks import Sources
 
 _WEIGHT_IN_PLACE_OF_ZERO = 0.05
+_SMALLEST_SCALE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class Subject:
 
     def __init__(self, loop: TrainingLoop, sources: Sources, *, is_fallback: bool) -> None:
         self.loop, self.sources, self.is_fallback = loop, sources, is_fallback
-        self.draws, self.autocasts = SameDraws(), False
+        self.draws, self.is_as_given = SameDraws(), False
         self._buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in _ready(loop.model.buffers())]
         with torch.no_grad():
             # Behind a layer that starts at zero all samples look alike, until training has begun.
@@ -55,11 +56,25 @@ class Subject:
                 if parameter.requires_grad and not (local := local_part(parameter)).any():
                     local.normal_(std=_WEIGHT_IN_PLACE_OF_ZERO)
 
-    def precisions(self) -> Iterator[None]:
-        """Without autocast, whose rounding would hide a small difference, and then as the user has it."""
-        for self.autocasts in (False, True):
-            self.draws = SameDraws()
+    def ways_to_run(self) -> Iterator[None]:
+        """First the way that shows a small difference best and then, for a step that fails so, the user's.
+
+        The first has no autocast, whose rounding would hide the difference, and inputs that are less alike.
+        """
+        for is_as_given in (False, True):
+            self.is_as_given, self.draws = is_as_given, SameDraws()
             yield
+
+    def varied(self, batch: Any) -> Any:
+        """Samples of zeros, or of noise that averages out, hide their coupling. So each gets its own scale."""
+        floats = (part for part in tensors_of(batch) if part.is_floating_point() and part.ndim)
+        inputs = next((part for part in floats if part.layout is torch.strided and not part.is_nested), None)
+        if self.is_as_given or inputs is None:
+            return batch
+        scales = torch.linspace(1, _SMALLEST_SCALE, len(inputs)).reshape(-1, *[1] * (inputs.ndim - 1))
+        values = inputs.detach() if inputs.any() else torch.rand_like(inputs)
+        scaled = (values * scales).to(inputs.dtype).requires_grad_(inputs.requires_grad)
+        return map_tensors(batch, lambda part: scaled if part is inputs else part)
 
     @contextmanager
     def one_pass(self, seed: int = 0) -> Iterator[None]:
@@ -67,7 +82,7 @@ class Subject:
             for buffer, before in self._buffers:
                 if buffer.shape == before.shape:
                     buffer.copy_(before)
-        with repeatable(self.draws, seed, autocasts=self.autocasts):
+        with repeatable(self.draws, seed, autocasts=self.is_as_given):
             yield
 
 
@@ -109,15 +124,6 @@ def compare(
     if computes:
         return Comparison(obstacle=f"the GPU has no room for it, and on the CPU {on_host.obstacle}")
     return Comparison(batch_norm=on_host.batch_norm)  # where nothing is computed, no score can change
-
-
-def with_unlike_samples(batch: Any) -> Any:
-    """A data function may return zeros or ones, and samples that are all alike hide how they are coupled."""
-    tensors = [part for part in tensors_of(batch) if part.ndim and part.layout is torch.strided]
-    if not all(part.is_nested or bool((part == part[:1]).all()) for part in tensors):
-        return batch
-    inputs = next((part for part in tensors if part.is_floating_point() and not part.is_nested), None)
-    return map_tensors(batch, lambda part: torch.rand_like(part) if part is inputs else part)
 
 
 def _ready(tensors: Iterator[torch.Tensor]) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from hpo_batch._torch_distributed import local_part
 from hpo_batch.device.failures import drop_frames, headline, is_out_of_memory
 from hpo_batch.errors import Error
 from hpo_batch.patching import patched
-from hpo_batch.probe.comparison import Comparison, Subject, with_unlike_samples
+from hpo_batch.probe.comparison import Comparison, Subject
 from hpo_batch.workload.accumulation import backward_in_chunks, shares_of, split_batch
 from hpo_batch.workload.containers import copy_to
 
@@ -23,6 +23,7 @@ _SMALL_SIZES = ((16, 2), (8, 2), (4, 2), (2, 1))
 # Some losses couple only larger batches (the hardest 64 samples, say), or run only on them.
 _LARGE_BATCHES = (256, 128, 64, 32)
 _TIMES_THE_NOISE = 4
+_SCALE_THAT_ROUNDS_ANEW = 0.7
 
 
 class _Distance(NamedTuple):
@@ -62,7 +63,7 @@ def _first_comparable(
     subject: Subject, sizes: Sequence[tuple[int, int]], *, needs_room: bool = True
 ) -> Comparison:
     unit, obstacle = subject.loop.work.multiple_of, ""
-    for _ in subject.precisions():
+    for _ in subject.ways_to_run():
         for size, micro_size in sizes:
             try:
                 found = _compare(subject, size * unit, micro_size * unit)
@@ -72,7 +73,7 @@ def _first_comparable(
                 if not is_out_of_memory(error):
                     cause = f"a batch of {size * unit} in micro-batches of {micro_size * unit}"
                     found = Comparison(obstacle=f"{cause} raised {headline(error).rstrip('.')}")
-                elif needs_room and subject.autocasts and (size, micro_size) == sizes[-1] and not obstacle:
+                elif needs_room and subject.is_as_given and (size, micro_size) == sizes[-1] and not obstacle:
                     raise
                 else:
                     drop_frames(error)
@@ -85,7 +86,7 @@ def _first_comparable(
 
 def _compare(subject: Subject, size: int, micro_size: int) -> Comparison:
     work = subject.loop.work
-    batch = with_unlike_samples(subject.sources.training.mixed_batch(size))
+    batch = subject.varied(subject.sources.training.mixed_batch(size))
     chunks = split_batch(work, batch, micro_size)
     whole = _run(subject, [batch], [1.0])
     length = sum(map(_squared_length, whole.gradients))
@@ -100,14 +101,18 @@ def _compare(subject: Subject, size: int, micro_size: int) -> Comparison:
     as_sum = _distance(whole, _run(subject, chunks, shares_of(work, chunks, is_summed=True)))
     if _is_within(as_sum, allowed):
         return Comparison(is_summed=True)
-    # What still differs from pass to pass (NumPy's draws, a counter) is no coupling.
-    noise = _distance(whole, _run(subject, [batch], [1.0], seed=1))
+    # What differs between two whole passes (NumPy's draws, the rounding of a long sum) is no coupling.
+    loss, gradients = _run(subject, [batch], [_SCALE_THAT_ROUNDS_ANEW], seed=1)
+    again = _Pass(loss / _SCALE_THAT_ROUNDS_ANEW, [part / _SCALE_THAT_ROUNDS_ANEW for part in gradients])
+    noise = _distance(whole, again)
+    # One pair of random losses says little about their spread. Their gradients say more.
+    spread = max(noise) if noise.loss > allowed.loss else noise.loss
+    allowed = _Distance(
+        max(allowed.loss, _TIMES_THE_NOISE * spread),
+        max(allowed.gradients, _TIMES_THE_NOISE * noise.gradients),
+    )
     is_summed = as_sum.gradients < as_mean.gradients
     nearest = as_sum if is_summed else as_mean
-    if noise.gradients > allowed.gradients:  # one pair of losses says too little about their spread
-        allowed = _Distance(
-            max(_TIMES_THE_NOISE * noise.loss, noise.gradients), _TIMES_THE_NOISE * noise.gradients
-        )
     if _is_within(nearest, allowed):
         return Comparison(is_summed=is_summed)
     split = f"a batch of {size} in micro-batches of {micro_size}"

@@ -18,9 +18,9 @@ import torch
 
 from hpo_batch.device.failures import drop_frames, headline, is_out_of_memory
 from hpo_batch.patching import patched
-from hpo_batch.probe.comparison import Comparison, Subject, with_unlike_samples
+from hpo_batch.probe.comparison import Comparison, Subject
 from hpo_batch.workload.accumulation import rows_of, sample_count
-from hpo_batch.workload.batches import BatchSource, DatasetSource
+from hpo_batch.workload.batches import DatasetSource
 from hpo_batch.workload.containers import copy_to, shapes_of, tensors_of
 from hpo_batch.workload.user_loop import ShortLoader, Step
 
@@ -49,14 +49,14 @@ def compare_validation(subject: Subject, *, fitting_size: int) -> Comparison:
     work, obstacle = subject.loop.work, ""
     unit = work.multiple_of if work.eval_data is None else 1
     counts = [count * unit for count in _SAMPLE_COUNTS if count * unit <= fitting_size] or [unit]
-    for _ in subject.precisions():
+    for _ in subject.ways_to_run():
         for count in counts:
             try:
                 return Comparison(difference=_Validations(subject, count).difference())
             except Exception as error:
                 if not is_out_of_memory(error):
                     obstacle = obstacle or f"{count} samples twice over raised {headline(error)}"
-                elif subject.autocasts and count == counts[-1] and not obstacle:
+                elif subject.is_as_given and count == counts[-1] and not obstacle:
                     raise
                 drop_frames(error)
     logger.info("Validation could not be compared at two sizes: %s", obstacle)
@@ -68,7 +68,7 @@ class _Validations:
 
     def __init__(self, subject: Subject, count: int) -> None:
         self._subject, self._count = subject, count
-        self._batch = _batch_maker(subject.sources.validation, count)
+        self._batch = _batch_maker(subject, count)
         self._result = cache(self._run)
         work = subject.loop.work
         self._is_epoch = bool(work.validate or work._score)  # its result is for all of its batches
@@ -100,10 +100,13 @@ class _Validations:
             return ""
         results = [self._result(part) for part in (a, b, rows, a + rows, rows * 2)]
         apart = self._result(a, b) if self._is_epoch else {}
+        last = self._run(rows)  # it differs for a running average
         for name in names:
-            if not all(name in result for result in results):
+            if not all(name in result for result in (*results, last)):
                 continue
             first, second, both, uneven, twice = (result[name] for result in results)
+            if not self._is_near(last[name].total, both.total):
+                continue
             if name in apart and self._is_near(apart[name].total, both.total):
                 continue
             if self._is_near(both.total, first.total + second.total):
@@ -167,8 +170,9 @@ class _Validations:
         return results[0] if results else {}
 
 
-def _batch_maker(source: BatchSource, count: int) -> Callable[[Rows], Any]:
+def _batch_maker(subject: Subject, count: int) -> Callable[[Rows], Any]:
     """A batch of any of `count` samples. They are collated again, unless that would draw other values."""
+    source = subject.sources.validation
     if isinstance(source, DatasetSource):
         samples = source.mixed_samples(count)
         first, second = (tensors_of(source.collated(samples)) for _ in range(2))
@@ -177,7 +181,7 @@ def _batch_maker(source: BatchSource, count: int) -> Callable[[Rows], Any]:
             for a, b in zip(first, second, strict=True)
         ):
             return lambda rows: source.collated([samples[row] for row in rows])
-    batch = with_unlike_samples(source.mixed_batch(count))
+    batch = subject.varied(source.mixed_batch(count))
     if any(sample_count(source.batch(size)) != size for size in (count, count + 1)):
         raise ValueError("its first axis is not its samples")
     return partial(rows_of, batch, count)

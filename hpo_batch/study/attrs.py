@@ -16,7 +16,7 @@ MESSAGE = "hpo_batch:message"
 PEAK_BYTES = "hpo_batch:peak_bytes"
 EVAL_BATCH_SIZE = "hpo_batch:eval_batch_size"
 INEXACT_SPLIT = "hpo_batch:inexact_split"
-TRAINER_ARGUMENTS = "hpo_batch:trainer_arguments"
+LOWERED_PARAMS = "hpo_batch:lowered_params"
 RETRY_OF = "hpo_batch:retry_of"
 
 OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")

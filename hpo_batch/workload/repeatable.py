@@ -51,7 +51,7 @@ class SameDraws(TorchDispatchMode):
 @contextmanager
 def repeatable(draws: SameDraws, seed: int, *, autocasts: bool) -> Iterator[None]:
     """Around one pass. Draws that cannot be made the same for all samples follow the seed."""
-    enable = torch.set_autocast_enabled
+    enable: Any = torch.set_autocast_enabled
 
     def disable(*arguments: Any) -> None:
         enable(*arguments[:-1], False)
@@ -66,8 +66,11 @@ def repeatable(draws: SameDraws, seed: int, *, autocasts: bool) -> Iterator[None
         yield
 
 
-def _fixed(name: str, given: dict[str, Any], drawn: torch.Tensor) -> torch.Tensor | None:
-    """What stands for a draw: it varies along the last axis only, unless that axis is the only one."""
+def _fixed(name: str, given: dict[str, Any], drawn: torch.Tensor) -> Any:
+    """What stands for a draw: it varies along the last axis only, unless that is the only one.
+
+    It is None for a distribution that is not known here.
+    """
     count = drawn.shape[-1] if drawn.ndim > 1 else 1
     quantiles = (torch.arange(count, device=drawn.device) * _QUANTILE_STEP + _FIRST_QUANTILE) % 1
     quantiles = quantiles.clamp(0.01, 0.99).reshape(drawn.shape[-1:] if drawn.ndim > 1 else ())
@@ -87,5 +90,5 @@ def _fixed(name: str, given: dict[str, Any], drawn: torch.Tensor) -> torch.Tenso
         case "randperm":  # Mixup's partners: each sample gets itself
             return torch.arange(len(drawn), device=drawn.device)
         case "multinomial" if given["num_samples"] <= given["self"].shape[-1]:
-            return given["self"].topk(given["num_samples"]).indices  # type: ignore[no-any-return]
+            return given["self"].topk(given["num_samples"]).indices
     return None

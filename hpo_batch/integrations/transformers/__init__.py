@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from typing import Any
 
 from optuna import Study, Trial, TrialPruned
@@ -12,7 +13,7 @@ from hpo_batch.integrations.base import admit, prober_for, require
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study.attrs import TRAINER_ARGUMENTS
+from hpo_batch.study.attrs import LOWERED_PARAMS
 from hpo_batch.study.check import TooBig
 from hpo_batch.study.guard import guard
 from hpo_batch.study.internals import own_trial
@@ -107,11 +108,9 @@ def hyperparameter_search(
             adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
             asked = {key: getattr(trainer.args, key) for key in _LOWERED_ARGUMENTS}
             admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
-            lowered = {key: size for key in asked if (size := getattr(trainer.args, key)) != asked[key]}
             if isinstance(own := own_trial(trial), Trial):
                 studies[:] = [own.study]
-                if lowered or TRAINER_ARGUMENTS in own.user_attrs:
-                    own.set_user_attr(TRAINER_ARGUMENTS, lowered)
+                _record_lowered(trainer, own, asked)
 
     def report_on_all_ranks(report: Callable[..., None], trial: BaseTrial, *rest: Any) -> None:
         with together(trial, is_parallel):  # or rank 0 alone would hear that the pruner stops the trial
@@ -157,8 +156,21 @@ def hyperparameter_search(
     return [_as_trained(run, trials) for run in best] if isinstance(best, list) else _as_trained(best, trials)
 
 
+def _record_lowered(trainer: Trainer, trial: Trial, asked: dict[str, int]) -> None:
+    """Each under the name of the parameter that `hp_space` has taken it from, or else of the argument."""
+    lowered = {}
+    for argument, before in asked.items():
+        if (size := getattr(trainer.args, argument)) != before:
+            is_searched = argument not in trial.params and argument in trainer.hp_space(trial)
+            names = [name for name, value in trial.params.items() if is_searched and value == before]
+            names = get_close_matches(argument, names, n=1, cutoff=0)
+            lowered[names[0] if names else argument] = size
+    if lowered or LOWERED_PARAMS in trial.user_attrs:
+        trial.set_user_attr(LOWERED_PARAMS, lowered)
+
+
 def _as_trained(run: Any, trials: list[FrozenTrial]) -> Any:
-    lowered = trials[int(run.run_id)].user_attrs.get(TRAINER_ARGUMENTS, {})
+    lowered = trials[int(run.run_id)].user_attrs.get(LOWERED_PARAMS, {})
     return run._replace(hyperparameters=run.hyperparameters | lowered)
 
 

@@ -40,7 +40,7 @@ class Evaluation:
             losses += [] if loss is None else [float(loss.mean())]
             # Padding differs from batch to batch, so only what has one row for each sample is added up.
             rows = [part for part in tensors_of(logits) if part.ndim in (1, 2) and part.is_floating_point()]
-            magnitude += sum(float(part.abs().sum()) for part in rows)
+            magnitude += sum(float(part.abs().sum()) for part in rows if len(part) == find_batch_size(batch))
         return {"eval_loss": fmean(losses) if losses else None, "predictions": magnitude}
 
     def _predict(self, trainer: Trainer, model: Any, batch: Any) -> tuple[Any, Any, Any]:
