@@ -66,7 +66,7 @@ class Subject:
             yield
 
     def varied(self, batch: Any) -> Any:
-        """Samples of zeros, or of noise that averages out, hide their coupling. So each gets its own scale."""
+        """Zeros, or noise that averages out, hide a coupling. So each sample gets its own scale."""
         floats = (part for part in tensors_of(batch) if part.is_floating_point() and part.ndim)
         inputs = next((part for part in floats if part.layout is torch.strided and not part.is_nested), None)
         if self.is_as_given or inputs is None:
