@@ -21,7 +21,7 @@ _MOST_TERMS = 16
 _COUNT = r"\d[\d,]{0,17}"
 # What `formatting.printable` makes of a character.
 _SPELLED_OUT = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
-_OOM = rf"(?:late OOMs?|OOMs?(?: in training)?)(?: at ({_COUNT})(?:, {_COUNT})*)?"
+_OOM = rf"(?:late OOMs?|OOMs?(?: in training)?)(?: at ({_COUNT})(?:(?<=,) {_COUNT})*)?"
 # What NAME=VALUE means if no hyperparameter has that name.
 _FIELDS = {name: answers.c[name] for name in ("name", "study", "host", "version")}
 _FIELDS |= {"model": answers.c.name, "node": answers.c.host, "user": answers.c.username}
