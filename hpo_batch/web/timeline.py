@@ -11,7 +11,7 @@ from hpo_batch.store.queries.attr_dict import AttrDict
 
 # The drawing's own units. The page stretches them.
 WIDTH, HEIGHT = 1000, 100
-_SHORTEST_WAIT_S = 0.1
+_SHORTEST_S, _SHORTEST_WAIT_S = 0.001, 0.1
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ def lay_out(trials: Sequence[AttrDict]) -> tuple[list[Lane], float]:
             lane.budget_bytes = max(lane.budget_bytes, check.budget_bytes or 0)
             for span in spans:
                 (lane.held if span.size_bytes else lane.checks).append(span)
-    seconds = max(last - first, 1e-3)
+    seconds = max(last - first, _SHORTEST_S)
     for (host, device, gpu), lane in lanes.items():
         has_twin = sum(key[:2] == (host, device) for key in lanes) > 1
         lane.label = " ".join([short_device(device) or "No GPU given", *[gpu[:12]] * has_twin, "on", host])
@@ -81,22 +81,20 @@ def _spans(trial: AttrDict, first: float, last: float) -> Iterator[tuple[AttrDic
             spans[0].end = max(answered - check.waited_seconds, began)
             spans.append(Span(trial, spans[0].end, answered, is_waiting=True))
         if check.micro_batch_size and (size_bytes := check.reserved_bytes or check.peak_bytes):
-            spans.append(Span(trial, answered, max(until, answered), size_bytes))
+            spans.append(Span(trial, answered, max(until, answered + _SHORTEST_S), size_bytes))
         yield check, spans
 
 
 def _stack(lane: Lane, scale: float) -> None:
     """Each trial lies on those that began before it, so the top is what they all hold."""
     steps: dict[Span, list[tuple[float, int]]] = defaultdict(list)  # times, and the bytes under it from then
-    events = sorted(
-        (time, is_end, index)
-        for index, span in enumerate(lane.held)
-        for is_end, time in enumerate((span.start, span.end))
-    )
+    # Of an end and a start at one time, the end comes first.
+    events = [(span.start, True, index) for index, span in enumerate(lane.held)]
+    events += [(span.end, False, index) for index, span in enumerate(lane.held)]
     active: list[Span] = []
     lane.top_bytes = max(lane.budget_bytes, 1)
-    for time, is_end, index in events:
-        (active.remove if is_end else active.append)(lane.held[index])
+    for time, is_start, index in sorted(events):
+        (active.append if is_start else active.remove)(lane.held[index])
         below = 0
         for span in active:
             if not steps[span] or steps[span][-1][1] != below:
