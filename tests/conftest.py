@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 
@@ -37,3 +38,14 @@ def private_folders(request, tmp_path, monkeypatch):
     else:
         monkeypatch.setenv("HPO_BATCH_DEVICE", "cpu")
     monkeypatch.delenv("HPO_BATCH_BUDGET", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_reservation_is_left():
+    """A test may ask for a trial and never tell it. The next one must not wait for that trial."""
+    yield
+    if trial_end := sys.modules.get("hpo_batch.study.trial_end"):
+        for key in list(trial_end._running):
+            trial_end._end(*key)
+    if reservations := sys.modules.get("hpo_batch.scheduler.reservations"):
+        reservations.release(reservations.holds())

@@ -78,8 +78,18 @@ class Device(TraceTarget, ABC):
         """All that this process holds here, as far as other workers must allow for it."""
         return 0
 
-    def capped(self, size_bytes: int, held_bytes: int) -> AbstractContextManager[object]:
-        """Hold this process to so many bytes beside those that it has, of which `held_bytes` are a part."""
+    def allocation_count(self) -> int:
+        """How many allocations this process has made here, if that is counted."""
+        return 0
+
+    def set_cap(self, size_bytes: int) -> None:
+        """Hold this process's allocator to so many bytes, or to the user's own limit if that is lower."""
+
+    def lift_cap(self) -> None:
+        """Go back to the user's own limit."""
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Make this the thread's current device."""
         return nullcontext()
 
     def holds(self, storage: torch.UntypedStorage) -> bool:

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -115,20 +115,21 @@ class Cuda(Device):
     def resident_bytes(self) -> int:
         return self.worker_bytes + torch.cuda.memory_reserved(self.index) if self.has_context() else 0
 
-    @contextmanager
-    def capped(self, size_bytes: int, held_bytes: int) -> Iterator[None]:
-        cap_bytes = torch.cuda.memory_reserved(self.index) - held_bytes + size_bytes
-        before = _users_fractions[self.index] = self._fraction()
-        self._set_fraction(min(cap_bytes / self.capacity_bytes(), before))
-        # An optimizer's step makes a context on the current device, wherever its parameters are.
-        current, thread = torch.cuda.device(self.index), threading.get_ident()
-        current.__enter__()
-        try:
-            yield
-        finally:
+    def allocation_count(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.index)
+        return int(stats["allocation"]["all"]["allocated"]) if stats else 0
+
+    def set_cap(self, size_bytes: int) -> None:
+        users_fraction = _users_fractions.setdefault(self.index, self._fraction())
+        self._set_fraction(min(size_bytes / self.capacity_bytes(), users_fraction))
+
+    def lift_cap(self) -> None:
+        if self.index in _users_fractions:
             self._set_fraction(_users_fractions.pop(self.index))
-            if threading.get_ident() == thread:  # each thread has its own, and another may end this trial
-                current.__exit__(None, None, None)
+
+    def as_current(self) -> AbstractContextManager[object]:
+        # An optimizer's step makes a context on the current device, wherever its parameters are.
+        return torch.cuda.device(self.index)
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return str(storage.device) == self.name and storage.resizable()
@@ -143,7 +144,8 @@ class Cuda(Device):
 
     def release_cache(self) -> None:
         if torch.cuda.memory_reserved(self.index):
-            torch.cuda.empty_cache()
+            with self.as_current():  # else a new thread may make a context on the first GPU
+                torch.cuda.empty_cache()
 
     def release_workspaces(self) -> None:
         if torch.cuda.memory_reserved(self.index) and self.may_move_shared_tensors():

@@ -1,13 +1,15 @@
 """What is asked of a prober, and what it answers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.plan import Plan
 from hpo_batch.records import Environment, Limit
+from hpo_batch.scheduler.budget import Answer, Share
+from hpo_batch.scheduler.reservations import Owner
 from hpo_batch.store.exchange import ProbeReport
 
 
@@ -26,8 +28,7 @@ class Request:
         trainer_eval_size: A trainer's validation batch size. Its adapter empties the cache around validation.
         is_for_sampler: A sampler or pruner asks, and has no way to tell the trial which GPU to use.
         excess: What the study's training is known to hold beyond its workloads.
-        is_over: Whether the trial has ended.
-        is_guarded: Whether `guard` is going to end the reservation.
+        owner: The trial, whose checks share one reservation.
         ranks_on_device: How many of the ranks that check together use this device; 0 for a check alone.
         nccl_bytes: What a live group's NCCL has been measured to take.
         most, most_eval: The largest forward and validation sizes that another rank allows; 0 for any.
@@ -42,8 +43,7 @@ class Request:
     trainer_eval_size: int = 0
     is_for_sampler: bool = False
     excess: Excess = field(default_factory=Excess)
-    is_over: Callable[[], bool] | None = field(default=None, repr=False)
-    is_guarded: bool = field(default=False, repr=False)
+    owner: Owner | None = field(default=None, repr=False, compare=False)
     ranks_on_device: int = 0
     nccl_bytes: int | None = None
     most: int = 0
@@ -65,6 +65,7 @@ class Decision:
         held_bytes: The part of the training's tensors that is on the device already.
         lower_eval_size: The validation size, if it is lower than the one wanted; else 0.
         inexact_split: Why the split is not the same training as the whole batch; empty if it is.
+        share: Its reservation, if it has one.
         is_fact: False if the bound came from a worker that crashed, hung or was killed.
         late_oom: What to store if the plan runs out of memory after all.
     """
@@ -81,6 +82,7 @@ class Decision:
     reserved_bytes: int = 0
     cap_bytes: int = 0
     held_bytes: int = 0
+    share: Share | None = None
     lowers_validation: bool = False
     lower_eval_size: int = 0
     inexact_split: str = ""
@@ -92,3 +94,17 @@ class Decision:
     @property
     def constraint(self) -> float:
         return math.log(max(self.need_bytes, 1) / self.limit.budget_bytes)
+
+    def answer(self, request: Request) -> Answer:
+        """What the scheduler must know of it."""
+        parts = self.limit.breakdown
+        return Answer(
+            signature=self.limit.signature,
+            size=self.micro_batch_size,
+            smallest_size=request.sizes[0] if request.sizes and not request.split else 1,
+            is_lowered=self.outcome != "fits" or self.lowers_validation,
+            need_bytes=0 if self.limit.bound == "kernel" else self.need_bytes,
+            peak_bytes=self.peak_bytes,
+            wanted_bytes=self.reserved_bytes,
+            kept_bytes=parts.weights + parts.gradients + parts.optimizer,
+        )

@@ -9,6 +9,7 @@ from torch import nn
 from hpo_batch._torch_compat import batch_norms
 from hpo_batch.errors import UsageError
 from hpo_batch.records import Limit
+from hpo_batch.scheduler import reservations
 from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
 from hpo_batch.workload.gradient_sync import backward_on_rank
 from hpo_batch.workload.redo import Redo
@@ -19,6 +20,9 @@ from hpo_batch.workload.workload import Workload
 class Plan:
     """A batch size that is safe, whole or in micro-batches.
 
+    Its memory is reserved until its trial ends. ``with plan:`` or :meth:`release` ends that sooner. With no
+    trial and neither of those, it ends at this process's next check.
+
     Attributes:
         batch_size: The samples in one update. Give this to the data loader.
         micro_batch_size: The most samples in one forward pass.
@@ -27,6 +31,7 @@ class Plan:
             ``eval_data`` it is at most ``batch_size``.
         device: Where to train. With ``Prober(device="auto")``, it is the GPU that this trial was given.
         limit: What the probe found for whole batches.
+        reserved_bytes: What the trial takes of its device, a GPU's context and headroom included.
     """
 
     batch_size: int
@@ -35,9 +40,22 @@ class Plan:
     eval_batch_size: int | None = None
     device: torch.device = field(default=torch.device("cpu"))
     limit: Limit
+    reserved_bytes: int = field(default=0, compare=False)
+    _token: str = field(default="", repr=False, compare=False)
     _work: Workload = field(repr=False, compare=False)
     _is_summed: bool = field(default=False, repr=False)
     _redo: Redo | None = field(default=None, repr=False, compare=False)
+
+    def __enter__(self) -> "Plan":
+        reservations.enter(self._token)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Give up this plan's memory. With the trial's last plan, the cap is lifted and the cache emptied."""
+        reservations.release_plan(self._token)
 
     def backward(self, model: nn.Module, batch: Any, *, scaler: Any = None) -> torch.Tensor:
         """Run forward and backward, a micro-batch at a time, and return the whole batch's loss, detached.

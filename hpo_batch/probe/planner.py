@@ -306,8 +306,8 @@ class _Planner:
         compare = partial(
             scores.compare_after_an_oom,
             may_be_inexact=self._request.may_split_inexactly,
-            inline=self._probe.budget.is_inline,
-            timeout_s=self._probe.budget.timeout_s,
+            inline=self._probe.placement.is_inline,
+            timeout_s=self._probe.placement.timeout_s,
         )
         return Plan(
             batch_size=batch_size,
@@ -340,7 +340,7 @@ class _Planner:
 
     def _reserved_bytes(self, chosen: _Choice) -> int:
         peak_bytes, size = self._peak_bytes(chosen), chosen.result.max_batch
-        if self._probe.caps_training:
+        if self._probe.budget.caps_training:
             return headroom.bytes_under_a_cap(
                 chosen.search, size, self._validation, chosen.eval_size or 0, peak_bytes
             )

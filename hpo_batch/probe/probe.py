@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hpo_batch.device.base import Device
-from hpo_batch.device.budget import BudgetChanged, DeviceBudget
 from hpo_batch.device.failures import Failure
 from hpo_batch.errors import WorkerLost
 from hpo_batch.memory.curve import Curve
@@ -14,6 +13,8 @@ from hpo_batch.probe.attempt import Attempt, Job
 from hpo_batch.probe.comparison import Comparison, Subject
 from hpo_batch.probe.executor import Executor, logger
 from hpo_batch.records import Environment, Limit, Mode, Observation, Origin
+from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.scheduler.placement import Placement
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.trace.result import Trace
@@ -28,21 +29,24 @@ _TIMEOUTS_FOR_A_LEASE = 3
 TaskKey = tuple[Mode, str]
 
 
+class StaleBudget(Exception):
+    """While a search waited, the room that its budget was made for shrank."""
+
+
 @dataclass
 class Probe:
     """One workload on one device under one budget.
 
     Attributes:
-        caps_training: Whether the training will be held to its reservation.
         attempts: The sizes that were really run.
         curves: Those that this call has fitted.
         fact_getters: For each task, a function that gives what this call has measured and may share.
     """
 
     executor: Executor
+    placement: Placement
     budget: DeviceBudget
     cache: ProbeCache
-    caps_training: bool = False
     attempts: list[int] = field(default_factory=list)
     curves: dict[TaskKey, Curve] = field(default_factory=dict)
     fact_getters: dict[TaskKey, Callable[[], list[Observation]]] = field(default_factory=dict)
@@ -51,7 +55,7 @@ class Probe:
 
     @property
     def device(self) -> Device:
-        return self.budget.device
+        return self.placement.device(self.budget)
 
     @property
     def base_trace(self) -> Trace:
@@ -79,14 +83,15 @@ class Probe:
         if self._lease:
             return False
         key, before = (self.base_trace.digest, self.environment), self.stored
-        self.budget.acquire_for_attempt(need_bytes, is_sure=not self.base_trace.error)
+        self._hold(need_bytes, is_sure=not self.base_trace.error)
         self._lease = ExitStack()
         if not self._lease.enter_context(self.cache.lease(*key, wait_s=0)):
-            self.budget.reservation.step_aside([self.device], parks=True)
-            wait_s = _TIMEOUTS_FOR_A_LEASE * self.budget.timeout_s
-            if self._lease.enter_context(self.cache.lease(*key, wait_s)) and self.caps_training:
-                raise BudgetChanged  # this GPU may have been taken meanwhile, and another be free
-            self.budget.acquire(0, self.budget.reservation.parked_bytes, in_worker=not self.budget.is_inline)
+            self.placement.step_aside(self.budget)
+            wait_s = _TIMEOUTS_FOR_A_LEASE * self.placement.timeout_s
+            if self._lease.enter_context(self.cache.lease(*key, wait_s)) and self.placement.has_choice:
+                raise StaleBudget  # this GPU may have been taken meanwhile, and another be free
+            if not self.placement.come_back(self.budget):
+                raise StaleBudget
         self.stored = self.cache.lookup(*key)
         return set(self.stored.observations) != set(before.observations)
 
@@ -97,13 +102,17 @@ class Probe:
         try:
             # To take no more than is likely needed lets other trials go on. Only a pass counts then.
             is_sure = bool(need_bytes) and not self.base_trace.error
-            cap_bytes = self.budget.acquire_for_attempt(need_bytes, is_sure)
+            cap_bytes = self._hold(need_bytes, is_sure)
             if cap_bytes < allowed_bytes:
-                attempt = self.executor.attempt(self.device, job, cap_bytes, self.budget.making_way())
+                attempt = self.executor.attempt(
+                    self.device, job, cap_bytes, self.placement.making_way(self.budget)
+                )
                 if not _may_lack_memory(attempt, cap_bytes):
                     return attempt
-                self.budget.acquire_for_attempt(need_bytes, is_sure=False)
-            return self.executor.attempt(self.device, job, allowed_bytes, self.budget.making_way())
+                self._hold(need_bytes, is_sure=False)
+            return self.executor.attempt(
+                self.device, job, allowed_bytes, self.placement.making_way(self.budget)
+            )
         except WorkerLost as lost:
             # One death may be the host's doing. Once there is a pattern, it is the step's.
             if is_retry or isinstance(lost, TimedOut) or self.has_lost_a_worker:
@@ -113,9 +122,14 @@ class Probe:
 
     def compare(self, question: Callable[[Subject], Comparison], need_bytes: int) -> Comparison:
         """Run a comparison, once the bytes that the training needs are ours. Its result is not stored."""
-        cap_bytes = self.budget.acquire_for_attempt(need_bytes, is_sure=True)
-        with self.budget.making_way():
+        cap_bytes = self._hold(need_bytes, is_sure=True)
+        with self.placement.making_way(self.budget):
             return self.executor.compare(self.device, question, cap_bytes)
+
+    def _hold(self, need_bytes: int, is_sure: bool) -> int:
+        if (cap_bytes := self.placement.hold(self.budget, need_bytes, is_sure)) is None:
+            raise StaleBudget
+        return cap_bytes
 
     def report(
         self, origin: Origin, learned: Measurements, limit: Limit | None, seconds: float

@@ -6,7 +6,7 @@ import numbers
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -14,23 +14,23 @@ from typing import Any, Literal
 import torch
 
 from hpo_batch import defaults
-from hpo_batch.device import training
 from hpo_batch.device.base import Device
-from hpo_batch.device.budget import BudgetChanged, DeviceBudget
-from hpo_batch.device.reservation import Reservation
 from hpo_batch.device.select import AUTO, named_device, open_device, open_devices
-from hpo_batch.errors import UsageError
+from hpo_batch.errors import UsageError, warn
 from hpo_batch.memory.excess import Excess
-from hpo_batch.probe import planner
+from hpo_batch.probe import headroom, messages, planner
 from hpo_batch.probe.decision import Decision, Request
-from hpo_batch.probe.executor import TraceMemo, open_executor, require_workload
-from hpo_batch.probe.placement import Placement
-from hpo_batch.probe.probe import Probe
+from hpo_batch.probe.executor import Executor, TraceMemo, open_executor, require_workload
+from hpo_batch.probe.probe import Probe, StaleBudget
 from hpo_batch.probe.task_search import TaskSearch
 from hpo_batch.records import Limit, Origin
+from hpo_batch.scheduler import reservations
+from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.scheduler.placement import Placement
+from hpo_batch.scheduler.rules import BudgetRules
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.store import Store
-from hpo_batch.units import Budget, parse_budget, positive_int
+from hpo_batch.units import parse_budget, positive_int
 from hpo_batch.worker.launch import stop_starting_early, warm_up_early
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.tasks import Task
@@ -133,28 +133,28 @@ class Prober:
         require_workload(work)
         planner.check_request(work, request)
         attempts: list[int] = []
-        with self._open(work, request, memo) as placement:
+        with self._open(work, request, memo) as (executor, placement):
             while True:
-                with suppress(BudgetChanged):
-                    started, limit, budget = time.perf_counter(), None, placement.next_budget()
-                    probe = Probe(
-                        placement.executor, budget, ProbeCache(self._store), placement.caps, attempts
-                    )
+                with suppress(StaleBudget):
+                    started, limit, budget = time.perf_counter(), None, place(executor, placement, request)
+                    probe = Probe(executor, placement, budget, ProbeCache(self._store), attempts)
                     try:
                         decision = planner.decide(probe, work, request)
-                        limit = decision.limit if placement.is_final(budget, decision) else None
+                        limit = (
+                            decision.limit if placement.is_final(budget, decision.answer(request)) else None
+                        )
                     finally:
                         probe.close(origin, limit, time.perf_counter() - started)
-                    if limit:
-                        return placement.reserve(budget, decision)
-                    placement.wait_if_busy(budget, decision)
+                    if limit and (reserved := _reserve(placement, budget, decision, request, work)):
+                        return reserved
 
     def _forecast(self, work: Workload, up_to: int, excess: Excess) -> int:
         """The largest size up to `up_to` that is predicted to fit. No real step is run."""
         require_workload(work)
         # After a short batch, the check that follows says what is wrong.
-        with suppress(ShortBatch, BudgetChanged), self._open(work, Request(excess=excess), None) as placement:
-            probe = Probe(placement.executor, placement.next_budget(), ProbeCache(self._store))
+        request = Request(excess=excess)
+        with suppress(ShortBatch, StaleBudget), self._open(work, request, None) as (executor, placement):
+            probe = Probe(executor, placement, place(executor, placement, request), ProbeCache(self._store))
             if not probe.budget.is_squeezed:  # what a busy GPU refuses must not steer the sampler
                 return TaskSearch(probe, Task()).forecast(up_to)
         return up_to
@@ -172,13 +172,12 @@ class Prober:
         if decision.late_oom:
             ProbeCache(self._store).save(replace(decision.late_oom, origin=origin))
 
-    def _release(self) -> None:
-        """Empty the cache, and end this thread's reservation."""
-        try:
-            for device in self._open_devices():
-                device.release_workspaces()
-        finally:
-            training.release()
+    def _release(self, decision: Decision | None = None) -> None:
+        """End a decision's reservation, and empty the cache."""
+        if decision and decision.share:
+            reservations.release_plan(decision.share.token)
+        for device in self._open_devices():
+            device.release_workspaces()
 
     def _held_bytes(self, expected_bytes: int | None = None) -> int:
         """The live tensors on the devices. Garbage is collected only if there are more than expected."""
@@ -213,50 +212,41 @@ class Prober:
         return named_device(self._device_name)[0] == AUTO
 
     @contextmanager
-    def _open(self, work: Workload, request: Request, memo: TraceMemo | None) -> Iterator[Placement]:
+    def _open(
+        self, work: Workload, request: Request, memo: TraceMemo | None
+    ) -> Iterator[tuple[Executor, Placement]]:
         """Pack the workload, and find the devices that it may use."""
         devices = self._open_devices()
-        trains = bool(request.sizes) and not (self._is_auto and request.is_for_sampler)
-        caps = trains and self._is_auto and devices[0].has_cache
-        if trains:
-            training.release()
+        # A sampler or pruner cannot tell its trial which GPU to use, and a sampler's trial may run elsewhere.
+        trains = bool(request.sizes) and not (request.is_for_sampler and (self._is_auto or not request.owner))
         with open_executor(
             work, devices[0], inline=self._inline, timeout_s=self._timeout_s, memo=memo
         ) as executor:
             devices = [device for device in devices if executor.writer.is_on(device)][:1] or devices
-            held, vacate = executor.writer.held_on(devices[0]), partial(executor.vacate, devices[0])
-            reservation = Reservation(
-                held, vacate, self._timeout_s, is_alone=caps, is_rank=request.ranks_on_device > 0
-            )
-            nccl_bytes = 0
+            nccl_bytes = own_nccl_bytes = 0
             if work.parallel and devices[0].has_cache:
-                nccl_bytes, reservation.nccl_bytes = work.parallel._nccl_shares(request.nccl_bytes)
-            with closing(reservation):
-                budgets = [
-                    self._budget_on(device, devices, reservation, request, nccl_bytes) for device in devices
-                ]
-                try:
-                    yield Placement(executor, budgets, request, trains, caps)
-                finally:
-                    vacate()
-
-    def _budget_on(
-        self, device: Device, among: list[Device], reservation: Reservation, request: Request, nccl_bytes: int
-    ) -> DeviceBudget:
-        given, capacity_bytes = self._budget, device.capacity_bytes()
-        if given and capacity_bytes < max(other.capacity_bytes() for other in among):
-            given = Budget(min(given.bytes_of(capacity_bytes), capacity_bytes))
-        return DeviceBudget(
-            device,
-            reservation,
-            given,
-            self._margin,
-            self._timeout_s,
-            is_inline=self._inline,
-            excess=request.excess if device.has_cache else Excess(),  # only a GPU's allocator shows one
-            ranks=max(request.ranks_on_device, 1),
-            nccl_bytes=nccl_bytes,
-        )
+                nccl_bytes, own_nccl_bytes = work.parallel._nccl_shares(request.nccl_bytes)
+            rules = BudgetRules(
+                given=self._budget,
+                margin=self._margin,
+                excess=request.excess,
+                ranks=max(request.ranks_on_device, 1),
+                nccl_bytes=nccl_bytes,
+                own_nccl_bytes=own_nccl_bytes,
+            )
+            with Placement(
+                devices,
+                rules,
+                held=executor.writer.held_on(devices[0]),
+                stop_worker=partial(executor.vacate, devices[0]),
+                timeout_s=self._timeout_s,
+                is_inline=self._inline,
+                is_rank=request.ranks_on_device > 0,
+                owner=request.owner,
+                trains=trains,
+                caps=trains and self._is_auto and devices[0].has_cache,
+            ) as placement:
+                yield executor, placement
 
     def _open_device(self) -> Device:
         """Found for each call, since a pickled prober may wake up on another node."""
@@ -264,6 +254,35 @@ class Prober:
 
     def _open_devices(self) -> list[Device]:
         return open_devices(self._pinned_device or self._device_name)
+
+
+def place(executor: Executor, placement: Placement, request: Request) -> DeviceBudget:
+    """The budget to decide under, on a device that is likely to hold the training."""
+    budget, need_bytes = placement.choose(), 0
+    executor.move_to(placement.device(budget))
+    if not (placement.has_choice or budget.excess.per_weight):
+        return budget
+    if placement.has_choice and request.sizes:
+        with suppress(ShortBatch):  # the planner says what is wrong
+            need_bytes = executor.curve(Task(), request.sizes[-1]).bytes_at(request.sizes[-1])
+    wanted_bytes = need_bytes and headroom.least_bytes(need_bytes)
+    budget = placement.choose(need_bytes, wanted_bytes, executor.base(Task()).resident.weights)
+    executor.move_to(placement.device(budget))
+    return budget
+
+
+def _reserve(
+    placement: Placement, budget: DeviceBudget, decision: Decision, request: Request, work: Workload
+) -> Decision | None:
+    """The decision with its plan's reservation; None if the room has changed."""
+    if not (placement.trains and decision.plan):
+        return decision
+    if not (share := placement.reserve(budget, decision.answer(request), work.model)):
+        return None
+    if decision.outcome != "fits" and (crowded := placement.crowded_device(budget)):
+        warn(messages.lowered_by_others(crowded.device, crowded.others_bytes, decision.message))
+    plan = replace(decision.plan, reserved_bytes=share.reserved_bytes, _token=share.token)
+    return replace(decision, plan=plan, share=share, cap_bytes=share.cap_bytes, held_bytes=share.held_bytes)
 
 
 def checked_prober(prober: object) -> Prober:

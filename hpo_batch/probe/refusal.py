@@ -113,8 +113,6 @@ class Refusal:
                 budget_bytes = smallest_budget(known, budget.whole_bytes, budget.allowed_under)
         if budget_bytes is None:
             return "Only a probe with more memory shows what budget would do."
-        is_beyond = budget.device.has_cache and budget_bytes > budget.most_bytes
-        most = (
-            f"{budget.device.name} can give at most {format_bytes(budget.most_bytes)}." if is_beyond else ""
-        )
+        is_beyond = budget.has_cache and budget_bytes > budget.most_bytes
+        most = f"{budget.device} can give at most {format_bytes(budget.most_bytes)}." if is_beyond else ""
         return messages.sentences(most, f"{what} would fit in a budget of {budget_in_words(budget_bytes)}.")

@@ -7,7 +7,7 @@ from functools import partial
 
 from optuna.trial import BaseTrial, Trial
 
-from hpo_batch.device import nccl, training
+from hpo_batch.device import nccl
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.decision import Decision, Request
@@ -91,6 +91,8 @@ class Agreement:
         def answer(asked: Request) -> tuple[Decision, int]:
             nonlocal own
             if own is None or _is_above(own, asked):
+                if own and own.plan:
+                    own.plan.release()
                 own = decide(asked)
                 attempts.extend(own.limit.attempts)
             return replace(own, plan=None, late_oom=None), _eval_size(own)
@@ -98,13 +100,15 @@ class Agreement:
         try:
             limiting = _lower_until_equal(self._ranks, self._request, answer)
         except BaseException:
-            training.release()
+            if own and own.plan:
+                own.plan.release()
             raise
         assert own is not None
         limit = replace(limiting.limit, attempts=tuple(attempts))
         agreed = replace(own, limit=limit, plan=None, **{name: getattr(limiting, name) for name in _REASONS})
         if not (own.plan and agreed.micro_batch_size):
-            training.release()
+            if own.plan:
+                own.plan.release()
             return agreed
         return replace(agreed, plan=replace(own.plan, limit=limit, eval_batch_size=limit.eval_batch))
 

@@ -18,6 +18,7 @@ EVAL_BATCH_SIZE = "hpo_batch:eval_batch_size"
 INEXACT_SPLIT = "hpo_batch:inexact_split"
 LOWERED_PARAMS = "hpo_batch:lowered_params"
 RETRY_OF = "hpo_batch:retry_of"
+CHECKS = "hpo_batch:checks"
 
 OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")
 
@@ -42,6 +43,7 @@ class TrialReport:
     seconds: float = 0.0
     attempts: int = 0
     redraws: int = 0
+    checks: int = 0
 
     @classmethod
     def of(cls, trial: FrozenTrial) -> "TrialReport | None":

@@ -14,7 +14,7 @@ from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.records import Origin
-from hpo_batch.study import internals, retry
+from hpo_batch.study import internals, retry, trial_end
 from hpo_batch.study.agreement import Agreement
 from hpo_batch.study.attrs import INEXACT_SPLIT, OUTCOME, SIGNATURE
 from hpo_batch.study.internals import RunningTrial
@@ -113,7 +113,7 @@ def suggest_batch(
         plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober, ranks, note)
         if not (is_fixed or own is None or isinstance(own, FixedTrial | FrozenTrial)):
             record_size(own, name, plan.batch_size, allowed)
-        if isinstance(own, Trial) and not is_fixed:
+        if isinstance(own, Trial) and not (is_fixed or _is_derived(own, name)):
             retry.note_derived(RunningTrial.of_live(own), name, sizes[-1])
     return _refreshing(trial, plan)
 
@@ -134,8 +134,16 @@ def _sizes_for(
         if request not in given and internals.contains(allowed, wanted):
             RunningTrial.of_live(trial).set_param(request, wanted, allowed)
         _suggest(trial, request, allowed)
+        if _is_derived(trial, name):  # by an earlier check, or for the trial that Optuna retries
+            sizes = sizes_up_to(wanted, allowed, name)
+            return [size for size in sizes if size % work.multiple_of == 0] or sizes, False
         record_size(trial, name, wanted, allowed)
     return [wanted], True
+
+
+def _is_derived(trial: Trial, name: str) -> bool:
+    """Whether we chose this parameter's value ourselves, and so may lower it."""
+    return name in retry.derived_sizes(RunningTrial.of_live(trial))
 
 
 def _admit(
@@ -154,8 +162,8 @@ def _admit(
         split=too_big in SPLITS,
         may_split_inexactly=too_big == "inexact_split",
         may_lower_validation=too_big != "prune",
-        is_guarded=guarded is not None,
         **validation,
+        owner=None if trial is None or isinstance(own, Trial) else trial_end.owner_of_studyless(trial),
     )
     refusal: type[Exception] = DoesNotFit if trial is None else TrialPruned
     settle, origin = partial(_settle_alone, request), Origin()
@@ -169,7 +177,8 @@ def _admit(
         with probes.noting_busy(), probes.timed():
             decision = settle(lambda asked: probes.decide(work, asked, own.params))
         answer = Answer.of(decision, prober, probes.origin(own.params), work, request)
-        probes.conclude(answer, "" if decision.plan else refusal_note)
+        with trial_end.owner_of(probes.trial).checking:  # its other threads may be checking too
+            probes.conclude(answer, "" if decision.plan else refusal_note)
     else:
         decision = settle(partial(allowing_for_excess, lambda asked: prober._decide(work, asked, origin)))
         if guarded and decision.plan:

@@ -99,7 +99,7 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retri
         admissions.reset(outer)
         trial_log.save_changes()
         for answer in admitted.answers:
-            answer.prober._release()
+            answer.prober._release(answer.decision)
 
 
 def _run_guarded(

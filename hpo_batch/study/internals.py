@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, cast
 
 from optuna import Study, Trial, create_trial
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, distribution_to_json
 from optuna.pruners import HyperbandPruner
 from optuna.samplers import BaseSampler, PartialFixedSampler
-from optuna.storages import RDBStorage
+from optuna.storages import BaseStorage, RDBStorage
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
+from sqlalchemy import text
+
+from hpo_batch.patching import patched
 
 HAS_CONSTRAINTS = hasattr(Trial, "set_constraint")  # new in Optuna 5
 CONSTRAINT = "memory"
@@ -18,6 +22,10 @@ CONSTRAINT = "memory"
 _CONSTRAINT_ATTR = f"constraints:{CONSTRAINT}"
 _ENQUEUED_ATTR = "fixed_params"
 _GRID_CELL_ATTRS = ("grid_id", "search_space")
+_UPDATE_PARAM = """
+UPDATE trial_params SET param_value = :value, distribution_json = :distribution
+WHERE trial_id = :trial AND param_name = :name
+"""
 _START_ONCE = """
 CREATE TRIGGER IF NOT EXISTS hpo_batch_start_once BEFORE UPDATE OF datetime_start ON trials
 WHEN NEW.state = 'RUNNING' AND OLD.state != 'WAITING' AND OLD.datetime_start IS NOT NULL
@@ -40,6 +48,10 @@ class RunningTrial:
     def of_hook(cls, study: Study, trial: FrozenTrial) -> "RunningTrial":
         """The trial that a sampler or pruner is asked about. Under Hyperband, ``study`` is one bracket."""
         return cls(getattr(study, "_study", study), trial)
+
+    @property
+    def key(self) -> tuple[BaseStorage, int]:
+        return self.study._storage, self.frozen._trial_id
 
     @property
     def system_attrs(self) -> dict[str, Any]:
@@ -71,6 +83,19 @@ class RunningTrial:
             self.study._storage.set_trial_param(self.frozen._trial_id, name, internal, distribution)
             self.frozen.params[name], self.frozen.distributions[name] = value, distribution
 
+    def replace_param(self, name: str, value: Any, distribution: BaseDistribution) -> None:
+        """Set a parameter that may have a value already. An SQL storage would silently keep the first."""
+        storage = getattr(self.study._storage, "_backend", self.study._storage)
+        if self.frozen.params.get(name, value) != value:
+            if isinstance(storage, RDBStorage):
+                row = {"trial": self.frozen._trial_id, "name": name}
+                row["value"] = distribution.to_internal_repr(value)
+                row["distribution"] = distribution_to_json(distribution)
+                with storage.engine.begin() as connection:
+                    connection.execute(text(_UPDATE_PARAM), row)
+            del self.frozen.params[name]
+        self.set_param(name, value, distribution)
+
     def set_constraint(self, value: float) -> None:
         """Set the memory constraint. ``Trial.set_constraint`` keeps the value that a retry inherits."""
         if HAS_CONSTRAINTS:
@@ -98,6 +123,27 @@ def _start_each_trial_once(study: Study) -> None:
     if isinstance(storage, RDBStorage) and storage.engine.name == "sqlite":
         with storage.engine.begin() as connection:
             connection.exec_driver_sql(_START_ONCE)
+
+
+def calling_at_trial_end(
+    kind: type[BaseStorage], ended: Callable[[BaseStorage, int], None]
+) -> AbstractContextManager[None]:
+    """Call a function whenever a storage of this kind is told that a trial has finished.
+
+    Optuna's only hook is the sampler's, and the sampler is the user's. A patched instance would not pickle.
+    """
+    original = kind.set_trial_state_values
+
+    def set_trial_state_values(
+        storage: BaseStorage, trial_id: int, state: TrialState, *args: Any, **kwargs: Any
+    ) -> bool:
+        try:
+            return original(storage, trial_id, state, *args, **kwargs)
+        finally:
+            if state.is_finished():
+                ended(storage, trial_id)
+
+    return patched(kind, "set_trial_state_values", set_trial_state_values)
 
 
 def state_of(trial: Trial) -> TrialState:

@@ -32,7 +32,7 @@ def record_size(
         stored = IntDistribution(size, size, log=stored.log)
     running = RunningTrial.of_live(trial)
     history.hide_from_sampler(running, name)
-    running.set_param(name, size, stored)
+    running.replace_param(name, size, stored)
 
 
 def _distribution(

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 from weakref import WeakSet
@@ -22,8 +22,9 @@ from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.prober import Prober
 from hpo_batch.records import Origin
 from hpo_batch.store.exchange import Grant
-from hpo_batch.study import history, trial_log
+from hpo_batch.study import history, trial_end, trial_log
 from hpo_batch.study.attrs import (
+    CHECKS,
     EVAL_BATCH_SIZE,
     INEXACT_SPLIT,
     MAX_BATCH,
@@ -133,8 +134,8 @@ class TrialProbes:
 
     def decide(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
         origin = self.origin(params)
-        is_over = partial(_is_finished, self.trial.study, self.trial.frozen.number)
-        request = replace(request, is_over=is_over, is_guarded=admissions.get() is not None)
+        if self._asker != "sampler":  # whose look-ahead reserves nothing
+            request = replace(request, owner=trial_end.owner_of(self.trial))
 
         def ask(asked: Request) -> Decision:
             decision = self._prober._decide(work, asked, origin, self.memo)
@@ -189,10 +190,17 @@ class TrialProbes:
             self.trial.set_user_attr(key, value)
         if self._takes_constraint(decision):
             self.trial.set_constraint(decision.constraint)
+        outcome, message = decision.outcome, decision.message + note
+        if self._asker == "check":
+            checks = self._record_check(answer, message)
+            if outcome == "fits":  # which must not hide that an earlier check has lowered or split a batch
+                for earlier in checks:
+                    if earlier["outcome"] in ("shrunk", "split"):
+                        outcome, message = earlier["outcome"], earlier["message"]
         self.save(
             answer,
-            outcome=decision.outcome,
-            message=decision.message + note,
+            outcome=outcome,
+            message=message,
             is_fact=decision.is_fact,
             need_bytes=decision.need_bytes,
             wanted_bytes=decision.wanted_bytes,
@@ -219,6 +227,17 @@ class TrialProbes:
             trial_log.follow(self.trial, self._prober, answer.grant if answer else None, params)
         history.inform_sampler(self.trial)
 
+    def _record_check(self, answer: Answer, message: str) -> list[dict[str, Any]]:
+        """Add a check to the trial's list, and return that. A retried trial inherits one, and starts anew."""
+        decision = answer.decision
+        check = asdict(answer.grant) | {"outcome": decision.outcome, "message": message}
+        check["reserved_bytes"] = decision.share.reserved_bytes if decision.share else 0
+        report = TrialReport.so_far(self.trial)
+        checks = [*self.trial.frozen.user_attrs.get(CHECKS, [])[: report.checks], check]
+        self.trial.set_user_attr(CHECKS, checks)
+        replace(report, checks=len(checks)).save(self.trial)
+        return checks
+
     @cached_property
     def _excess(self) -> Excess:
         return excess_of(self.trial.study, self.trial.frozen.user_attrs.get(RETRY_OF))
@@ -233,10 +252,6 @@ class TrialProbes:
         # GP raises unless all completed trials have the constraint, or none has.
         completed = self.trial.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
         return all(constraint_of(trial) is not None for trial in completed)
-
-
-def _is_finished(study: Study, number: int) -> bool:
-    return study.get_trials(deepcopy=False)[number].state.is_finished()
 
 
 def out_of_memory_while_building(error: Exception) -> str:

@@ -11,7 +11,6 @@ from optuna.samplers import GridSampler, RandomSampler
 from optuna.trial import FixedTrial, TrialState
 
 import hpo_batch as hb
-from hpo_batch.device.locks import locked_workers
 from hpo_batch.errors import HpoBatchWarning, UsageError
 from tests.study import space
 from tests.study.space import SMALL, TIGHT, outcomes, work, workload
@@ -196,25 +195,6 @@ class TestLeaks:
 
         with warnings.catch_warnings(action="error"):
             assert len(run(objective, 4).trials) == 4
-
-
-@pytest.mark.usefixtures("no_leak_watch")
-@pytest.mark.parametrize("asker", ["guard", "sampler"])
-def test_a_trials_reservation_ends_with_it(prober, asker):
-    def reserved_bytes():
-        with locked_workers() as (own, *_):
-            return sum(claim.size_bytes for claim in own.claims)
-
-    def objective(trial):
-        space.objective(trial)
-        if asker == "guard":
-            hb.check(trial, work(SMALL), 8, prober=prober)
-        return reserved_bytes()
-
-    sampler = hb.MemorySampler(RandomSampler(0), lambda trial: work(SMALL), 8, prober)
-    study = optuna.create_study(sampler=sampler if asker == "sampler" else None)
-    study.optimize(hb.guard(objective) if asker == "guard" else objective, n_trials=1)
-    assert study.best_value > reserved_bytes() == 0
 
 
 @pytest.mark.usefixtures("no_leak_watch")

@@ -1,14 +1,13 @@
 """Predict one workload's limit, and its memory at one size, on the device here or a GPU of the catalogue."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from hpo_batch import defaults
-from hpo_batch.device.budget import BudgetChanged, DeviceBudget
 from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.formatting import short_device
@@ -19,8 +18,7 @@ from hpo_batch.memory.gpus import CONTEXT_BYTES, Gpu
 from hpo_batch.probe.decision import Request
 from hpo_batch.probe.estimate import Predictor, budget_on
 from hpo_batch.probe.executor import Executor, TraceMemo, open_executor
-from hpo_batch.probe.placement import Placement
-from hpo_batch.probe.prober import Prober
+from hpo_batch.probe.prober import Prober, place
 from hpo_batch.probe.search import AIM
 from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
@@ -121,12 +119,13 @@ def open_sizer(
                 executor, target, gpu.name, allowed_bytes, batch_size, capability=gpu.capability, caps=caps
             )
         return
-    with Prober(budget=budget)._open(work, Request(), memo) as placement:
-        here = _measured(placement)
-        device, environment = here.device, here.device.environment()
+    with Prober(budget=budget)._open(work, Request(), memo) as (executor, placement):
+        here = place(executor, placement, Request())
+        device = placement.device(here)
+        environment = device.environment()
         is_gpu = environment.kind == "cuda"
         yield Sizer(
-            placement.executor,
+            executor,
             device,
             short_device(environment.device) if is_gpu else "CPU",
             here.allowed_bytes,
@@ -134,9 +133,3 @@ def open_sizer(
             capability=torch.cuda.get_device_capability(device.name) if is_gpu else None,
             caps=here.caps(),
         )
-
-
-def _measured(placement: Placement) -> DeviceBudget:
-    while True:
-        with suppress(BudgetChanged):
-            return placement.next_budget()

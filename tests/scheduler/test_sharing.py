@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from hpo_batch.device.locks import locked_workers
 from hpo_batch.errors import HpoBatchWarning
+from hpo_batch.scheduler import ledger
 from hpo_batch.units import GIB
 from tests.gpu.neighbour import Neighbour
 
@@ -88,8 +88,9 @@ class Worker:
     def until_it_waits(self):
         give_up = time.monotonic() + PATIENCE_S
         while time.monotonic() < give_up and not self.has_answered(0.05):
-            with locked_workers() as workers:
-                if any(c.waits_for for w in workers if w.pid == self.process.pid for c in w.claims):
+            ledger.join()
+            for process in ledger.processes():
+                if process.pid == self.process.pid and any(entry.wants for entry in process.entries.values()):
                     return self
         raise AssertionError(f"It did not wait, and answered {self.answer()}")
 
@@ -130,7 +131,7 @@ def test_a_trial_waits_for_a_neighbours_training_says_so_and_gets_the_batch_that
         caplog.at_level(logging.WARNING),
     ):
         assert train_guarded(TOO_LARGE) == alone
-    assert f"behind the trials of process {neighbour.process.pid}" in caplog.text
+    assert f"behind a check in process {neighbour.process.pid}" in caplog.text
 
 
 def test_the_line_is_served_in_order_and_a_killed_holder_frees_its_bytes(start):

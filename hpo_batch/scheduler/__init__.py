@@ -1,0 +1,1 @@
+"""Who holds which bytes of a device, who waits, and where a trial goes."""

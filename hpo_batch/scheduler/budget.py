@@ -1,0 +1,102 @@
+"""The bytes that one check may use on a device. They do not depend on which of our trials are running."""
+
+from dataclasses import dataclass, field
+
+from hpo_batch.memory.epochs import caps_for
+from hpo_batch.memory.excess import Excess
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceBudget:
+    """What the workload may use, with all that the caller holds on the device counted exactly once.
+
+    Attributes:
+        device: Its name, such as ``cuda:0``.
+        whole_bytes: The budget, for the workload and its excess.
+        allowed_bytes: What that leaves for the workload, less the margin.
+        idle_bytes: The same, were there no other people's processes.
+        most_bytes: The largest budget that could be given, were the device idle.
+        others_bytes: What other people's processes hold.
+        context_bytes: What a process holds here outside the budget.
+        excess: What the study's training holds beyond a workload with `weight_bytes` of weights.
+        caps_training: Whether the training will be held to its reservation.
+        is_squeezed: The budget is what happened to be left, and other people hold much of the device.
+        is_lowered_by_others: Other people hold enough for that to be worth telling.
+    """
+
+    device: str
+    whole_bytes: int
+    allowed_bytes: int
+    idle_bytes: int = 0
+    most_bytes: int = 0
+    others_bytes: int = 0
+    context_bytes: int = 0
+    margin: float = 0.0
+    excess: Excess = field(default_factory=Excess)
+    weight_bytes: int = 0
+    caching: bool = False
+    has_cache: bool = False
+    caps_training: bool = False
+    is_squeezed: bool = False
+    is_lowered_by_others: bool = False
+
+    def allowed_under(self, budget_bytes: int) -> int:
+        """What another budget would leave for the workload, on a device that can give it."""
+        return self.excess.left_of(int(budget_bytes * (1 - self.margin)), self.weight_bytes)
+
+    def caps(self) -> list[int]:
+        return caps_for(self.allowed_bytes, self.margin, self.context_bytes)
+
+    def with_excess(self, size_bytes: int) -> int:
+        """What to reserve for a training that needs so much as it is described."""
+        size_bytes += self.excess.bytes_beside(size_bytes, self.weight_bytes)
+        return self.whole_bytes if self.excess.is_uncertain else min(size_bytes, self.whole_bytes)
+
+    def is_refused_by_others(self, need_bytes: int) -> bool:
+        """Whether a need that this budget refuses would fit if the device were idle."""
+        return self.is_squeezed and need_bytes <= self.idle_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """What the scheduler must know of a check's decision.
+
+    Attributes:
+        size: The samples in one forward pass; 0 for a refusal.
+        smallest_size: The fewest that the caller would accept.
+        is_lowered: The batch, its micro-batch or validation is smaller than was asked for, or refused.
+        need_bytes: At the smallest size; 0 if more memory would not help.
+        peak_bytes: What the training will take.
+        wanted_bytes: What to reserve for it, before the study's excess.
+        kept_bytes: What its model keeps after the training: weights, gradients and optimizer state.
+    """
+
+    signature: str
+    size: int
+    smallest_size: int
+    is_lowered: bool
+    need_bytes: int
+    peak_bytes: int
+    wanted_bytes: int
+    kept_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    """A plan's reservation.
+
+    Attributes:
+        token: What `reservations.release_plan` takes.
+        device_id: The same in every process of the host: a GPU's UUID, or ``cpu``.
+        reserved_bytes: All that the trial takes of the device.
+        cap_bytes: What the training is held to, if that is less than the budget; else 0.
+        held_bytes: The part of the training's tensors that is on the device already.
+        waited_s: How long the check has waited for memory.
+    """
+
+    token: str
+    device_id: str
+    reserved_bytes: int
+    cap_bytes: int
+    held_bytes: int
+    waited_s: float
