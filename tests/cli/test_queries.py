@@ -216,6 +216,22 @@ def test_a_store_in_trouble_is_an_error_and_not_an_empty_list(cli, tmp_path):
             assert "cannot be" in ran.err and "s3cret" not in ran.err
 
 
+def test_list_show_and_fits_tell_of_an_oom_that_lowered_nothing(cli):
+    night.run_trial(None, "sweep", 3, night.WIDE, 18, 0.1, "late_oom")
+    assert "at least 18!" in cli("list", "--late-oom").out
+    assert "measured at 18, but late OOM at 18" in cli("fits", night.WIDE, "1e1").out
+    for command in (["show", night.WIDE], ["fits", night.WIDE, 10]):
+        assert re.search(r"Out of memory in training\n.*\n +18 +sweep, trial 3", cli(*command).out)
+    assert "such as 64 or 1e3" in " ".join(cli("fits", night.WIDE, "1.5").err.replace("│", "").split())
+
+
+def test_the_fix_for_a_corrupt_file_speaks_of_no_server(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("hpo_batch.cli.doctor._worker", lambda device: ("ok", "skipped", None))
+    (tmp_path / "store.db").write_text("not a database" * 100)
+    ran = cli("doctor", "--store", tmp_path / "store.db")
+    assert (ran.code, "corrupt" in ran.out, "server" in ran.out) == (1, True, False)
+
+
 def test_forget_waits_to_be_told(cli, store):
     assert "Would remove 4 observations, 3 answers and 2 curves" in cli("forget", "resnet").out
     assert len(store.results()) == 4

@@ -7,7 +7,7 @@ import pytest
 from tests.store import night
 from tests.store.lab import probed, save
 from tests.store.night import NARROW, VIT_ON_A100, WIDE
-from tests.store.reports import T4
+from tests.store.reports import A100, T4
 from tests.web.browser import boxes, follow, phone, served, submit, texts
 
 LONG_NAME = "an-organisation/a-model-with-a-very-long-name-and-no-space-in-it-v2.1-instruct"
@@ -66,6 +66,48 @@ def test_runs_of_one_name_are_not_mixed(page, url):
     assert column(page, "trials", 5) == ["width=64 batch_size=8 lr=0.2"]
     follow(page, css="#runs a:last-child")
     assert column(page, "trials", 5) == ["width=64 batch_size=8 lr=0.1"]
+
+
+def test_links_keep_their_user_their_run_and_their_name(browser, tmp_path):
+    store = tmp_path / "store.db"
+    night.run_trial(store, "sweep", 0, WIDE, 8, 0.1, "late_oom", run="first", user="ada")
+    night.run_trial(store, "sweep", 0, NARROW, 8, 0.2, "fits", run="second", user="ada")
+    night.run_trial(store, "sweep", 0, NARROW, 8, 0.3, "fits", run="third", user="bob")
+    for name in ("teacher", "student"):
+        save(store, probed(NARROW, A100, 8, name=name, study=None))
+    with served(store) as url:
+        for path, link, lr in [
+            ("studies?q=ada", "#studies a", 0.2),
+            ("?q=ada", "#named a", 0.2),
+            ("?q=bob", "#named a", 0.3),
+            ("?q=width=512", "#results td:nth-child(8) a", 0.1),
+            ("?late_oom=true", "#results a.warning", 0.1),
+            ("ooms", "#ooms .why a", 0.1),
+            (f"models/{WIDE}", "#met a", 0.1),
+            (f"models/{WIDE}", "dd a", 0.1),
+        ]:
+            browser.get(url + path)
+            follow(browser, css=link)
+            assert texts(browser, "#trials .why .word:nth-child(3)") == [f"lr={lr}"], path
+        for name in ("teacher", "student", "(Net)"):
+            browser.get(f"{url}?signature={NARROW}")
+            follow(browser, name)
+            submit(browser, "batch_size", "4")
+            assert texts(browser, "h1") == [name]
+
+
+def test_after_back_nothing_claims_a_filter_that_is_not_applied(page):
+    everything = column(page, "results", 7)
+    follow(page, "Only those that ran out of memory in training")
+    assert (column(page, "results", 7), texts(page, "#narrowed .chip")) == ([WIDE[:8]], ["late OOM: true"])
+    page.back()
+    assert (column(page, "results", 7), texts(page, "#narrowed, :checked")) == (everything, [])
+
+
+def test_a_batch_may_be_typed_with_an_exponent(page, url, store):
+    page.get(f"{url}models/vit")
+    submit(page, "batch_size", "1e2")
+    assert column(page, "gpus", 1) == [gpu.device for gpu in store.fits("vit", 100)]
 
 
 def test_a_filter_is_visible_and_can_be_dropped(page, url):

@@ -64,6 +64,21 @@ def test_a_file_that_is_missing_and_one_that_has_vanished(browser, tmp_path):
         assert not path.exists()
 
 
+def test_the_advice_for_a_corrupt_file_is_about_a_file_and_sets_commands_as_code(browser, tmp_path):
+    (path := tmp_path / "store.db").write_text("not a database" * 100)
+    with served(path) as url:
+        browser.get(url)
+        (notice,) = texts(browser, "[role=alert]")
+        assert ("corrupt" in notice, "server" in notice, "`" in notice) == (True, False, False)
+        path.unlink()
+        lab.fill(path).forget(host="*", yes=True)
+        for address, command in (("", "hpo-batch probe"), ("models/a`b`", "hpo-batch list")):
+            browser.get(url + address)
+            assert texts(browser, ".notice code") == [command]
+        assert "'a`b`'" in texts(browser, ".notice")[0]
+    browser.get_log("browser")
+
+
 def test_a_database_that_is_missing_empty_or_dropped(server):
     url = server.new_database()
     assert states(TestClient(create_app(hb.Store(f"{url}_typo")))) == {(503, "missing")}
