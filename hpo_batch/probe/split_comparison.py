@@ -13,7 +13,7 @@ from hpo_batch._torch_compat import batch_norms
 from hpo_batch._torch_distributed import local_part
 from hpo_batch.device.failures import drop_frames, headline, is_out_of_memory
 from hpo_batch.errors import Error
-from hpo_batch.patching import patched
+from hpo_batch.patching import patched_in_this_thread
 from hpo_batch.probe.comparison import Comparison, Subject
 from hpo_batch.workload.accumulation import backward_in_chunks, shares_of, split_batch
 from hpo_batch.workload.containers import copy_to
@@ -187,5 +187,5 @@ def _fixed_statistics(model: torch.nn.Module) -> Iterator[list[str]]:
 
     for norm in norms:
         norm.eval()
-    with patched(F, "batch_norm", fixed):
+    with patched_in_this_thread(F, "batch_norm", fixed):
         yield names

@@ -261,7 +261,7 @@ def _note_structure(
         recorder.note(
             repr(work.parallel), [isinstance(norm, nn.SyncBatchNorm) for norm in batch_norms(model)]
         )
-    if task.mode == "split":  # its rows also say whether it is the same training, which these decide
+    if task.mode == "split":  # these decide how its batches are cut
         recorder.note(
             *(f and getattr(getattr(f, "__code__", f), "co_code", True) for f in (work.weight, work.split))
         )

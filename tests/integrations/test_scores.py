@@ -22,7 +22,7 @@ ROWS = [dict(zip(("x", "labels"), torch.randn(2, 8, generator=GENERATOR), strict
 LOSSES = {
     "mean": F.mse_loss,
     "sum": lambda points, labels: F.mse_loss(points, labels, reduction="sum"),
-    "contrastive": lambda points, labels: F.cross_entropy(points @ labels.T, torch.arange(len(points))),
+    "contrastive": lambda points, labels: -(points @ labels.T).log_softmax(1).diagonal().mean(),
 }
 
 
@@ -161,3 +161,25 @@ def test_the_best_run_has_the_sizes_that_trained(make_trainer, name):
         "per_device_eval_batch_size": sizes[False],
     }
     assert sizes[True] < SIZE
+
+
+@pytest.mark.null_gpu(mib=2048)
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_the_host_compares_for_a_trainer_whose_gpu_gives_no_values(framework, tmp_path):
+    def check(size):
+        options = {"too_big": "split", "prober": hb.Prober(budget="128MiB", isolation="inline")}
+        rows = ROWS * 64
+        if framework == "lightning":
+            loaders = DataLoader(rows, size), DataLoader(rows, len(rows))
+            return lightning.check(
+                None, lightning_models.trainer(), Module("contrastive"), *loaders, **options
+            )
+        sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": len(rows)}
+        args = TrainingArguments(str(tmp_path), **QUIET | sizes)
+        trainer = Trainer(Hungry("contrastive"), args, train_dataset=rows, eval_dataset=rows)
+        return transformers.check(None, trainer, **options)
+
+    with pytest.raises(hb.DoesNotFit, match="would change the loss"):
+        check(4096)
+    with pytest.raises(hb.DoesNotFit, match="would change its result"):
+        check(4)
