@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import os
+import signal
 import threading
 import time
 import traceback
@@ -15,8 +17,9 @@ from torch import nn
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
-from hpo_batch.scheduler import ledger
-from hpo_batch.units import GIB
+from hpo_batch.scheduler import ledger, policy
+from hpo_batch.units import GIB, MIB
+from tests.gpu import truth
 from tests.gpu.neighbour import Neighbour
 
 pytestmark = pytest.mark.null_gpu(mib=8192)
@@ -255,3 +258,81 @@ def test_a_probe_within_a_trial_leaves_its_reservation(start):
     check(3000)
     hb.Prober(isolation="inline").probe(workload(), up_to=8)
     assert other.send(train, 5000).until_it_waits()
+
+
+def test_with_no_guard_a_trials_end_lifts_the_cap_and_gives_the_cache_back():
+    def objective(trial):
+        train(3000, trial=trial, device="auto")
+        return torch.cuda.get_per_process_memory_fraction()
+
+    study = optuna.create_study()
+    study.optimize(objective, 1)
+    assert study.best_value < 1 == torch.cuda.get_per_process_memory_fraction()
+    assert torch.cuda.memory_reserved() < 64 * MIB
+
+
+def test_the_cache_goes_back_although_an_exception_held_the_last_trials_tensors():
+    def objective(trial):
+        check(1000, trial=trial)
+        activations = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        raise optuna.TrialPruned(len(activations))
+
+    optuna.create_study().optimize(objective, 1)
+    give_up = time.monotonic() + PATIENCE_S
+    while torch.cuda.memory_reserved() > 64 * MIB:
+        assert time.monotonic() < give_up
+        time.sleep(0.1)
+
+
+def test_reserved_bytes_covers_what_the_driver_sees_of_a_training():
+    free_bytes, work = truth.free_bytes(), workload()
+    with check(1000, work, device="auto") as plan:
+        loss(work.model.cuda(), work.data(1000).cuda()).backward()
+        assert plan.reserved_bytes / 2 < 8 * GIB - torch.cuda.mem_get_info()[0] <= plan.reserved_bytes
+    assert truth.free_bytes() > free_bytes - GIB
+
+
+def test_a_later_check_does_not_cap_an_earlier_model():
+    trial, teacher, student = optuna.create_study().ask(), workload(), workload(nn.Linear(4, 4))
+    first, second = (check(3000, work, trial, device="auto") for work in (teacher, student))
+    loss(teacher.model.cuda(), teacher.data(3000).cuda()).backward()
+    assert first.reserved_bytes <= second.reserved_bytes < 1.2 * first.reserved_bytes
+    assert torch.cuda.get_per_process_memory_fraction() < 1
+
+
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+def test_every_fold_gets_the_size_of_the_first_and_none_is_refused_it(device):
+    trial, options = optuna.create_study().ask(), {"device": device, "isolation": "process", "timeout": 60}
+    (size,) = {train(TOO_LARGE, trial=trial, **options)[0] for _ in range(2)}
+    last_fold = torch.empty(200 * MIB if device == "auto" else GIB, dtype=torch.uint8, device="cuda")
+    assert hb.check(trial, workload(), size, prober=hb.Prober(**options)).batch_size == size
+    if device == "cuda":
+        assert train(TOO_LARGE, trial=trial, **options)[0] < size - len(last_fold) // MIB
+
+
+def check_and_fill_the_cache():
+    policy.IDLE_S = 1
+    return train(TOO_LARGE, device="auto")
+
+
+def cap_and_cache():
+    return torch.cuda.get_per_process_memory_fraction(), torch.cuda.memory_reserved() // (64 * MIB)
+
+
+def test_an_idle_process_gives_up_its_cap_and_cache_when_another_waits(start):
+    (notebook,) = start(1)
+    notebook.send(check_and_fill_the_cache).answer()
+    assert notebook.send(cap_and_cache).answer()[1] > 50
+    assert train(5000)[0] == 5000
+    assert notebook.send(cap_and_cache).answer() == (1, 0)
+
+
+def test_a_stopped_waiter_loses_its_place_and_a_stopped_holder_counts_as_a_stranger(start):
+    holder, waiter = start(2)
+    holder.send(train, 3000).answer()
+    waiter.send(train, TOO_LARGE).until_it_waits()
+    os.kill(waiter.process.pid, signal.SIGSTOP)
+    assert train_guarded(500)[0] == 500
+    os.kill(holder.process.pid, signal.SIGSTOP)
+    with pytest.warns(HpoBatchWarning, match="Other processes hold"):
+        assert train(TOO_LARGE)[0] < 4000
