@@ -109,6 +109,10 @@ class TrainerSettings:
             )
 
 
+def _skip_step(*_: object, **__: object) -> None:
+    """No lambda, since a hook that saves a checkpoint pickles it with the scheduler's state."""
+
+
 def _reduced(values: list[Any], reduce_fx: Any) -> Any:
     if hasattr(metric := values[-1], "compute"):  # of torchmetrics
         value = metric.compute()
@@ -176,7 +180,7 @@ class Runner:
         trainer._default_root_dir = self._folder
         trainer.strategy.setup_optimizers(trainer)
         for config in trainer.lr_scheduler_configs:  # a short schedule that the module steps would run out
-            config.scheduler.step = lambda *_, **__: None
+            config.scheduler.step = _skip_step
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self.hook(hook)
         return list(trainer.optimizers)
