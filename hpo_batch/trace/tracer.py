@@ -1,16 +1,23 @@
 """Trace steps on fake tensors. This runs in the worker."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from hpo_batch._torch_compat import batch_norms, compiler_switched_off
+from hpo_batch._torch_compat import (
+    batch_norms,
+    compiler_switched_off,
+    without_dispatch,
+    without_function_modes,
+)
 from hpo_batch._torch_distributed import watching_resizes
 from hpo_batch.device.failures import Failure, classify, headline
 from hpo_batch.device.trace_target import TraceTarget
@@ -18,12 +25,15 @@ from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description
+from hpo_batch.sandbox.intercept import intercepted
+from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.labels import LabellingRecorder
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder, TraceTooLong
 from hpo_batch.trace.result import Trace
+from hpo_batch.trace.saved_fakes import saving_fakes
 from hpo_batch.trace.sequences import sequence_kernels
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
 from hpo_batch.trace.unknown_numbers import NumberTracker
@@ -79,11 +89,13 @@ def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
     with payload.ranks(), target.tracing(), no_collections(), quiet_fakes(), tracer.faker.copyable():
         work, sources, fakes = payload.open_fake(fake_mode(), target.name, tracer.samples)
         try:
-            tracer.build(work, sources, fakes)
-            tracer.run()
+            with _real_imports():
+                tracer.build(work, sources, fakes)
+                tracer.run()
         except ShortBatch:
             raise
         except (Exception, TraceTooLong) as failure:
+            raise_if_refused(failure)
             is_setup_refused = isinstance(failure, InvalidWorkload) and tracer.watch is None
             if is_setup_refused or classify(failure) is Failure.FORKED:
                 raise
@@ -147,6 +159,7 @@ class _Tracer:
         with (
             compiler_switched_off(partial(setattr, self, "compiled", True)),
             self.faker.lazy_modules(),
+            saving_fakes(),
             self.numbers.tracking(*functions_of(loop.work)),
             self._following_wrappers(),
             self._following_values(),
@@ -249,6 +262,20 @@ def no_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _real_imports() -> AbstractContextManager[None]:
+    """A module that the step imports outlasts the trace, so its tensors must be real, and no part of it."""
+    thread = threading.get_ident()
+
+    def execute(original: Callable[..., None], *args: Any) -> None:
+        with ExitStack() as stack:
+            if threading.get_ident() == thread:
+                stack.enter_context(without_dispatch())
+                stack.enter_context(without_function_modes())
+            original(*args)
+
+    return intercepted(SourceFileLoader.exec_module, execute)
 
 
 def _note_structure(

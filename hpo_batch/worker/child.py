@@ -18,6 +18,8 @@ import psutil
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.device.flags import apply_flags, read_flags
 from hpo_batch.errors import Error, WorkloadError, tolerating
+from hpo_batch.sandbox.lifecycle import remove_scratch, reporting_refusals, sandbox_this_process
+from hpo_batch.sandbox.trackers import describe_runs
 from hpo_batch.worker.launch import stop_starting_early
 from hpo_batch.worker.user_globals import frameworks_among, shadowed_frameworks
 from hpo_batch.workload.batches import ShortBatch
@@ -37,6 +39,7 @@ class Program:
     environ: dict[str, str]
     flags: dict[str, Any]
     shadowed: list[str]  # frameworks whose names the user's own modules have
+    runs: dict[str, Any]  # of its experiment trackers
 
     @classmethod
     def capture(cls) -> "Program":
@@ -45,7 +48,13 @@ class Program:
         except OSError:  # it was deleted
             folder = None
         return cls(
-            list(sys.path), list(sys.argv), folder, dict(os.environ), read_flags(), shadowed_frameworks()
+            list(sys.path),
+            list(sys.argv),
+            folder,
+            dict(os.environ),
+            read_flags(),
+            shadowed_frameworks(),
+            describe_runs(),
         )
 
     def adopt(self) -> None:
@@ -59,7 +68,7 @@ class Program:
         apply_flags(self.flags)
 
 
-def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+def serve(requests: IO[bytes], replies: IO[bytes], scratch: str) -> None:
     faulthandler.enable()
     warnings.simplefilter("ignore")
     stop_starting_early()  # a module of the user's may make a prober when it is imported
@@ -69,6 +78,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     inherited = set(sys.modules)
     program, payload = pickle.load(requests)
     program.adopt()
+    sandbox_this_process(scratch, program.runs)
     importlib.invalidate_caches()  # the fork server's view of the folders may be hours old
     while True:
         try:
@@ -76,7 +86,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except EOFError:
             return
         try:
-            reply = function(payload, **arguments)
+            with reporting_refusals():
+                reply = function(payload, **arguments)
         except (Error, ShortBatch) as error:
             reply = error
         except BaseException as error:
@@ -90,7 +101,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         replies.flush()
 
 
-def serve_spawned(caller_pid: int) -> None:
+def serve_spawned(caller_pid: int, scratch: str) -> None:
     """Where there is no fork. The calls come on standard input, which the user's code must not share."""
     caller = psutil.Process(caller_pid)
 
@@ -98,11 +109,13 @@ def serve_spawned(caller_pid: int) -> None:
         with tolerating(psutil.Error, doing="watching the caller"):
             while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
+        remove_scratch(scratch)
         os._exit(1)
 
     threading.Thread(target=leave_with_caller, daemon=True).start()
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        serve(requests, replies)
+        serve(requests, replies, scratch)
+    remove_scratch(scratch)
     os._exit(0)

@@ -2,6 +2,7 @@
 
 A job arrives as two sockets and a log. The child talks over the first. The second is for its status: when the
 child ends, its exit code is written there, and when the caller closes it, or dies, the child is killed.
+Its scratch folder is removed then too.
 """
 
 import ctypes
@@ -14,9 +15,11 @@ import signal
 import socket
 import sys
 import traceback
+from typing import NamedTuple
 
 from hpo_batch._torch_compat import LATE_IMPORTS
 from hpo_batch.errors import tolerating
+from hpo_batch.sandbox.lifecycle import remove_scratch
 from hpo_batch.worker import child
 
 _PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt"]
@@ -25,13 +28,18 @@ _LONGEST_REQUEST = 2**17
 _POLL_SECONDS = 0.2  # how soon it notices that its caller has died
 
 
+class _Child(NamedTuple):
+    pid: int
+    scratch: str
+
+
 def main(control_fd: int, caller_pid: int) -> None:
     control = socket.socket(fileno=control_fd)
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno())
-    watched: dict[socket.socket, int] = {}
+    watched: dict[socket.socket, _Child] = {}
     try:
         _import(_PRELOADED)
         while os.getppid() == caller_pid:
@@ -42,14 +50,14 @@ def main(control_fd: int, caller_pid: int) -> None:
                     _end(ready, watched.pop(ready))
                 elif not _start(control, watched, [control, woken, waker]):
                     return
-            for status, pid in list(watched.items()):
+            for status, (pid, _) in list(watched.items()):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     _end(status, watched.pop(status))
     except BaseException:
         traceback.print_exc()
     finally:
-        for status, pid in watched.items():
-            _end(status, pid)
+        for status, worker in watched.items():
+            _end(status, worker)
         os._exit(0)
 
 
@@ -61,11 +69,12 @@ def _readable(sockets: list[socket.socket]) -> list[socket.socket]:
         return [key.data for key, _ in selector.select(_POLL_SECONDS)]
 
 
-def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list[socket.socket]) -> bool:
+def _start(control: socket.socket, watched: dict[socket.socket, _Child], ours: list[socket.socket]) -> bool:
     request, descriptors, *_ = socket.recv_fds(control, _LONGEST_REQUEST, 3)
     if not request:
         return False
-    _import(json.loads(request))
+    frameworks, scratch = json.loads(request)
+    _import(frameworks)
     if not descriptors:
         return True
     *sockets, log = descriptors
@@ -73,7 +82,7 @@ def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list
     if pid := os.fork():
         channel.close()
         os.close(log)
-        watched[status] = pid
+        watched[status] = _Child(pid, scratch)
         with tolerating(OSError, doing="reporting a worker's start"):
             status.sendall(b"+")
         return True
@@ -87,19 +96,20 @@ def _start(control: socket.socket, watched: dict[socket.socket, int], ours: list
         for inherited in (*ours, status, *watched):
             inherited.close()
         channel.set_inheritable(False)
-        child.serve(channel.makefile("rb"), channel.makefile("wb"))
+        child.serve(channel.makefile("rb"), channel.makefile("wb"), scratch)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _end(status: socket.socket, pid: int) -> None:
+def _end(status: socket.socket, worker: _Child) -> None:
     """The child is not yet reaped here, so its id cannot be another process's."""
     for kill in (os.killpg, os.kill):
         with tolerating(OSError, doing="killing a worker"):
-            kill(pid, signal.SIGKILL)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            kill(worker.pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
+    remove_scratch(worker.scratch)
     with status, tolerating(OSError, doing="reporting a worker's exit"):
         status.sendall(str(code).encode())
 

@@ -13,6 +13,7 @@ import threading
 from typing import IO, Any, Protocol
 
 from hpo_batch.errors import WorkerNotStarted, tolerating
+from hpo_batch.sandbox.lifecycle import new_scratch_path, remove_scratch
 from hpo_batch.worker.scratch import scratch_log
 from hpo_batch.worker.user_globals import frameworks_among
 
@@ -52,12 +53,14 @@ class Process(Protocol):
         """May be called from another thread, and more than once."""
 
     def finish(self) -> int | None:
-        """Kill it, wait until its memory is back, and return its exit code if that is known."""
+        """Kill it, wait until its memory and its scratch folder are gone, and return any exit code."""
 
 
 class Spawned:
     def __init__(self, log: IO[bytes]) -> None:
-        entry = f"from hpo_batch.worker.child import serve_spawned; serve_spawned({os.getpid()})"
+        self._scratch = new_scratch_path()
+        call = f"serve_spawned({os.getpid()}, {self._scratch!r})"
+        entry = f"from hpo_batch.worker.child import serve_spawned; {call}"
         self._process = _python(entry, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         assert self._process.stdin and self._process.stdout
         self.requests, self.replies = self._process.stdin, self._process.stdout
@@ -68,12 +71,14 @@ class Spawned:
     def finish(self) -> int | None:
         self.kill()
         _close(self.requests, self.replies)
-        return self._process.wait()
+        code = self._process.wait()
+        remove_scratch(self._scratch)
+        return code
 
 
 class Forked:
     def __init__(self, frameworks: list[str], log: IO[bytes]) -> None:
-        self._log = log
+        self._log, self._scratch = log, new_scratch_path()
         self._channel, child_channel = socket.socketpair()
         self._status, child_status = socket.socketpair()
         self._channel.settimeout(None)
@@ -83,7 +88,7 @@ class Forked:
         try:
             with child_channel, child_status:
                 descriptors = [each.fileno() for each in (child_channel, child_status, log)]
-                self._server = server = _servers.request(frameworks, descriptors)
+                self._server = server = _servers.request(frameworks, descriptors, self._scratch)
             with tolerating(OSError, doing="waiting for a worker"):
                 if self._status.recv(1):
                     return
@@ -108,6 +113,7 @@ class Forked:
             return int(self._status.recv(16))
         except (OSError, ValueError):  # the fork server has died, and its log may say why
             self._log.write(self._server.log_tail().encode())
+            remove_scratch(self._scratch)
             return None
         finally:
             _close(self.requests, self.replies, self._channel, self._status)
@@ -158,11 +164,11 @@ class _ForkServers:
             self._started.append(_ForkServer())
             return self._started[-1]
 
-    def request(self, frameworks: list[str], descriptors: list[int]) -> _ForkServer:
+    def request(self, frameworks: list[str], descriptors: list[int], scratch: str = "") -> _ForkServer:
         """With no descriptors it only imports."""
         server = self.start()
         with tolerating(OSError, doing="asking for a worker"):  # its death shows as a closed status socket
-            socket.send_fds(server.control, [json.dumps(frameworks).encode()], descriptors)
+            socket.send_fds(server.control, [json.dumps([frameworks, scratch]).encode()], descriptors)
         return server
 
     def stop(self) -> None:

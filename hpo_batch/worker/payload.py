@@ -20,6 +20,8 @@ from torch.overrides import TorchFunctionMode
 from hpo_batch._torch_distributed import as_first_rank
 from hpo_batch._torch_fake import FakeTensorMode, fake_parameter, fake_view, unset_fake_temporarily
 from hpo_batch.errors import Error, InvalidWorkload
+from hpo_batch.sandbox.lifecycle import from_the_real_files
+from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.worker.pickler import (
     StepUnpickler,
     TensorSpec,
@@ -162,7 +164,8 @@ class Payload:
         return replace(source, orders=samples._load(partial(samples._with_values, device="cpu"))[0])  # type: ignore[call-arg]
 
     def _open(self, make: Callable[[TensorSpec], torch.Tensor]) -> tuple[Workload, Sources]:
-        (training, validation), settings = self._load(make)
+        with from_the_real_files():
+            (training, validation), settings = self._load(make)
         if self.has_data_on_gpu:
             training, validation = _on_the_host(training), _on_the_host(validation)
         work = Workload(data=training.batch, eval_data=validation and validation.batch, **settings)
@@ -177,6 +180,7 @@ class Payload:
                 else:
                     setattr(*record)
         except Exception as error:
+            raise_if_refused(error)
             if isinstance(error, Error | MemoryError | torch.OutOfMemoryError):
                 raise
             details = traceback.format_exc()

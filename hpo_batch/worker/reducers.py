@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 
 from hpo_batch import _torch_compat
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.sandbox.open_files import reduce_open_file
+from hpo_batch.sandbox.trackers import reduce_logger
 from hpo_batch.worker.snapshot import TrialSnapshot, is_trial
-from hpo_batch.workload.loggers import reduce_logger
 
 
 def reduce_special(obj: Any) -> tuple[Any, ...] | None:
-    if reduced := reduce_logger(obj):
+    if reduced := reduce_logger(obj) or reduce_open_file(obj):
         return reduced
     if isinstance(obj, FunctionType):
         return (_apply, parts) if (parts := _torch_compat.compiled_parts(obj)) else None

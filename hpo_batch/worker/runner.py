@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from hpo_batch.errors import WorkerLost
+from hpo_batch.sandbox.lifecycle import sandboxed_thread
 from hpo_batch.worker.child import ForkedTooLate, Program
 from hpo_batch.worker.launch import Process, import_ahead, launch, not_started, stop_forking, tail_of
 from hpo_batch.worker.payload import Payload
@@ -40,11 +41,13 @@ class InlineRunner:
         shared = list((payload.shared or {}).values())
         owners = [*shared, *(home_of(item) for item in shared if isinstance(item, type))]
         members = [value for owner in filter(_is_users_code, owners) for value in list(vars(owner).values())]
-        self._caches = [item for item in (*shared, *members) if isinstance(item, CachedFunction)]
+        self._shared = [*shared, *members]
+        self._caches = [item for item in self._shared if isinstance(item, CachedFunction)]
 
     def call(self, function: Callable[..., Result], **arguments: Any) -> Result:
         with (
             _inline,
+            sandboxed_thread(self._shared),
             preserve_rng_state(),
             torch.inference_mode(False),
             torch.enable_grad(),

@@ -19,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from hpo_batch._torch_compat import has_own_iterator
 from hpo_batch.errors import InvalidWorkload, WorkloadError
+from hpo_batch.sandbox.state import outside_sandbox
 from hpo_batch.workload.containers import Shapes, copy_sample, copy_to, element_total, map_tensors, shapes_of
 from hpo_batch.workload.ranking import Tier
 from hpo_batch.workload.reader import Collate, with_batch_sampler
@@ -284,13 +285,13 @@ def _without_dataset(collate: Any) -> Any:
 def _loaded(make: Callable[[], Any]) -> Any:
     """A batch on the host. An error that passes must not be taken for a limit of the size."""
     try:
-        batch = make()
+        batch = outside_sandbox(make)
     except Exception as error:
         logger.debug("A batch could not be made, and is tried again: %r", error)
     else:
         return _on_host(batch)
     try:
-        return _on_host(make())
+        return _on_host(outside_sandbox(make))
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise

@@ -19,6 +19,7 @@ from hpo_batch._torch_distributed import is_zero_redundancy, take_largest_partit
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.records import Breakdown
+from hpo_batch.sandbox.refusals import raising_refusals
 from hpo_batch.workload.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.workload.containers import copy_to, tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles, run_with_fixed_draws
@@ -35,6 +36,7 @@ MOST_STEPS = 64
 UPDATES = 3
 
 
+@raising_refusals()
 def build_model(work: Workload) -> nn.Module:
     model = work.model if isinstance(work.model, nn.Module) else work.model()
     if not isinstance(model, nn.Module):
@@ -297,6 +299,7 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+@raising_refusals()
 def _build_optimizer(work: Workload, model: nn.Module) -> Any:
     given = work.optimizer
     if isinstance(given, list | tuple):

@@ -18,9 +18,10 @@ from torch.optim.swa_utils import AveragedModel
 
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.errors import Error, InvalidWorkload, tolerating
+from hpo_batch.patching import patched_in_this_thread
+from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.workload.containers import copy_to
 from hpo_batch.workload.fixed_draws import Quantile, fixed_draws
-from hpo_batch.workload.loggers import muted_outputs, replaced_in_this_thread
 from hpo_batch.workload.parallel import models_in
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Step:
         try:
             yield
         except Exception as error:
+            raise_if_refused(error)
             if not (self.is_optional and _is_ordinary(error)):
                 raise
             logger.debug("An optional step raised %r", error)
@@ -106,7 +108,6 @@ class ShortLoader:
         """
         other_devices = [] if device == self._batch_device else [device, self._batch_device]
         with (
-            muted_outputs(run_epoch),
             _schedules_without_an_end(),
             _averages_past_their_first_update(),
             closing(self._draws),
@@ -119,6 +120,7 @@ class ShortLoader:
                 except _EndOfLoop:
                     logger.debug("%s was ended from outside", name)
                 except Exception as error:
+                    raise_if_refused(error)
                     if other_devices and self._taken == 1 and self._current and _is_ordinary(error):
                         logger.debug("%s raised %r at a batch on %s", name, error, self._batch_device)
                         self._steps = chain([self._current], self._steps)
@@ -207,8 +209,8 @@ def _schedules_without_an_end() -> Iterator[None]:
             step(*args, **kwargs)
 
     with (
-        replaced_in_this_thread(LRScheduler, "step", step_if_possible),
-        replaced_in_this_thread(ReduceLROnPlateau, "step", lambda *args, **kwargs: None),  # it reads the loss
+        patched_in_this_thread(LRScheduler, "step", step_if_possible),
+        patched_in_this_thread(ReduceLROnPlateau, "step", lambda *args, **kwargs: None),  # it reads the loss
     ):
         yield
 
@@ -222,7 +224,7 @@ def _averages_past_their_first_update() -> Iterator[None]:
         average.n_averaged = torch.tensor(1, device="cpu")
         update(average, model)
 
-    with replaced_in_this_thread(AveragedModel, "update_parameters", update_as_later):
+    with patched_in_this_thread(AveragedModel, "update_parameters", update_as_later):
         yield
 
 

@@ -29,7 +29,7 @@ class Workload:
         step: In place of ``loss``: ``(model, batch, optimizer) -> None``, a whole custom update.
         train: In place of ``loss``: ``(model, loader, optimizer) -> anything``, your own epoch function. It
             gets the model on the device and a short loader of worst-case batches, which it moves itself.
-            Inside it the trial, ``torch.save`` and experiment loggers do nothing. Other writes do happen.
+            Inside it the trial and experiment trackers do nothing, and files are written to private copies.
         evaluate: ``(model, batch) -> anything``. It runs in eval mode without gradients.
         validate: In place of ``evaluate``: ``(model, loader) -> anything``, your own validation function.
         eval_data: Validation's own data. A ``DataLoader``'s batch size is the one that is checked.

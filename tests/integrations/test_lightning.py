@@ -28,6 +28,7 @@ from tests.integrations.lightning_models import (
     trainer,
 )
 from tests.oracle import peak_of
+from tests.sandbox.escape import really_write
 
 MIB = 2**20
 pytestmark = [
@@ -109,10 +110,10 @@ def test_every_form_of_configure_optimizers_has_its_state_counted(prober, wrap):
 def test_a_check_fires_no_callback_or_logger_and_leaves_the_same_bits(prober, tmp_path):
     class Tripwire(pl.Callback):
         def setup(self, trainer, module, stage):
-            (tmp_path / "fired").touch()
+            really_write(tmp_path / "fired")
 
         def on_train_batch_start(self, *_):
-            (tmp_path / "fired").touch()
+            really_write(tmp_path / "fired")
 
     class Chatty(Tagger):
         def on_train_start(self):
@@ -238,7 +239,7 @@ def test_hooks_find_their_loaders_and_save_to_a_folder_that_is_thrown_away(probe
     class Curious(Tagger):
         def on_train_start(self):
             Path(self.logger.log_dir if has_logger else self.trainer.log_dir, "pictures").mkdir()
-            (tmp_path / "where").write_text(self.trainer.log_dir)
+            really_write(tmp_path / "where", self.trainer.log_dir)
             self.shapes = {labels.shape for _, labels in self.trainer.train_dataloader.dataset}
 
         def validation_step(self, batch, batch_idx):

@@ -29,6 +29,7 @@ from tests.integrations.transformers_models import (
     trainer,
 )
 from tests.oracle import peak_of
+from tests.sandbox.escape import really_write
 
 MIB = 2**20
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
@@ -66,7 +67,7 @@ def test_the_measured_peak_is_that_of_real_training_and_is_remembered(prober, tm
 def test_a_check_fires_no_callback_and_leaves_the_same_bits(prober, tmp_path):
     class Tripwire(TrainerCallback):
         def on_train_begin(self, *_, **__):
-            (tmp_path / "fired").touch()
+            really_write(tmp_path / "fired")
 
         on_step_begin = on_pre_optimizer_step = on_log = on_prediction_step = on_train_begin
 

@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor
 
 import hpo_batch as hb
 from tests import fork_server
+from tests.sandbox.escape import really_write
 from tests.store.processes import FORK, finish, spawn
 
 WIDTHS = (256, 512)
@@ -24,7 +25,7 @@ BUDGET = "2MiB"
 
 def loss(model, batch, stall=None):
     if stall and not isinstance(batch, FakeTensor):
-        stall.touch()
+        really_write(stall)
         while stall.exists():
             time.sleep(0.05)
     return model(batch).square().mean()

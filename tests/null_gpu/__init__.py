@@ -72,9 +72,10 @@ def variables(folder, gpu=DEFAULT_GPU, **settings):
         raise TypeError(f"The null GPU has no setting {min(unknown)!r}. It has {sorted(SETTINGS)}.")
     settings = {"name": f"Null {gpu}"} | GPUS[gpu] | settings
     folder = Path(folder).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "driver").mkdir(parents=True, exist_ok=True)
     return {
-        "NULLGPU_STATE": str(folder / "gpus"),
+        "NULLGPU_STATE": str(folder / "driver" / "gpus"),
+        "CUDA_CACHE_PATH": str(folder / "driver"),  # a worker may write to the driver's own cache
         "HPO_BATCH_STORE": str(folder / "store.db"),
         "HPO_BATCH_LOCK_DIR": str(folder / "locks"),
     } | {

@@ -149,7 +149,7 @@ class Server:
         os.set_inheritable(descriptor, False)
         self.config = config
         self.connection = Connection(descriptor)
-        self.folder = Path(os.environ["NULLGPU_STATE"]).parent
+        self.folder = Path(os.environ["NULLGPU_STATE"]).parents[1]
         self.tally = Path(os.environ["NULLGPU_STATE"] + ".contexts")  # of processes that are no test's
         self.reports = []
 

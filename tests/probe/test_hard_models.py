@@ -11,6 +11,7 @@ import hpo_batch as hb
 from benchmarks.workloads import WORKLOADS
 from tests.models import MIB, classify, labelled, mlp, workload
 from tests.oracle import training_peak
+from tests.sandbox.escape import really_write
 
 # The benchmark's workloads under smaller budgets, in MiB.
 EXACT = {
@@ -108,7 +109,7 @@ def test_steps_that_a_gradient_scaler_skips_do_not_count():
 @pytest.mark.parametrize("way", ["module", "in_place", "function", "in_the_worker"])
 def test_compiled_steps_run_compiled_and_are_confirmed_each_time(way, tmp_path):
     def backend(graph, inputs):
-        (tmp_path / "compiled").touch()
+        really_write(tmp_path / "compiled")
         return graph.forward
 
     model, loss = mlp(), classify

@@ -15,6 +15,7 @@ import hpo_batch as hb
 from hpo_batch.errors import UsageError
 from tests.models import MIB, classify, failing_above, labelled, mlp, workload
 from tests.oracle import training_peak
+from tests.sandbox.escape import really_write
 
 BUDGET = 4 * MIB
 
@@ -30,7 +31,7 @@ def is_real(batch):
 def once(flag):
     """True for the first worker that asks."""
     try:
-        flag.touch(exist_ok=False)
+        really_write(flag, mode="x")
     except FileExistsError:
         return False
     return True

@@ -7,6 +7,7 @@ import torch
 
 import hpo_batch as hb
 from tests.models import classify, workload
+from tests.sandbox.escape import really_write
 
 KEPT = []
 
@@ -51,7 +52,7 @@ def test_the_count_of_real_steps(loss_at, real_steps, tmp_path):
     def loss(model, batch):
         step = next(steps)
         if type(batch[0]) is torch.Tensor:
-            (tmp_path / "steps").write_text(str(step))
+            really_write(tmp_path / "steps", str(step))
         return loss_at(model, batch, step)
 
     assert hb.Prober(budget="16MiB").probe(workload(loss=loss), up_to=8).attempts == (8,)

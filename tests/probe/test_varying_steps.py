@@ -12,6 +12,7 @@ from torch import nn
 import hpo_batch as hb
 from tests.models import MIB, classify, mlp, workload
 from tests.oracle import training_peak
+from tests.sandbox.escape import really_write
 
 BUDGET_BYTES = 8 * MIB
 
@@ -106,7 +107,7 @@ def test_a_count_that_changes_nothing_costs_no_more_real_steps(tmp_path):
         def forward(self, x):
             self.calls += 1
             if type(x) is torch.Tensor:
-                (tmp_path / "calls").write_text(str(self.calls))
+                really_write(tmp_path / "calls", str(self.calls))
             return super().forward(x)
 
     hb.Prober(budget=BUDGET_BYTES).probe(workload(Counting(mlp())), up_to=8)

@@ -21,6 +21,7 @@ from hpo_batch.scheduler import ledger, policy
 from hpo_batch.units import GIB, MIB
 from tests.gpu import truth
 from tests.gpu.neighbour import Neighbour
+from tests.sandbox.escape import really_write
 
 pytestmark = pytest.mark.null_gpu(mib=8192)
 two_gpus = pytest.mark.null_gpu(count=2, mib="6144,12288")
@@ -166,7 +167,7 @@ def test_models_that_wait_on_the_gpu_make_way_for_each_other(start):
 def hangs_in_its_attempt(path):
     def hanging(model, batch):
         if type(batch) is torch.Tensor:
-            path.touch()
+            really_write(path)
             time.sleep(PATIENCE_S)
         return loss(model, batch) * 2
 

@@ -10,6 +10,7 @@ import hpo_batch as hb
 from benchmarks import ordinary_steps
 from tests import null_gpu
 from tests.models import MIB, classify, workload
+from tests.sandbox.escape import really_write
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def in_a_library():
 @pytest.mark.parametrize(("first_use", "workers"), [(cached_table, 1), (tuned_once, 1), (in_a_library, 2)])
 def test_what_a_step_makes_only_once_is_measured(first_use, workers, tmp_path):
     def loss(model, batch):
-        (tmp_path / f"{os.getpid()}.pid").touch()
+        really_write(tmp_path / f"{os.getpid()}.pid")
         first_use()
         return classify(model, batch)
 

@@ -17,6 +17,7 @@ import hpo_batch as hb
 from hpo_batch.worker import launch
 from hpo_batch.worker.scratch import scratch_file, scratch_log
 from tests.models import failing_above, workload
+from tests.sandbox.escape import really_write
 from tests.store.processes import finish, leave_root, public_folder, spawn
 
 
@@ -55,7 +56,7 @@ def test_a_crash_above_some_size_bounds_this_call_and_no_later_one():
 def test_one_death_is_forgiven(tmp_path):
     def die_once():
         if not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
+            really_write(tmp_path / "died")
             os.kill(os.getpid(), signal.SIGKILL)
 
     limit = hb.Prober(budget="4MiB").probe(failing_above(0, die_once), up_to=8)
@@ -68,12 +69,13 @@ def test_a_fork_server_that_was_killed_is_started_again():
 
 
 CALLER = """
-import pathlib, sys, time
+import sys, time
 import hpo_batch as hb
 from tests.models import failing_above
+from tests.sandbox.escape import really_write
 
 def hang():
-    pathlib.Path(sys.argv[1]).touch()
+    really_write(sys.argv[1])
     time.sleep(600)
 
 try:
