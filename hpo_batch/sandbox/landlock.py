@@ -46,7 +46,7 @@ def confine(folders: Iterable[str]) -> bool:
 class UnconfinedThread:
     """Made before `confine`, it may still write anywhere.
 
-    `threading` does not know it, so it is not taken for a thread of the user's that may be using the GPU.
+    `threading` does not know it, so our checks for other threads do not take it for one of the user's.
     """
 
     def __init__(self) -> None:
