@@ -34,7 +34,7 @@ _TEMPORARY, _FOR_LOCKS, _LASTING = Path("/tmp"), Path("/run/lock"), Path("/var/t
 
 class _Ledger:
     def __init__(self) -> None:
-        self.own = Process(id=uuid.uuid4().hex, pid=os.getpid(), created=psutil.Process().create_time())
+        self.own = Process(id=uuid.uuid4().hex, pid=os.getpid())
         self.lock = threading.RLock()
         self._marks: dict[Path, IO[bytes]] = {}  # by folder
         self._published = ""
@@ -50,8 +50,9 @@ class _Ledger:
                 with self._noting_errors(folder):
                     self._join(folder)
         self.publish()
-        if not self._marks:
-            _warn_once(f"{folders[0]} cannot be used ({self._errors[folders[0]].strerror})")
+        # Of a Slurm job's folders, the last is the one that other jobs are sure to see.
+        if folders[-1] not in self._marks and (not self._marks or "SLURM_JOB_ID" in os.environ):
+            _warn_once(f"{folders[-1]} cannot be used ({self._errors[folders[-1]].strerror})")
 
     def publish(self) -> None:
         text = json.dumps(asdict(self.own))
@@ -109,8 +110,10 @@ _ledger = _Ledger()
 
 
 def join() -> None:
-    """Make this process known in the lock folders. Warns if none of them can be used."""
+    """Make this process known in the lock folders. Warns if other processes may not see it."""
     with _ledger.lock:
+        with tolerating(psutil.Error, OSError, doing="reading this process's start"):
+            _ledger.own.created = _ledger.own.created or psutil.Process().create_time()
         _ledger.own.heartbeat = time.monotonic()
         _ledger.open(_folders())
 

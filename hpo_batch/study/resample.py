@@ -13,7 +13,8 @@ from optuna.samplers import RandomSampler
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.study import history, retry
 from hpo_batch.study.internals import contains
-from hpo_batch.study.trial_probe import Answer, TrialProbes, out_of_memory_while_building
+from hpo_batch.study.ranks import is_a_rank
+from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
 from hpo_batch.workload.workload import Workload
 
@@ -52,6 +53,11 @@ class Resampler:
         self._settled = self._trial.settled_params
         self._refused: set[str] = set()
         self._wanted_before = retry.derived_sizes(self._trial)  # by the trial that this one retries
+        # Optuna's retry inherits a size that we chose. Only a guard asks before the objective has read it.
+        name = str(self.workload_fn.batch_size)
+        is_inherited = name in self._wanted_before and name in self._trial.frozen.params
+        if is_inherited and admissions.get() is not None and not is_a_rank():
+            self._wanted_before = {**self._wanted_before, name: self._settled.pop(name)}
 
     def first_that_fits(self) -> Candidate:
         """The first proposal that fits. Raises ``TrialPruned`` when the draws run out."""
@@ -150,4 +156,5 @@ class Resampler:
         values = candidate.joint | candidate.trial.params
         for name, distribution in (self.space | candidate.trial.distributions).items():
             if name in values:
-                self._trial.set_param(name, values[name], distribution)
+                write = self._trial.set_param if name in self._settled else self._trial.replace_param
+                write(name, values[name], distribution)

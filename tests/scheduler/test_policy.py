@@ -170,3 +170,9 @@ def test_a_later_trial_goes_ahead_only_if_it_leaves_room_for_the_line():
 def test_of_two_that_have_published_the_same_bytes_each_sees_the_other():
     both = [entry(name, since, device="gpu", size_bytes=60) for since, name in enumerate("ab")]
     assert [policy.blockers(each, "gpu", 60, 100, both) for each in both] == [both[1:], both[:1]]
+
+
+def test_a_trials_next_check_waits_until_its_reservation_fits_again():
+    check, other = entry("a", 0, wants={"gpu": 10}), entry("b", 1, device="gpu", size_bytes=50)
+    reservation = replace(check, id="a!", wants={}, device="gpu", size_bytes=60, is_training=True)
+    assert policy.blockers(check, "gpu", 10, 100, [check, reservation, other]) == [other]

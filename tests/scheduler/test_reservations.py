@@ -151,6 +151,20 @@ def test_a_later_check_and_optunas_retry_lower_a_size_that_we_chose(storage):
     assert study.best_value < sizes[1] and len(study.best_trial.user_attrs["hpo_batch:checks"]) == 1
 
 
+def test_under_guard_the_sampler_lowers_the_size_that_optunas_retry_inherits(storage):
+    def space(trial):
+        trial.suggest_int("batch_size", 8, 65_536)
+        return workload()
+
+    study = optuna.create_study(storage=storage)
+    study.sampler = hb.MemorySampler(optuna.samplers.RandomSampler(0), space, prober=prober("8MiB"))
+    space(trial := study.ask())
+    optuna.storages.RetryFailedTrialCallback()(study, study.tell(trial, state=TrialState.FAIL))
+    study.sampler = hb.MemorySampler(optuna.samplers.RandomSampler(0), space, prober=prober("2MiB"))
+    study.optimize(hb.guard(lambda retried: retried.suggest_int("batch_size", 8, 65_536)), n_trials=1)
+    assert study.best_params["batch_size"] == study.best_value < trial.params["batch_size"]
+
+
 def test_a_size_that_the_user_fixed_is_not_lowered_by_a_later_check():
     study = optuna.create_study()
     study.enqueue_trial({"batch_size": check().batch_size})

@@ -69,7 +69,7 @@ def train_with_large_model_on_gpu(size):
 
 
 class Worker:
-    """A process that calls what it is sent. Its reservation lasts until its next check."""
+    """A process that calls what it is sent. With no trial, its reservation lasts until its next check."""
 
     def __init__(self):
         self._pipe, theirs = multiprocessing.Pipe()
