@@ -83,6 +83,8 @@ class Resampler:
             raise TrialPruned(chosen.answer.decision.message if chosen.answer else chosen.refusal)
         if chosen.answer and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
             retry.note_derived(self._trial, name, chosen.answer.asked_batch)
+            if name in self._trial.frozen.params:
+                self._trial.replace_param(name, chosen.trial.drawn[name], chosen.trial.distributions[name])
         return chosen
 
     def _try(self, joint: dict[str, Any], draw: Draw, *, is_samplers: bool) -> Candidate:
@@ -156,5 +158,4 @@ class Resampler:
         values = candidate.joint | candidate.trial.params
         for name, distribution in (self.space | candidate.trial.distributions).items():
             if name in values:
-                write = self._trial.set_param if name in self._settled else self._trial.replace_param
-                write(name, values[name], distribution)
+                self._trial.set_param(name, values[name], distribution)
