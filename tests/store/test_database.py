@@ -62,7 +62,10 @@ def die_at(url, statement_start):
     ProbeCache(url).save(report("dead"))
 
 
-@pytest.mark.parametrize("moment", ["CREATE INDEX hpo_batch_answers_host", "INSERT INTO hpo_batch_answers"])
+@pytest.mark.parametrize(
+    "moment",
+    ["CREATE INDEX hpo_batch_answers_host", "ALTER TABLE hpo_batch_trials", "INSERT INTO hpo_batch_answers"],
+)
 def test_a_writer_killed_halfway_leaves_nothing_in_the_way(store_url, moment):
     victim = spawn(die_at, store_url, moment)
     victim.join()

@@ -8,6 +8,7 @@ third study, ``offline``.
 import hashlib
 import io
 import json
+import multiprocessing
 import shutil
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, TrialRecord
 from hpo_batch.store.queries.trials import trials_of
 from hpo_batch.store.url import cache_folder
-from tests.store.processes import until
+from tests.store.processes import finish, spawn, until
 from tests.store.releases import FROZEN, REVISIONS_RUN, restore
 from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, observation, report, stored
 from tests.store.troubles import read_only_login, revision_of
@@ -116,6 +117,18 @@ def test_a_query_reads_an_old_store_as_it_is_and_the_first_write_migrates_it(sto
     assert store.results() == results
     assert [row for row in exported(store_url) if row.get("study") != TRIAL.study] == rows
     assert len(exported(store_url)) == len(rows) + 1
+
+
+def save_when_all_are_ready(url, barrier, number):
+    barrier.wait()
+    ProbeCache(url).save_trial(replace(TRIAL, trial=number))
+
+
+def test_workers_that_start_together_migrate_an_old_store_once(store_url):
+    restore("0.2.0", store_url)
+    barrier = multiprocessing.get_context("fork").Barrier(4)
+    finish(*(spawn(save_when_all_are_ready, store_url, barrier, number) for number in range(4)))
+    assert [row["trial"] for row in stored(store_url, schema.trials) if row["study"] == "new"] == [0, 1, 2, 3]
 
 
 def test_a_login_that_may_not_migrate_stores_its_results_and_keeps_its_trials_for_later(server):
