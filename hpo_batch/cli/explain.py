@@ -22,15 +22,7 @@ def explain(
         int | None, Argument(metavar="[BATCH_SIZE]", parser=options.batch_size, help="As --batch-size.")
     ] = None,
     batch_size: Annotated[
-        int | None,
-        Option(
-            "--batch-size",
-            "--batch",
-            "-b",
-            parser=options.batch_size,
-            metavar="N",
-            help="Else the trial's batch_size, or the loader's.",
-        ),
+        int | None, options.batch_size_option("Else the trial's batch_size, or the loader's.")
     ] = None,
     gpu: Annotated[
         str | None, Option("--gpu", help='A known GPU, such as "A100-40GB". Else the device that is here.')

@@ -1,6 +1,6 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -45,6 +45,10 @@ def batch_size(typed: str) -> int:
         return typed_count(typed, "A batch size")
     except UsageError as error:  # a ValueError, of which Click would show only the value
         raise BadParameter(str(error)) from None
+
+
+def batch_size_option(help: str) -> Any:
+    return Option("--batch-size", "--batch", "-b", parser=batch_size, metavar="N", help=help)
 
 
 def gpu_name(gpu: str | None, budget: str | None) -> str:

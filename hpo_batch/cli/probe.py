@@ -69,17 +69,7 @@ def estimate(
         ),
     ] = None,
     budget: options.GpuBudget = None,
-    batch_size: Annotated[
-        int | None,
-        Option(
-            "--batch-size",
-            "--batch",
-            "-b",
-            parser=options.batch_size,
-            metavar="N",
-            help="Also tell the memory at this size.",
-        ),
-    ] = None,
+    batch_size: Annotated[int | None, options.batch_size_option("Also tell the memory at this size.")] = None,
     up_to: UpTo = None,
     param: options.Params = None,
     output_format: options.OutputFormat = Format.TABLE,

@@ -124,10 +124,7 @@ def fits(
         int | None,
         Argument(metavar="BATCH_SIZE", parser=options.batch_size, help="How many samples in a batch."),
     ] = None,
-    batch_size: Annotated[
-        int | None,
-        Option("--batch-size", "--batch", "-b", parser=options.batch_size, metavar="N", help="The same."),
-    ] = None,
+    batch_size: Annotated[int | None, options.batch_size_option("The same.")] = None,
     measured: Annotated[bool, Option("--measured", help="Only the GPUs on which it really ran.")] = False,
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,

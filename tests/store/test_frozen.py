@@ -8,7 +8,6 @@ third study, ``offline``.
 import hashlib
 import io
 import json
-import multiprocessing
 import shutil
 from dataclasses import replace
 
@@ -24,7 +23,7 @@ from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, TrialRecord
 from hpo_batch.store.queries.trials import trials_of
 from hpo_batch.store.url import cache_folder
-from tests.store.processes import finish, spawn, until
+from tests.store.processes import FORK, finish, spawn, until
 from tests.store.releases import FROZEN, REVISIONS_RUN, restore
 from tests.store.reports import A100, SIGNATURE, T4, curve, hit, measured, observation, report, stored
 from tests.store.troubles import read_only_login, revision_of
@@ -126,7 +125,7 @@ def save_when_all_are_ready(url, barrier, number):
 
 def test_workers_that_start_together_migrate_an_old_store_once(store_url):
     restore("0.2.0", store_url)
-    barrier = multiprocessing.get_context("fork").Barrier(4)
+    barrier = FORK.Barrier(4)
     finish(*(spawn(save_when_all_are_ready, store_url, barrier, number) for number in range(4)))
     assert [row["trial"] for row in stored(store_url, schema.trials) if row["study"] == "new"] == [0, 1, 2, 3]
 

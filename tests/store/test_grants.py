@@ -5,12 +5,14 @@ import secrets
 
 import pytest
 import sqlalchemy as sa
+from fastapi.testclient import TestClient
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.store import schema
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import TrialRecord
+from hpo_batch.web.app import create_app
 from tests.store.releases import REVISIONS_RUN, restore
 from tests.store.reports import T4, report, stored
 
@@ -54,6 +56,8 @@ def test_where_nobody_could_grant_it_all_else_works_and_the_advice_mends_it(serv
         assert len(hb.Store(worker).results()) == 2
         with pytest.raises(hb.Error, match="would not be whole"):
             hb.Store(worker).export(tmp_path / "export.jsonl")
+        page = TestClient(create_app(hb.Store(worker))).get("/")
+    assert "<code>GRANT SELECT ON " in page.raise_for_status().text
 
     server.execute(re.search("`(GRANT .*)`", str(warned[0].message))[1], database=sa.make_url(url).database)
     ProbeCache(worker).save_trial(TRIAL)
