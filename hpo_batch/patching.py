@@ -36,3 +36,20 @@ def patched_in_this_thread(
         return (function if threading.get_ident() == thread else original)(*args, **kwargs)
 
     return patched(owner, name, choose)
+
+
+class UnsavedHook:
+    """A hook of ours on the user's model. If their code pickles the model, the saved hook does nothing."""
+
+    def __init__(self, hook: Callable[..., None] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: object) -> None:
+        if self._hook:
+            self._hook(*args)
+
+    def __deepcopy__(self, memo: object) -> "UnsavedHook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnsavedHook, ()

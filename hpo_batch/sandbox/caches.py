@@ -15,7 +15,8 @@ def cache_folders() -> list[str]:
     home = os.path.expanduser("~")
     shared = setting("XDG_CACHE_HOME") or f"{home}/.cache"
     hugging_face = setting("HF_HOME") or f"{shared}/huggingface"
-    compilers = [setting("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{_user()}"]
+    inductor = f"{tempfile.gettempdir()}/torchinductor_{_user()}"  # its precompiled headers are always here
+    compilers = [inductor, setting("TORCHINDUCTOR_CACHE_DIR") or inductor]
     if _has_triton():
         compilers.append(setting("TRITON_CACHE_DIR") or f"{setting('TRITON_HOME') or home}/.triton/cache")
     for folder in compilers:

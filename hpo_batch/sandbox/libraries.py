@@ -1,15 +1,20 @@
 """Savers that open their files in native code, and functions that fill a cache of their own."""
 
 import inspect
+import io
 import os
+import pickle
 import shutil
 import sqlite3
 import sys
 import urllib.parse
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from hpo_batch.sandbox.intercept import intercepted_attribute, on_import
 from hpo_batch.sandbox.open_files import open_paths
@@ -50,8 +55,10 @@ def _with_path(position: int, keyword: str, change: Callable[[Sandbox, Any], Any
     return handler
 
 
-def _overwritten(sandbox: Sandbox, path: Any) -> str:
-    return sandbox.overlay.writable(to_change(sandbox, path), keeps_content=False)
+def _overwritten(sandbox: Sandbox, path: Any) -> Any:
+    if os.path.isdir((place := to_change(sandbox, path)).actual):
+        return _refused(sandbox, path)
+    return sandbox.overlay.writable(place, keeps_content=False)
 
 
 def _read(sandbox: Sandbox, path: Any) -> Any:
@@ -62,6 +69,31 @@ def _refused(sandbox: Sandbox, path: Any) -> Any:
     if not sandbox.overlay.is_real(place := sandbox.overlay.find(path)):
         sandbox.refuse(f"write to {place.name} from native code")
     return path
+
+
+def _refused_unless_read(position: int, keyword: str, mode_keyword: str) -> Function:
+    """For a function whose mode follows its path, and is "r" by default."""
+
+    def handler(sandbox: Sandbox, original: Function, /, *args: Any, **named: Any) -> Any:
+        mode = args[position + 1] if len(args) > position + 1 else named.get(mode_keyword, "r")
+        change = _read if mode == "r" else _refused
+        return _with_path(position, keyword, change)(sandbox, original, *args, **named)
+
+    return handler
+
+
+def _save(sandbox: Sandbox, original: Function, /, obj: object, f: Any, *args: Any, **named: Any) -> None:
+    """The probe's copies of the user's functions cannot be pickled by name, as the real ones are."""
+    save = partial(_with_path(1, "f", _overwritten), sandbox, original, obj, f, *args, **named)
+    start = f.tell() if isinstance(f, io.IOBase) and f.seekable() else None
+    try:
+        save()
+    except pickle.PicklingError:
+        if args:
+            raise
+        if start is not None:
+            f.truncate(f.seek(start))
+        save(pickle_module=cloudpickle)
 
 
 def _map_storage(
@@ -144,7 +176,7 @@ _HANDLERS: dict[str, dict[str, Function]] = {
     "sqlite3": {"connect": _connect},
     "numpy": {"memmap.__new__": _map_array},
     "torch": {
-        "save": _with_path(1, "f", _overwritten),
+        "save": _save,
         "from_file": _map_storage,
         "UntypedStorage.from_file": _map_storage,
         "jit.save": _with_path(1, "f", _overwritten),
@@ -158,7 +190,14 @@ _HANDLERS: dict[str, dict[str, Function]] = {
         "Tokenizer.save": _with_path(1, "path", _overwritten),
         "Tokenizer.from_file": _with_path(0, "path", _read),
     },
-    # Landlock would stop it too, but not inline, and not so that we learn of it.
+    "pandas.io.parquet": {
+        "to_parquet": _with_path(1, "path", _overwritten),
+        "read_parquet": _with_path(0, "path", _read),
+    },
+    # Landlock would stop these too, but not inline, and not so that we learn of it.
+    "dbm": {"open": _refused_unless_read(0, "file", "flag")},
+    "h5py": {"File.__init__": _refused_unless_read(1, "name", "mode")},
+    "pyarrow.feather": {"write_feather": _with_path(1, "dest", _refused)},
     "pyarrow.parquet.core": {"ParquetWriter.__init__": _with_path(1, "where", _refused)},
     # These fill their own caches, wherever the user has put them.
     "torch.hub": {"load_state_dict_from_url": unconfined, "load": unconfined},

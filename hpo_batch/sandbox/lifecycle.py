@@ -47,6 +47,13 @@ def remove_scratch(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
+def prepare_for_workers() -> None:
+    """In the fork server: what is slow only the first time need not be slow in each worker."""
+    cache_folders()
+    _interceptions.acquire()
+    _interceptions.release()
+
+
 def sandbox_this_process(scratch: str, trackers: dict[str, Any]) -> None:
     caches = cache_folders()
     sandbox = Sandbox(Overlay(scratch, caches), trackers)

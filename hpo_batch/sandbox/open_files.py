@@ -218,7 +218,7 @@ def _authorize(path: str, action: int, *_: object) -> int:
     if current.sandbox is None or action in _READING:
         return sqlite3.SQLITE_OK
     with suppress(WorkloadError):  # the refusal is noted, and SQLite raises an error of its own
-        current.sandbox.refuse(f"write to {path} through a connection that one of your modules holds")
+        current.sandbox.refuse(f"write to {path} through a module's connection", "Connect in the loop.")
     return sqlite3.SQLITE_DENY
 
 

@@ -16,6 +16,7 @@ from hpo_batch.errors import Error, WorkloadError
 from hpo_batch.sandbox.intercept import intercepted_attribute
 from hpo_batch.sandbox.python_files import WRITING_FLAGS, Function
 from hpo_batch.sandbox.state import (
+    MOVE_IT,
     Sandbox,
     current,
     is_called_through,
@@ -54,7 +55,7 @@ def raise_if_refused(error: BaseException) -> None:
     is_denied = sandbox.unconfined is not None and _DENIED.search(text)
     if is_denied or (_MISSING.search(text) and _names_private_path(sandbox, text)):
         where = "".join(traceback.format_exception(error))
-        sandbox.refuse(f"reach one of your files from native code, which failed with: {text}", where)
+        sandbox.refuse(f"reach one of your files from native code, which failed with: {text}", where=where)
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def _check_program(sandbox: Sandbox, command: Any) -> None:
         return
     is_line = isinstance(command, str | bytes | os.PathLike)
     line = os.fsdecode(command) if is_line else shlex.join(map(os.fsdecode, command))
-    sandbox.refuse(f"run `{line}`, which could write to any file")
+    sandbox.refuse(f"run `{line}`, which could write to any file", MOVE_IT)
 
 
 def _start_program(

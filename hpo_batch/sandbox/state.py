@@ -19,6 +19,9 @@ from hpo_batch.sandbox.overlay import Overlay
 
 Result = TypeVar("Result")
 
+MOVE_IT = "Move this out of the code that the check runs."
+_OPEN_IT = "Pass a file that open() has opened, or move this out of the code that the check runs."
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # They start processes and threads of their own, which write only to their caches and temporary files.
@@ -57,19 +60,18 @@ class Sandbox:
     def is_worker(self) -> bool:
         return Current.sandbox is self
 
-    def refuse(self, what: str, where: str = "") -> NoReturn:
-        frames = [frame for frame in _frames() if _is_users(frame)]
-        lines = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames[:1]).format()
+    def refuse(self, what: str, fix: str = _OPEN_IT, where: str = "") -> NoReturn:
+        frames = [(frame, frame.f_lineno) for frame in _frames() if _is_users(frame)]
+        where = where or "".join(traceback.StackSummary.extract(frames[:1]).format())
         self.refusals.append(
             f"The workload tried to {what}. A check must not change your files, and it cannot send this to a "
-            "private copy. Write through a file that Python's open() has opened, or move this out of the "
-            f"code that the check runs.\n{where or ''.join(lines)}".strip()
+            f"private copy. {fix}\n{where}".strip()
         )
         raise WorkloadError(self.refusals[-1])
 
     def before_change(self, path: Any) -> None:
         if self.is_closed:
-            self.refuse(f"write to {path} from a thread that has outlived the check")
+            self.refuse(f"write to {path} from a thread that has outlived the check", "Join the thread.")
         if "__pycache__" not in str(path):
             self.note_import()
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from hpo_batch._torch_compat import LATE_IMPORTS
 from hpo_batch.errors import tolerating
-from hpo_batch.sandbox.lifecycle import remove_scratch
+from hpo_batch.sandbox.lifecycle import prepare_for_workers, remove_scratch
 from hpo_batch.worker import child
 
 _PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt"]
@@ -42,6 +42,7 @@ def main(control_fd: int, caller_pid: int) -> None:
     watched: dict[socket.socket, _Child] = {}
     try:
         _import(_PRELOADED)
+        prepare_for_workers()
         while os.getppid() == caller_pid:
             for ready in _readable([control, woken, *watched]):
                 if ready is woken:

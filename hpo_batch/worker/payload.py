@@ -187,6 +187,8 @@ class Payload:
             raise InvalidWorkload(
                 f"The worker cannot rebuild the workload: {error!r}. {FIX}\n{details}"
             ) from None
+        if self.shared is None:
+            unpickler.publish_main()
         return items
 
     def _with_values(self, spec: TensorSpec, device: str) -> torch.Tensor:

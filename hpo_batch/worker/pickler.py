@@ -3,6 +3,7 @@
 import gc
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -166,6 +167,13 @@ class StepUnpickler(pickle.Unpickler):
         if module == __name__ and name in self._stand_ins:
             return self._stand_ins[name]
         return super().find_class(module, name)
+
+    def publish_main(self) -> None:
+        """Put the script's classes into the worker's `__main__`, where pickle looks when a loop saves one."""
+        for item in self.memo.copy().values():  # type: ignore[attr-defined]
+            is_scripts = issubclass(type(item), type) and item.__module__ == "__main__"
+            if is_scripts and "." not in item.__qualname__:
+                setattr(sys.modules["__main__"], item.__qualname__, item)
 
 
 def _tensor(*_: object) -> None:

@@ -18,6 +18,7 @@ from hpo_batch._torch_compat import batch_norms, fill_lbfgs_history
 from hpo_batch._torch_distributed import is_zero_redundancy, take_largest_partition
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.patching import UnsavedHook
 from hpo_batch.records import Breakdown
 from hpo_batch.sandbox.refusals import raising_refusals
 from hpo_batch.workload.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
@@ -264,7 +265,8 @@ class _KeptOutputs:
 
         with ExitStack() as stack:
             for model in models:
-                stack.enter_context(nn.Module.register_forward_hook(model, keep))  # also on a scripted one
+                # Through the class, since a scripted model refuses it.
+                stack.enter_context(nn.Module.register_forward_hook(model, UnsavedHook(keep)))
             yield
 
     @contextmanager

@@ -35,8 +35,8 @@ def reachable(*roots: object) -> list[Any]:
     while waiting and len(found) < _MOST_OBJECTS:
         item, distance = waiting.popleft()
         for near in _neighbours(item) if distance < _FARTHEST else ():
-            if id(near) not in found:
-                found[id(near)] = near
+            if (key := id(near)) not in found:
+                found[key] = near
                 waiting.append((near, 0 if isinstance(near, Dataset) else distance + 1))  # wrappers nest deep
     return list(found.values())
 

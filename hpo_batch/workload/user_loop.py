@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from hpo_batch.device.failures import Failure, classify
 from hpo_batch.errors import Error, InvalidWorkload, tolerating
-from hpo_batch.patching import patched_in_this_thread
+from hpo_batch.patching import UnsavedHook, patched_in_this_thread
 from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.workload.containers import copy_to
 from hpo_batch.workload.fixed_draws import Quantile, fixed_draws
@@ -174,7 +174,7 @@ class ShortLoader:
         with register_optimizer_step_pre_hook(count), ExitStack() as stack:
             for part in models_in(model):
                 if not isinstance(part, nn.TransformerEncoderLayer):  # a hook would take it off its fast path
-                    stack.enter_context(nn.Module.register_forward_pre_hook(part, count))
+                    stack.enter_context(nn.Module.register_forward_pre_hook(part, UnsavedHook(count)))
             yield
 
 

@@ -17,6 +17,7 @@ from glob import glob
 from os import replace
 
 import numpy as np
+import pandas as pd
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
@@ -176,6 +177,12 @@ def with_sqlite(folder, model):
         assert database.execute("SELECT DISTINCT x FROM runs").fetchall() == [(1,), (2,)]
 
 
+def with_pandas(folder, model):
+    pd.DataFrame({"loss": [1]}).to_csv(folder / "scores.csv")
+    pd.DataFrame({"loss": [1]}).to_parquet(folder / "scores.parquet")
+    assert len(pd.read_parquet(folder / "scores.parquet")) == 1
+
+
 def as_a_log(folder, model):
     with open(folder / "log.txt", "a") as file:
         csv.writer(file).writerow(["loss", 1])
@@ -200,5 +207,14 @@ def in_the_background(folder, model):
 WAYS = [
     *(by_path, through_a_link, into_an_open_file, atomically, from_a_temporary_folder, only_the_newest),
     *(as_a_copy, by_turning_over_a_folder, with_timm, as_a_distributed_checkpoint, with_safetensors),
-    *(as_pretrained, with_pickle, with_numpy, with_sqlite, as_a_log, as_an_archive, in_the_background),
+    *(
+        as_pretrained,
+        with_pickle,
+        with_numpy,
+        with_sqlite,
+        with_pandas,
+        as_a_log,
+        as_an_archive,
+        in_the_background,
+    ),
 ]

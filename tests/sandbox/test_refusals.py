@@ -3,6 +3,8 @@
 import io
 import multiprocessing
 import os
+import shelve
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -40,6 +42,7 @@ UNFORESEEN = {
     "subprocess": lambda path: subprocess.run(["rm", path], check=True),
     "shell": lambda path: os.system(f"echo > {path}"),
     "spawned process": spawn,
+    "shelf": lambda path: shelve.open(str(path), "n"),  # noqa: SIM115
     "parquet": lambda path: pa.parquet.write_table(pa.table({"loss": [1.0]}), path),
 }
 
@@ -168,3 +171,19 @@ def test_the_private_copies_are_removed_also_when_the_worker_is_killed(folder, t
     with suppress(WorkerLost):
         assert attempts_with(save, "process") == (8,)
     assert not list(temporary.glob("hpo-batch-*"))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="there is no compiler")
+def test_a_compiler_runs_and_fills_its_cache(tmp_path, monkeypatch):
+    """The build of one small file, as `torch.compile` runs it. A whole compilation takes half a minute."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "inductor"))
+
+    def build():
+        from torch._inductor.cpp_builder import run_compile_cmd
+
+        (cache / "kernel.cpp").write_text("int kernel() { return 1; }")
+        run_compile_cmd("g++ -c kernel.cpp -o kernel.o", str(cache))
+        return mlp()
+
+    assert hb.Prober(budget="8MiB").probe(workload(build), up_to=8).attempts == (8,)
+    assert (cache / "kernel.o").exists()

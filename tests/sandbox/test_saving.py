@@ -7,17 +7,19 @@ import importlib
 import os
 import pickle
 import sqlite3
+import sys
 import weakref
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 
 import hpo_batch as hb
 from tests.models import mlp, workload
-from tests.sandbox.savers import OLD, WAYS, attempts_with, fill, hashes
+from tests.sandbox.savers import OLD, WAYS, attempts_with, epoch, fill, hashes
 
 
 @pytest.mark.parametrize("save", WAYS)
@@ -45,9 +47,6 @@ def test_a_lightning_modules_hook(folders, isolation):
     from tests.integrations.lightning_models import Tagger, loader, trainer
 
     class Saving(Tagger):
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
-
         def on_train_batch_end(self, *_):
             save_in_every_way(folders, self.net)
             self.trainer.save_checkpoint(folders / "last.ckpt")
@@ -228,4 +227,26 @@ def test_a_tokenizer_is_saved(folder, isolation):
 
     before = hashes(folder)
     assert attempts_with(save, isolation) == (8,)
+    assert hashes(folder) == before
+
+
+SCRIPT = """
+import pickle, torch
+
+class Net(torch.nn.Linear):
+    pass
+
+def save(model):
+    pickle.dumps(model)
+    torch.save({"model": model, "function": save}, "best.pt")
+    assert type(torch.load("best.pt", weights_only=False)["model"]) is Net
+"""
+
+
+def test_a_whole_model_of_the_scripts_own_class_is_saved(folder, isolation, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+    exec(SCRIPT, vars(script))
+    before, work = hashes(folder), workload(script.Net(16, 4), train=partial(epoch, script.save))
+    assert hb.Prober(budget="8MiB", isolation=isolation).probe(work, up_to=8).attempts == (8,)
     assert hashes(folder) == before
