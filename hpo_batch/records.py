@@ -1,5 +1,6 @@
 """The plain values that pass between the layers."""
 
+import enum
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,75 @@ Mode = Literal["train", "split", "eval"]
 Outcome = Literal["fits", "oom", "kernel", "late_oom"]
 TrialOutcome = Literal["fits", "shrunk", "split", "too_big", "device_busy", "late_oom"]
 DeviceKind = Literal["cpu", "cuda"]
+Change = Literal["accumulation", "bf16", "checkpointing", "fused_optimizer", "fsdp", "gpu"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is being sized.
+
+    Attributes:
+        loader_batch_size: A split's whole batch, or that of the update that precedes validation.
+        change: One that `explain` tries.
+        is_labelled: Whether a trace takes down what each allocation is.
+    """
+
+    mode: Mode = "train"
+    loader_batch_size: int = 0
+    # The signature of a step that crashes its tracer is made from the repr.
+    change: Change | None = field(default=None, repr=False)
+    is_labelled: bool = field(default=False, repr=False)
+
+    def loader_size(self, size: int) -> int:
+        """The batch size of the training loader, when this task runs at `size`."""
+        return size if self.mode == "train" else self.loader_batch_size
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a workload.
+
+    Attributes:
+        batch_size: The samples in one update.
+        micro_batch_size: The most samples in one forward pass, if the batch is split; else 0.
+        eval_batch_size: That of validation, or 0 without one.
+    """
+
+    batch_size: int
+    micro_batch_size: int = 0
+    eval_batch_size: int = 0
+
+    @property
+    def forward_size(self) -> int:
+        return self.micro_batch_size or self.batch_size
+
+    @property
+    def task(self) -> Task:
+        """That of its training."""
+        return Task("split", self.batch_size) if self.micro_batch_size else Task()
+
+
+class Failure(enum.Enum):
+    """Why real steps did not run to their end."""
+
+    OUT_OF_MEMORY = enum.auto()  # the allocator, or a library on the device, was refused memory
+    HOST_MEMORY = enum.auto()
+    AMBIGUOUS = enum.auto()  # memory or a bug: it is a limit only if a smaller batch passes
+    BUSY = enum.auto()  # another process has the GPU to itself
+    STICKY = enum.auto()  # the CUDA context is lost, and only a new process gets another
+    FORKED = enum.auto()  # CUDA was started before the fork
+    OS_ERROR = enum.auto()  # such as a full disk, which no batch size explains
+    WORKER_LOST = enum.auto()  # it crashed or was killed
+    TIMED_OUT = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass
+class Reading:
+    """Filled in by ``Device.measure``, also when the steps fail."""
+
+    peak_bytes: int = 0  # what the budget bounds
+    tensor_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -117,6 +187,10 @@ class Observation:
     tensor_bytes: int  # the peak of live tensors over all steps; 0 if the steps were cut short
     seconds: float = 0.0
     message: str = ""  # a kernel's error, or what piles up in validation
+
+    @property
+    def key(self) -> tuple[Mode, str]:
+        return self.mode, self.variant
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,6 +79,23 @@ def format_bytes(size_bytes: float) -> str:
     return f"{size_bytes / unit_bytes:.{0 if unit_bytes == 1 else 1}f} {name}"
 
 
+def round_budget_up(size_bytes: float) -> int:
+    """To three digits of its unit."""
+    unit_bytes = unit_for(size_bytes)[1]
+    scale = 100 if size_bytes < 10 * unit_bytes else 10 if size_bytes < 100 * unit_bytes else 1
+    return int(math.ceil(size_bytes / unit_bytes * scale) / scale * unit_bytes)
+
+
+def format_budget(budget_bytes: int) -> str:
+    """A rounded budget, as text that `parse_budget` reads as the same bytes.
+
+    >>> format_budget(round_budget_up(27.31 * MIB)), format_budget(round_budget_up(1.101 * GIB))
+    ('27.4 MiB', '1.11 GiB')
+    """
+    name, unit_bytes = unit_for(budget_bytes)
+    return f"{round(budget_bytes / unit_bytes, 2):g} {name}"
+
+
 def positive_int(value: object, name: str) -> int:
     """A batch size or a count, or an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:

@@ -10,15 +10,7 @@ import torch
 
 from hpo_batch.device.flags import read_flags
 from hpo_batch.device.trace_target import TraceTarget
-from hpo_batch.records import Environment
-
-
-@dataclass
-class Reading:
-    """Filled in by :meth:`Device.measure`, also when the steps fail."""
-
-    peak_bytes: int = 0  # what the budget bounds
-    tensor_bytes: int = 0
+from hpo_batch.records import Environment, Reading
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,28 +1,18 @@
 """Tell the kinds of failure apart by their type and text."""
 
-import enum
 import re
 import traceback
 from collections.abc import Iterator
 
 import torch
 
+from hpo_batch.records import Failure
 from hpo_batch.units import MIB, parse_budget
 
 _LONGEST_HEADLINE = 500
 # A handle, a plan or a kernel's code takes up to about this much, outside torch's allocator.
 _ROOM_FOR_A_LIBRARY = 512 * MIB
 _PINNING = "in pin memory thread"
-
-
-class Failure(enum.Enum):
-    OUT_OF_MEMORY = enum.auto()  # the allocator, or a library on the device, was refused memory
-    HOST_MEMORY = enum.auto()
-    AMBIGUOUS = enum.auto()  # memory or a bug: it is a limit only if a smaller batch passes
-    BUSY = enum.auto()  # another process has the GPU to itself
-    STICKY = enum.auto()  # the CUDA context is lost, and only a new process gets another
-    FORKED = enum.auto()  # CUDA was started before the fork
-    OTHER = enum.auto()
 
 
 class OverBudget(BaseException):

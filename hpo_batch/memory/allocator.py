@@ -1,8 +1,9 @@
 """A model of PyTorch's CUDA caching allocator: rounding, pools, splitting, release and retry."""
 
 from bisect import bisect_left, insort
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from hpo_batch.units import MIB
 
@@ -40,7 +41,13 @@ class Allocator:
         self.allocated = self.peak_allocated = 0  # a block that was not split counts whole
         self.pools: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
 
-    def allocate(self, requested: int) -> Block:
+    def allocate(self, requested: int, *, is_optional: bool = False) -> Block:
+        """An optional request, such as a workspace of cuDNN's, gets an empty block if there is no room."""
+        if is_optional:
+            try:
+                return self.allocate(requested)
+            except OverCap:
+                requested = 0
         if not requested:
             return Block(0, 0, small=True)  # an empty tensor never reaches the allocator
         size = _round_up(requested, _ROUNDING)
@@ -116,32 +123,29 @@ def replay(
 
     An event is a request for that many bytes or, as ``~k``, the release of request number ``k``.
     The requests whose numbers are `optional` may be refused, and the rest go on.
+
+    >>> replay([3 * MIB, ~0, 5 * MIB]).peak_reserved // MIB
+    20
     """
     allocator = Allocator(cap_bytes)
     blocks: list[Block] = []
-    for event in events:
-        if event < 0:
-            allocator.release(blocks[~event])
-            continue
-        try:
-            blocks.append(allocator.allocate(event))
-        except OverCap:
-            if len(blocks) not in optional:
-                return None
-            blocks.append(allocator.allocate(0))
+    try:
+        for event in events:
+            if event < 0:
+                allocator.release(blocks[~event])
+            else:
+                blocks.append(allocator.allocate(event, is_optional=len(blocks) in optional))
+    except OverCap:
+        return None
     return allocator
 
 
-def peak_reserved(
-    events: Iterable[int], cap_bytes: int | None = None, optional: Container[int] = ()
-) -> int | None:
-    """The most that the allocator reserves in a :func:`replay`, or ``None`` if it runs out of memory.
-
-    >>> peak_reserved([3 * MIB, ~0, 5 * MIB]) // MIB
-    20
-    """
-    allocator = replay(events, cap_bytes, optional)
-    return allocator.peak_reserved if allocator else None
+def without_optional(events: list[int], optional: Collection[int]) -> list[int]:
+    """The events, with no bytes for the requests of these numbers."""
+    if not optional:
+        return events
+    numbers = count()
+    return [0 if event >= 0 and next(numbers) in optional else event for event in events]
 
 
 def peak_live(events: Iterable[int]) -> int:
@@ -157,3 +161,9 @@ def peak_live(events: Iterable[int]) -> int:
         else:
             live -= sizes[~event]
     return peak
+
+
+def live_after(events: Sequence[int]) -> int:
+    """The bytes that are still requested at the end."""
+    sizes = [event for event in events if event >= 0]
+    return sum(sizes) - sum(sizes[~event] for event in events if event < 0)

@@ -4,12 +4,13 @@ import json
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, NamedTuple
 
-from hpo_batch.memory.allocator import peak_live, peak_reserved
+from hpo_batch.memory.allocator import peak_live, replay, without_optional
 from hpo_batch.records import Breakdown, Observation
 
 _FORMAT = 1
@@ -23,6 +24,11 @@ _MOST_EVENTS_REPLAYED = 10**8
 Polynomial = tuple[float, ...]
 
 
+class _Peaks(NamedTuple):
+    reserved_bytes: int
+    allocated_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Curve:
     """Every allocation of the traced steps as a polynomial in the batch size, and their order.
@@ -33,6 +39,10 @@ class Curve:
         polynomials: The distinct sizes, each as its coefficients from the constant up: three, or four.
         events: An index into ``polynomials`` allocates; ``~k`` frees allocation number ``k``.
         anchors: Batch sizes with their known peak of live bytes, through which the curve is bent.
+        uneven: The sizes that no polynomial fits, such as scratch memory that sets in at one batch size and
+            levels off at another. Each is an index into ``polynomials``, and its bytes at ``traced_sizes``.
+            It runs straight from one of those to the next.
+        optional: The numbers of the allocations that count only while there is room, as cuDNN's workspaces.
     """
 
     caching: bool
@@ -40,32 +50,48 @@ class Curve:
     polynomials: tuple[Polynomial, ...]
     events: tuple[int, ...]
     anchors: tuple[tuple[int, int], ...] = ()
+    traced_sizes: tuple[int, ...] = ()
+    uneven: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    optional: frozenset[int] = frozenset()
+    # A replay takes milliseconds, and a search repeats many. Copies that differ only in anchors share this.
+    _memo: dict[tuple[Any, ...], Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def fit(cls, traces: Mapping[int, Sequence[int]], *, caching: bool, resident: Breakdown) -> "Curve":
-        """Fit the allocator events that were traced at each of several batch sizes.
+        """The curve through the allocator events that were traced at each of several batch sizes.
 
         Traces that allocate in another order than the smallest (a chunked loop, say) become anchors.
         """
         smallest, *larger = sorted(traces)
         order = _order(traces[smallest])
-        alike = [smallest, *(size for size in larger if _order(traces[size]) == order)]
-        sizes = alike if len(alike) <= 4 else [*alike[:2], *alike[-2:]]
-        if len(sizes) > 1:
-            table: dict[tuple[int, ...], int] = {}
-            events = tuple(
-                table.setdefault(column, len(table)) if column[0] >= 0 else column[0]
-                for column in zip(*(traces[size] for size in sizes), strict=True)
-            )
-            polynomials = tuple(_through(sizes, column) for column in table)
-        else:
+        sizes = (smallest, *(size for size in larger if _order(traces[size]) == order))
+        anchors: tuple[tuple[int, int], ...] = ()
+        if len(sizes) == 1 or len(sizes) < len(traces):
+            anchors = tuple((size, peak_live(traces[size])) for size in sorted(traces))
+        if len(sizes) == 1:
             fixed = sum(resident.values())
-            slope = max(peak_live(traces[smallest]) - fixed, 1) / smallest
-            polynomials, events = ((fixed, 0.0, 0.0), (0.0, slope, 0.0)), (0, 1)
-        curve = cls(caching=caching, resident=resident, polynomials=polynomials, events=events)
-        peaks = {size: peak_live(trace) for size, trace in traces.items()}
-        is_exact = len(sizes) > 1 and all(curve.live_bytes(size) == peak for size, peak in peaks.items())
-        return curve if is_exact else replace(curve, anchors=tuple(sorted(peaks.items())))
+            line = ((fixed, 0.0, 0.0), (0.0, max(anchors[0][1] - fixed, 1) / smallest, 0.0))
+            return cls(caching=caching, resident=resident, polynomials=line, events=(0, 1), anchors=anchors)
+        columns: dict[tuple[int, ...], int] = {}
+        events = tuple(
+            columns.setdefault(column, len(columns)) if column[0] >= 0 else column[0]
+            for column in zip(*(traces[size] for size in sizes), strict=True)
+        )
+        polynomials = tuple(_through(_ends(sizes), _ends(column)) for column in columns)
+        uneven = tuple(
+            (index, column)
+            for column, index in columns.items()
+            if len(sizes) > 2 and not _follows(polynomials[index], sizes, column)
+        )
+        return cls(
+            caching=caching,
+            resident=resident,
+            polynomials=polynomials,
+            events=events,
+            anchors=anchors,
+            traced_sizes=sizes if uneven else (),
+            uneven=uneven,
+        )
 
     def corrected(self, observations: Iterable[Observation]) -> "Curve":
         """This curve, bent through what real steps measured."""
@@ -83,32 +109,43 @@ class Curve:
         """This curve, with so many more bytes alive from its start to its end."""
         if not size_bytes:
             return self
-        return replace(
-            self,
-            polynomials=(*self.polynomials, (float(size_bytes), 0.0, 0.0)),
-            events=(len(self.polynomials), *(event if event >= 0 else event - 1 for event in self.events)),
-            anchors=tuple((size, peak + size_bytes) for size, peak in self.anchors),
-        )
+        if (key := ("holding", size_bytes)) not in self._memo:
+            events = (len(self.polynomials), *(event if event >= 0 else event - 1 for event in self.events))
+            polynomials = (*self.polynomials, (float(size_bytes), 0.0, 0.0))
+            optional = frozenset(number + 1 for number in self.optional)
+            self._memo[key] = replace(self, polynomials=polynomials, events=events, optional=optional, _memo={})
+        anchors = tuple((size, peak + size_bytes) for size, peak in self.anchors)
+        return replace(self._memo[key], anchors=anchors)  # type: ignore[no-any-return]
+
+    def with_optional(self, numbers: frozenset[int]) -> "Curve":
+        return replace(self, optional=numbers, _memo={}) if numbers else self
 
     def live_bytes(self, batch_size: int) -> int:
         """The peak of live tensors."""
-        return max(peak_live(self.requests(batch_size)) + self._bend(batch_size), self.resident.weights)
+        return max(self._traced_bytes(batch_size) + self._bend(batch_size), self.resident.weights)
 
     def bytes_at(self, batch_size: int, allowed_bytes: int | None = None) -> int:
         """What the budget bounds. A caching allocator takes less when it is allowed less."""
         if not self.caching:
             return self.live_bytes(batch_size)
-        requests, bend = self.requests(batch_size), self._bend(batch_size)
-        reserved = None if allowed_bytes is None else peak_reserved(requests, allowed_bytes - bend)
-        if reserved is None:
-            reserved = max(peak_reserved(requests) or 0, (allowed_bytes or 0) - bend + 1)
-        return reserved + bend
+        bend = self._bend(batch_size)
+        peaks = None if allowed_bytes is None else self._replay(batch_size, allowed_bytes - bend)
+        if peaks:
+            return peaks.reserved_bytes + bend
+        uncapped = self._replay(batch_size, None)
+        assert uncapped
+        return max(uncapped.reserved_bytes + bend, (allowed_bytes or 0) + 1)
+
+    def allocated_at(self, batch_size: int, allowed_bytes: int) -> int:
+        """What ``torch.cuda.max_memory_allocated()`` would show. If the size does not fit, what it needs."""
+        peaks = self._replay(batch_size, allowed_bytes) if self.caching and not self.anchors else None
+        return peaks.allocated_bytes if peaks else self.live_bytes(batch_size)
 
     def fits(self, batch_size: int, allowed_bytes: int) -> bool:
         if self.live_bytes(batch_size) > allowed_bytes:
             return False
         cap_bytes = allowed_bytes - self._bend(batch_size)
-        return not self.caching or peak_reserved(self.requests(batch_size), cap_bytes) is not None
+        return not self.caching or self._replay(batch_size, cap_bytes) is not None
 
     def largest(self, allowed_bytes: int, up_to: int, checks_below: bool = True) -> int:
         """The largest size predicted to fit, below the first failure that we find; 0 if there is none."""
@@ -127,12 +164,12 @@ class Curve:
     def breakdown(self, batch_size: int, peak_bytes: int) -> Breakdown:
         """Share out a peak. What the trace does not explain (workspaces, allocator slack) is ``other``."""
         rest = max(peak_bytes - sum(self.resident.values()), 0)
-        traced = peak_live(self.requests(batch_size)) - sum(self.resident.values())
+        traced = self._traced_bytes(batch_size) - sum(self.resident.values())
         activations = min(max(traced, 0), rest)
         return replace(self.resident, activations=activations, other=rest - activations)
 
     def requests(self, batch_size: int) -> list[int]:
-        """The events at one size, in the form that :func:`peak_reserved` replays."""
+        """The events at one size, in the form that the allocator model replays."""
         sizes = self._sizes(batch_size)
         return [sizes[event] if event >= 0 else event for event in self.events]
 
@@ -145,6 +182,8 @@ class Curve:
             "events": self.events,
             "anchors": self.anchors,
         }
+        if self.uneven:
+            document |= {"traced_sizes": self.traced_sizes, "uneven": self.uneven}
         return json.dumps(document, separators=(",", ":"))
 
     @classmethod
@@ -160,12 +199,17 @@ class Curve:
                 polynomials=tuple(tuple(map(float, polynomial)) for polynomial in document["polynomials"]),
                 events=tuple(int(event) for event in document["events"]),
                 anchors=tuple((int(size), int(peak)) for size, peak in document["anchors"]),
+                traced_sizes=tuple(map(int, document.get("traced_sizes", ()))),
+                uneven=tuple((int(at), tuple(map(int, sizes))) for at, sizes in document.get("uneven", ())),
             )
             freed = [event for event in curve.events if event < 0]
             if len(freed) != len(set(freed)):
                 raise ValueError("an allocation is freed twice")
-            if any(first >= second for first, second in pairwise((0, *(size for size, _ in curve.anchors)))):
-                raise ValueError("its anchors are not at rising batch sizes")
+            for sizes in (curve.traced_sizes, [size for size, _ in curve.anchors]):
+                if any(first >= second for first, second in pairwise((0, *sizes))):
+                    raise ValueError("its batch sizes do not rise")
+            if any(len(column) != len(curve.traced_sizes) for _, column in curve.uneven):
+                raise ValueError("an allocation lacks its bytes at some traced size")
             if len(curve.anchors) * len(curve.events) > _MOST_EVENTS_REPLAYED:
                 raise ValueError("it has too many anchors for its length")
             curve.live_bytes(2)
@@ -174,18 +218,54 @@ class Curve:
         return curve
 
     def _sizes(self, batch_size: int) -> list[int]:
-        return [max(round(_value(polynomial, batch_size)), 0) for polynomial in self.polynomials]
+        sizes = [_value(polynomial, batch_size) for polynomial in self.polynomials]
+        if self.uneven:
+            after = min(max(bisect_left(self.traced_sizes, batch_size), 1), len(self.traced_sizes) - 1)
+            low, high = self.traced_sizes[after - 1 : after + 1]
+            share = (batch_size - low) / (high - low)
+            for index, column in self.uneven:
+                sizes[index] = column[after - 1] + share * (column[after] - column[after - 1])
+        return [max(round(size), 0) for size in sizes]
+
+    def _needed_requests(self, batch_size: int) -> list[int]:
+        return without_optional(self.requests(batch_size), self.optional)
+
+    def _traced_bytes(self, batch_size: int) -> int:
+        if (key := ("live", batch_size)) not in self._memo:
+            self._memo[key] = peak_live(self._needed_requests(batch_size))
+        return self._memo[key]  # type: ignore[no-any-return]
+
+    def _replay(self, batch_size: int, cap_bytes: int | None) -> _Peaks | None:
+        """None if the allocator runs out of memory under the cap."""
+        if (key := ("replay", batch_size, cap_bytes)) not in self._memo:
+            allocator = replay(self._needed_requests(batch_size), cap_bytes)
+            if allocator and self.optional and cap_bytes:
+                allocator = replay(self.requests(batch_size), cap_bytes, self.optional) or allocator
+            self._memo[key] = allocator and _Peaks(allocator.peak_reserved, allocator.peak_allocated)
+        return self._memo[key]  # type: ignore[no-any-return]
 
     def _bend(self, batch_size: int) -> int:
         return _interpolate(self._errors, batch_size)
 
     @cached_property
     def _errors(self) -> list[tuple[int, int]]:
-        return [(size, peak - peak_live(self.requests(size))) for size, peak in self.anchors]
+        return [(size, peak - self._traced_bytes(size)) for size, peak in self.anchors]
 
 
 def _order(events: Sequence[int]) -> list[int]:
     return [min(event, 0) for event in events]
+
+
+def _ends(values: tuple[int, ...]) -> tuple[int, ...]:
+    """The first two and the last two, which are enough for a cubic."""
+    return values if len(values) <= 4 else (*values[:2], *values[-2:])
+
+
+def _follows(polynomial: Polynomial, sizes: Sequence[int], column: Sequence[int]) -> bool:
+    """A tensor has bytes at every size. What has none at the smallest is scratch that sets in later."""
+    return column[0] > 0 and all(
+        round(_value(polynomial, size)) == traced for size, traced in zip(sizes, column, strict=True)
+    )
 
 
 def _value(polynomial: Polynomial, size: int) -> float:

@@ -6,7 +6,7 @@ tensors out of other steps' segments, and such a segment can neither be reused w
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, cycle, pairwise, product
 from typing import NamedTuple
 
@@ -68,16 +68,18 @@ def caps_for(allowed_bytes: int, margin: float, context_bytes: int) -> list[int]
     return [allowed_bytes, *(budget_bytes + context_bytes * halves // 2 for halves in range(3))]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TracedSteps:
     """A curve with its events cut into steps.
 
     Attributes:
         ends: The number of events until the model is built, and until the end of each step.
+        optional: The numbers of the allocations that a kernel does without when there is no room.
     """
 
     curve: Curve
     ends: tuple[int, ...]
+    optional: frozenset[int] = frozenset()
 
     @cached_property
     def first_numbers(self) -> list[int]:
@@ -98,13 +100,14 @@ class TracedSteps:
         return second - first == third - second
 
 
+@lru_cache(maxsize=128)  # each turn of the probe's loop asks again
 def fits_epochs(
     training: TracedSteps,
     batch_size: int,
     validation: TracedSteps | None = None,
     eval_size: int = 0,
     *,
-    caps: Sequence[int],
+    caps: tuple[int, ...],
     empties_cache: bool = False,
 ) -> bool:
     """Whether the allocator model serves every phase under each cap, whichever of the two comes first.
@@ -175,7 +178,7 @@ class _Replay:
             elif event in self.taken_already and number in self._steps.lasting:
                 self.taken_already.remove(event)
             else:
-                self._blocks[number] = self._allocator.allocate(event)
+                self._blocks[number] = self._allocate(number, event)
 
     def _repeat(self, kind: bool) -> None:
         self._repeats += 1
@@ -183,7 +186,7 @@ class _Replay:
         shift = self._repeats * (after - first)
         for number, event in self._numbered(len(self._steps.ends) - 1, kind):
             if event >= 0:
-                self._blocks[number + shift] = self._allocator.allocate(event)
+                self._blocks[number + shift] = self._allocate(number, event)
             elif ~event >= oldest:
                 self._release(~event + shift)
 
@@ -192,6 +195,9 @@ class _Replay:
         for event in self._events[kind][bounds[part] : bounds[part + 1]]:
             yield number, event
             number += event >= 0
+
+    def _allocate(self, number: int, size_bytes: int) -> Block:
+        return self._allocator.allocate(size_bytes, is_optional=number in self._steps.optional)
 
     def _release(self, number: int) -> None:
         if block := self._blocks.pop(number, None):

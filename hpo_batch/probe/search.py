@@ -1,194 +1,233 @@
-"""Choose which size to run next. A pure function of a curve and the observations so far."""
+"""The largest safe size of one series or, while that is open, the action that will show more."""
 
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from hpo_batch.memory import evidence
-from hpo_batch.memory.curve import Curve
-from hpo_batch.records import Bound, Observation
+from hpo_batch.memory import safe_sizes
+from hpo_batch.memory.epochs import short_size, sizes_near
+from hpo_batch.probe import step_errors
+from hpo_batch.probe.actions import Action, RunTrace
+from hpo_batch.probe.bracket import Bracket, SearchResult
+from hpo_batch.probe.series import Series, ValidationSeries
+from hpo_batch.probe.traces import MOST_TRACES_IN_A_CURVE
+from hpo_batch.records import Observation
 
-# Aiming a little under the limit lets a slightly low prediction pass at the first attempt.
-AIM = 0.985
-# A size is run, whatever the curve says, if it is the one asked for and is predicted this near.
-_NEAR = 1.03
-# A gain of less than 5% is not worth an attempt.
-_LEAST_GAIN = 1.05
-# A pass that uses this much of the budget, or reaches this much of a size that failed, is near enough.
-_FULL = 0.92
-# After each failure that the curve did not foresee, the share of its size to try: first near, then far.
-_SHARES_AFTER_FAILURES = (0.93, 0.37, 0.07, 0.008)
-# Under a caching allocator the likeliest cause is fragmentation, which a second small step mostly escapes.
-_SHARES_AFTER_FAILURES_WITH_A_CACHE = (0.93, 0.85, 0.45, 0.07, 0.008)
-# Where the curve keeps aiming too high, bisection ends sooner.
-_ATTEMPTS_BEFORE_BISECTION = 7
-_MOST_ATTEMPTS_FOR_MEMORY = 12
-_MOST_LOST = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lost(Observation):
-    """An attempt that crashed, hung or was killed. It bounds this search, and is no fact about the model."""
+# With no trace, a ceiling above the second of these could exhaust the host. The search starts at the first.
+_FIRST_SIZE_WITHOUT_A_TRACE = 8
+_LARGEST_BLIND_ATTEMPT = 256
+# Real steps that need less than this share of what a hint says have lighter data, and may fit a larger size.
+_SAME_NEED = 0.95
+# Each trace moves the prediction a little. A traced size this near to the predicted one is run in its place.
+_SAME_SIZE = 0.01
+# Where the allocator model fails a pair of sizes, validation is lowered by these shares. Training is lowered
+# only if none of the first three passes: a validation batch of half the size costs little time.
+_EVAL_SHARES_BEFORE_TRAINING = (1, 3 / 4, 1 / 2)
+_EVAL_SHARES = (*(parts / 16 for parts in range(16, 7, -1)), *(2.0**-power for power in range(2, 8)))
+# Two such steps reach half of the size, which is near enough.
+_EVAL_SHARE_AFTER_FRAGMENTATION = 0.71
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchResult:
-    """Where a search ended.
-
-    Attributes:
-        peak_bytes: The peak at `max_batch`; when nothing fits, what the smallest size needs.
-        curve: Corrected by every measurement.
-        best_pass: The real steps that vouch for `max_batch`.
-        first_failure: The failure that stops a larger size.
-    """
-
-    max_batch: int
-    bound: Bound
-    peak_bytes: int
-    curve: Curve
-    best_pass: Observation | None
-    first_failure: Observation | None
+def largest_safe(series: Series, up_to: int) -> SearchResult | Action:
+    """Raises `WorkloadError` if the evidence shows a bug and no limit."""
+    found = _search(series, up_to, series.multiple, is_only=False)
+    if isinstance(found, Action):
+        return found
+    step_errors.raise_if_the_smallest_size_fails(series, found)
+    return step_errors.halves_to_run(series, found) or found
 
 
-class Search:
-    """What the observations so far say under one budget.
+def confirm(series: Series, size: int) -> SearchResult | Action:
+    """Whether this very size is safe: `max_batch` is the size or 0. No other size is run."""
+    return _search(series, size, size, is_only=True)
 
-    Asking for `next_size` and running it always ends, since it lies above `best` and at most at `ceiling`.
 
-    Args:
-        multiple: Only multiples of this are tried or answered.
-        unvouched: Sizes that are safe only if they are run themselves.
+def predict(series: Series, up_to: int) -> int | RunTrace:
+    """The size at which `largest_safe` will most likely end. It asks for traces alone."""
+    traces, rows = series.traces, [*series.facts, *series.hints]
+    if not (traces.base.exact or rows):
+        return up_to if traces.base.resident.weights <= series.allowed_bytes else 0
+    size = Bracket(series.curve, rows, allowed_bytes=series.allowed_bytes, up_to=up_to).predict()
+    if rows or size <= traces.base_size or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
+        return size
+    return _trace_to_predict(series, _traced_nearby(series, size, range(1, up_to + 1)), series.multiple) or size
 
-    Attributes:
-        best: The largest size that is known to be safe.
-        ceiling: The largest size that no failure rules out.
-    """
 
-    def __init__(
-        self,
-        curve: Curve,
-        seen: Sequence[Observation],
-        *,
-        allowed_bytes: int,
-        up_to: int,
-        multiple: int = 1,
-        unvouched: Container[int] = (),
-    ) -> None:
-        self.curve = curve.corrected(seen)
-        self._allowed_bytes, self._multiple = allowed_bytes, multiple
-        self._up_to = self._round_down(up_to)
-        self._lost = sum(isinstance(item, Lost) for item in seen)
-        self._failures = [item for item in seen if self._first_unsafe(item) <= up_to]
-        self._failure = min(self._failures, key=self._first_unsafe, default=None)
-        first_unsafe = int(self._first_unsafe(self._failure)) if self._failure else up_to + 1
-        self.ceiling = self.best = self._round_down(first_unsafe - 1)
-        self._pass = (
-            evidence.pass_for(self.ceiling, seen, allowed_bytes, self.curve) if self.ceiling else None
-        )
-        if self._pass is None or self.ceiling in unvouched:
-            passes = [
-                item
-                for item in seen
-                if evidence.has_passed(item, allowed_bytes)
-                and item.batch_size <= self.ceiling
-                and item.batch_size % multiple == 0
-            ]
-            self._pass = max(passes, key=lambda item: (item.batch_size, item.peak_bytes), default=None)
-            self.best = self._pass.batch_size if self._pass else 0
+def _search(series: Series, up_to: int, multiple: int, *, is_only: bool) -> SearchResult | Action:
+    if series.shares_its_signature and (action := _trace_at_rows(series, series.rows)):
+        return action
+    known = [*series.facts, *_ooms_among_hints(series), *series.own]
+    bracket = _bracket(series, known, up_to, multiple)
+    # A step may take only multiples of some number. The size that was asked for is run all the same.
+    has_errors = any(seen.may_be_a_bug for seen in series.own)
+    if not is_only and (has_errors or bracket.next_size(len(series.own)) not in (None, up_to)):
+        required = step_errors.required_multiple(series)
+        if isinstance(required, Action):
+            return required
+        bracket = _bracket(series, known, up_to, required)
+    if action := _next_attempt(series, bracket, up_to, is_only):
+        return action
+    found = bracket.result()
+    if action := _trace_at_rows(series, [found.best_pass, found.first_failure]):
+        return action
+    is_covered = _is_covered_by_its_pass(series, found)
+    if is_covered is not False:
+        return found if is_covered is True else is_covered
+    # Only a pass at the size itself will do.
+    known = [
+        seen
+        for seen in known
+        if (seen.key == series.key and seen.batch_size <= found.max_batch)
+        or seen.outcome == "late_oom"
+        or not safe_sizes.has_passed(seen, series.allowed_bytes)
+    ]
+    bracket = _bracket(series, known, up_to, bracket.multiple)
+    found = bracket.result()
+    return _next_attempt(series, bracket, up_to, is_only) or _trace_at_rows(series, [found.best_pass]) or found
 
-    def next_size(self, attempts: int = 0) -> int | None:
-        """The size to run after so many attempts, or None if the answer stands."""
-        allowed_bytes = self._allowed_bytes
-        if self.best == self.ceiling or (self.best and self._lost >= _MOST_LOST):
-            return None
-        if not self.best and sum(self.curve.resident.values()) > allowed_bytes:
-            return None
-        if self.ceiling == self._up_to and self.curve.fits(self._up_to, int(allowed_bytes * _NEAR)):
-            return self._up_to
-        # Where the optimizer sets the peak, a pass can lie above the aim and still be far from the limit.
-        halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0
-        hoped = self.curve.largest(max(int(allowed_bytes * AIM), halfway_bytes), self.ceiling)
-        size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
-        if size is None:
-            return None
-        return min(max(self._round_down(size), self.best + self._multiple), self.ceiling)
 
-    def predict(self) -> int:
-        """The size at which the search will most likely end."""
-        if self.next_size() is None:
-            return self.best
-        return max(self.best, self._round_down(self.curve.largest(self._allowed_bytes, self.ceiling)))
+def _bracket(series: Series, known: Sequence[Observation], up_to: int, multiple: int) -> Bracket:
+    # Before we have facts of our own, hints or another GPU's rows show what the trace misses.
+    guide = series.facts or series.hints
+    if not (guide or series.own or series.shares_its_signature):
+        guide = [row for row in series.evidence.elsewhere.observations if row.key == series.key]
+    # An error at a size that the step never takes says nothing about the sizes that it does.
+    relevant = [
+        seen
+        for seen in known
+        if seen.outcome != "kernel" or seen.batch_size % multiple == 0 or seen.batch_size == up_to
+    ]
+    return Bracket(
+        series.curve.corrected(guide),
+        relevant,
+        allowed_bytes=series.allowed_bytes,
+        up_to=up_to,
+        multiple=multiple,
+        lost_workers=sum(seen.is_lost and seen in relevant for seen in series.own),
+    )
 
-    def result(self) -> SearchResult:
-        if not self._pass:
-            need_bytes = max(self.curve.bytes_at(1), self._allowed_bytes + 1)
-        elif self._pass.batch_size == self.best:
-            need_bytes = self._pass.peak_bytes
-        else:
-            need_bytes = min(self.curve.bytes_at(self.best, self._allowed_bytes), self._pass.peak_bytes)
-        failure = self._failure if self.best == self.ceiling or self._is_failure_unforeseen() else None
-        bound: Bound = "memory"
-        if failure and failure.outcome == "kernel":
-            bound = "kernel"
-        elif self.best == self._up_to > 0:
-            bound = "ceiling"
-        return SearchResult(
-            max_batch=self.best,
-            bound=bound,
-            peak_bytes=need_bytes,
-            curve=self.curve,
-            best_pass=self._pass,
-            first_failure=failure,
-        )
 
-    def _improve(self, hoped: int, attempts: int) -> int | None:
-        assert self._pass is not None
-        is_unforeseen = self._is_failure_unforeseen()
-        if is_unforeseen and self._is_stopped_by_a_kernel() and hoped >= self.ceiling:
-            return self._middle()  # such a limit is exact, and worth finding exactly
-        if attempts >= _MOST_ATTEMPTS_FOR_MEMORY:
-            return None
-        if is_unforeseen:
-            return None if self.best >= self.ceiling * _FULL else self._middle()
-        least = self.best * _LEAST_GAIN
-        is_full = self._pass.peak_bytes >= self._allowed_bytes * _FULL
-        if hoped <= least and (is_full or (self._failure and self.ceiling < least)):
-            return None
-        if self._failure and attempts >= _ATTEMPTS_BEFORE_BISECTION:
-            return self._middle()
-        # With room to spare, only a measurement may rule the next size out.
-        return max(hoped, math.ceil(least))
+def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -> Action | None:
+    """The attempt that the bracket needs, or a trace that must come before it. None if the answer stands."""
+    size, multiple = bracket.next_size(len(series.own)), series.multiple if is_only else bracket.multiple
+    if size and not is_only:
+        first = (each for each in _sizes_to_try_first(series, bracket, up_to) if each in bracket.open_sizes)
+        size = next(first, None) or _lowered_for_epochs(series, bracket, size, up_to)
+    if not size:
+        return None
+    # Another program's rows would lead attempts astray, so the nearest are checked before the first.
+    probed = [] if series.own else [row for row in series.facts if row.outcome != "late_oom"]
+    nearest = sorted(probed, key=lambda row: abs(row.batch_size - size))[:2]
+    if action := _trace_at_rows(series, nearest) or _trace_to_predict(series, size, multiple):
+        return action
+    if size < up_to and (action := _trace_of_short_batch(series, size, multiple)):
+        return action
+    first_to_raise = None if is_only else step_errors.first_size_to_raise(series, size, multiple)
+    if isinstance(first_to_raise, RunTrace):
+        return first_to_raise
+    around = [first_to_raise - multiple, first_to_raise] if first_to_raise else []
+    size = next((each for each in around if each in bracket.open_sizes), size)
+    return series.attempt_at(size, multiple) if size in series.traces else RunTrace(series.task, size)
 
-    def _retreat(self, hoped: int) -> int:
-        """Nothing has passed yet. One sample takes other paths and breaks BatchNorm, so it comes last."""
-        failure, floor = self._failure, 2
-        if failure is None or failure.outcome == "late_oom":
-            return max(hoped, floor)
-        if self._is_stopped_by_a_kernel():
-            return floor  # if this fails too, the error is a bug and no limit
-        # A failure that ran to its end has corrected the curve, unless several have not been enough.
-        shares = _SHARES_AFTER_FAILURES_WITH_A_CACHE if self.curve.caching else _SHARES_AFTER_FAILURES
-        if not failure.tensor_bytes or len(self._failures) >= len(shares):
-            share = shares[: len(self._failures)][-1]
-            overshoot = max(failure.peak_bytes / self._allowed_bytes, 1)
-            # It was stopped on its way up, so the overshoot that we saw is only a part. Count it twice.
-            hoped = min(hoped, int(failure.batch_size * share / overshoot**2))
-        return max(hoped, floor)
 
-    def _middle(self) -> int:
-        return math.isqrt(self.best * (self.ceiling + 1))
+def _trace_at_rows(series: Series, rows: Iterable[Observation | None]) -> RunTrace | None:
+    """A stored row counts only once a trace at its size gives its digest."""
+    sizes = (row.batch_size for row in rows if row and row.outcome != "late_oom" and row in series.rows)
+    return next((RunTrace(series.task, size) for size in sizes if size not in series.traces), None)
 
-    def _is_failure_unforeseen(self) -> bool:
-        """Whether the curve passes the size that failed, and so cannot tell where failures begin."""
-        if self._failure is None or self._failure.outcome == "late_oom":
-            return False
-        return self.curve.fits(self._failure.batch_size, self._allowed_bytes)
 
-    def _is_stopped_by_a_kernel(self) -> bool:
-        return self._failure is not None and self._failure.outcome == "kernel"
+def _trace_to_predict(series: Series, size: int, multiple: int) -> RunTrace | None:
+    """The curve may be wrong at this size, as for a quadratic loss or a chunked loop, or the step may raise."""
+    missing = series.traces.size_to_tell_a_cubic(multiple) if size in series.traces else size
+    return RunTrace(series.task, missing) if missing else None
 
-    def _first_unsafe(self, seen: Observation) -> float:
-        return evidence.first_unsafe(seen, self._allowed_bytes, caching=self.curve.caching)
 
-    def _round_down(self, size: int) -> int:
-        return size // self._multiple * self._multiple
+def _trace_of_short_batch(series: Series, size: int, multiple: int) -> RunTrace | None:
+    """Scratch memory follows no curve, and a replay of epochs needs it at the last batch's size too."""
+    traces, candidate, short = series.traces, series.candidate(size), short_size(size, multiple)
+    if short in traces or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
+        return None
+    return RunTrace(series.task, short) if series.model.may_fragment(candidate, series.allowed_bytes) else None
+
+
+def _is_covered_by_its_pass(series: Series, found: SearchResult) -> bool | RunTrace:
+    """Whether a pass at a larger size, or beside larger training, holds: a smaller size may need more."""
+    passed, size, traces = found.best_pass, found.max_batch, series.traces
+    if passed is None or (passed.batch_size, passed.key) == (size, series.key):
+        return True
+    if size not in traces:
+        return RunTrace(series.task, size)
+    smaller, larger = traces[size], traces[passed.batch_size]
+    if smaller.error != larger.error or smaller.peak_bytes > larger.peak_bytes:
+        return False
+    if size < passed.batch_size and (action := _trace_of_short_batch(series, size, series.multiple)):
+        return action
+    return not series.fragments(size)
+
+
+def _sizes_to_try_first(series: Series, bracket: Bracket, up_to: int) -> list[int]:
+    if series.hints:
+        hinted = _bracket(series, series.hints, up_to, bracket.multiple)
+        size = hinted.next_size()
+        size = (size and _lowered_for_epochs(series, hinted, size, up_to)) or hinted.best
+        return [size, *(row.batch_size for row in series.hints if row.batch_size == size + bracket.multiple)]
+    if series.traces.base.error and up_to > _LARGEST_BLIND_ATTEMPT:
+        return [max(_FIRST_SIZE_WITHOUT_A_TRACE // bracket.multiple, 1) * bracket.multiple]
+    return []
+
+
+def _ooms_among_hints(series: Series) -> list[Observation]:
+    """Once real steps have needed as much as a hint says, its neighbours' OOMs are not run again."""
+    is_confirmed = not series.traces.base.exact and any(
+        seen.batch_size == hint.batch_size and seen.tensor_bytes >= hint.tensor_bytes * _SAME_NEED > 0
+        for seen in series.own
+        for hint in series.hints
+    )
+    passed = max((seen.batch_size for seen in series.own if seen.outcome == "fits"), default=0)
+    return [row for row in series.hints if is_confirmed and row.outcome == "oom" and row.batch_size > passed]
+
+
+def _lowered_for_epochs(series: Series, bracket: Bracket, size: int, up_to: int) -> int | None:
+    """The size or one below it at which the allocator model passes whole epochs. None if none is open."""
+    if isinstance(series, ValidationSeries):
+        sizes = _eval_sizes_near(series, bracket, size, up_to)
+    elif size == up_to:
+        return size  # only a measurement may refuse the size that was asked for
+    else:
+        sizes = sizes_near(size, bracket.multiple)
+    sizes = [_traced_nearby(series, each, bracket.open_sizes) for each in sizes if each > bracket.best]
+    passing = (each for each in dict.fromkeys(sizes) if _passes_epochs(series, each))
+    return next(passing, None if bracket.best else sizes[0])
+
+
+def _traced_nearby(series: Series, size: int, among: range) -> int:
+    near = [each for each in series.traces.by_size if abs(each - size) <= size * _SAME_SIZE and each in among]
+    return size if size == among[-1] else min(near, key=lambda each: abs(each - size), default=size)
+
+
+def _passes_epochs(series: Series, size: int) -> bool:
+    """A training size also needs some validation size that the allocator model passes beside it."""
+    if series.fragments(size):
+        return False
+    is_training = not isinstance(series, ValidationSeries)
+    if not (is_training and series.evidence.workload.has_validation and series.budget.caching):
+        return True
+    validation = series.validation_beside(size)
+    if not validation.fits_alone or (validation.tries_given_size and not validation.fragments(validation.up_to)):
+        return True
+    largest = validation.curve.largest(validation.allowed_bytes, validation.ceiling)
+    eval_sizes = dict.fromkeys(max(round(largest * share), 1) for share in _EVAL_SHARES_BEFORE_TRAINING)
+    return not all(map(validation.fragments, eval_sizes))
+
+
+def _eval_sizes_near(series: ValidationSeries, bracket: Bracket, size: int, up_to: int) -> list[int]:
+    failed = [seen.batch_size for seen in (*series.facts, *series.own) if seen.outcome == "oom"]
+    fragmented = [each for each in failed if bracket.curve.fits(each, series.allowed_bytes)]
+    # Where the tensors fit and the cache did not, a size nearby is mere chance, and not worth attempts.
+    if fragmented and series.budget.has_cache:
+        half = math.ceil(min(up_to, series.training_size) / 2)
+        if bracket.best >= half:
+            return []
+        if not bracket.best:
+            lower = math.ceil(min(fragmented) * _EVAL_SHARE_AFTER_FRAGMENTATION)
+            size = min(size, max(lower, half) if min(fragmented) > half else lower)
+    return [math.ceil(round(size * share) / bracket.multiple) * bracket.multiple for share in _EVAL_SHARES]

@@ -37,6 +37,7 @@ from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
 from hpo_batch.trace.known_values import KnownValues
+from hpo_batch.trace.result import TraceTooLong
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
 from hpo_batch.trace.sequences import pack
 from hpo_batch.workload.fixed_draws import may_choose_a_path
@@ -55,16 +56,11 @@ _ADD = aten.add_.Tensor
 _LIFT = aten.lift_fresh.default
 
 
-class TraceTooLong(BaseException):
-    """It is no `Exception`, so that the step's own handlers let it through."""
-
-
 class Recorder(UncompiledMode, KernelMemory):
     """A dispatch mode that takes down the operations of a step and the lifetimes of its storages.
 
     Attributes:
-        events: As :func:`hpo_batch.memory.allocator.peak_reserved` replays them.
-        origins: For each allocation, a hash of its operation with the shapes, plus its place in that.
+        events: As :func:`hpo_batch.memory.allocator.replay` replays them.
         guesses: How often a value had to be made up.
         optional: The numbers of the allocations that a kernel can do without.
         step_ends: For each finished step, the number of events until then.
@@ -75,7 +71,6 @@ class Recorder(UncompiledMode, KernelMemory):
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
         super().__init__()
         self.events: list[int] = []
-        self.origins: list[int] = []
         self.guesses = 0
         self.optional: set[int] = set()
         self.step_ends: list[int] = []
@@ -94,7 +89,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._frees: list[int] = []
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
-        self._origin = self._operations = 0
+        self.allocations = self._operations = 0
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
     def note(self, *facts: object) -> None:
@@ -133,9 +128,8 @@ class Recorder(UncompiledMode, KernelMemory):
         self.events.append(size_bytes)
         if in_signature:
             self._notes.append(size_bytes)
-        self.origins.append(self._origin)
-        self._origin += 1
-        return len(self.origins) - 1
+        self.allocations += 1
+        return self.allocations - 1
 
     def counts(self, tensor: torch.Tensor) -> bool:
         is_dense = tensor.layout is torch.strided and not is_sharded(tensor)
@@ -165,7 +159,6 @@ class Recorder(UncompiledMode, KernelMemory):
         if name not in self._workspaces:
             self._workspaces.add(name)
             self.allocate(size_bytes, in_signature=False)
-            self._origin -= 1  # later calls of the operation do without it
 
     def read_lengths(self, lengths: torch.Tensor, longest: int) -> list[int]:
         known = self.values.read(lengths) if self.values else None
@@ -223,7 +216,6 @@ class Recorder(UncompiledMode, KernelMemory):
         self._notes.append(outline)
         if op is not _LIFT:
             self.count(inputs, are_dense=bool(key))  # a teacher model, a table in a closure
-        self._origin = hash(outline)
         if shortcut is None:
             reads = self._reads()
             result = self._run(op, args, kwargs, inputs)

@@ -1,13 +1,32 @@
 """What a trace gives back."""
 
-import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
+from hpo_batch.memory.allocator import peak_live, without_optional
 from hpo_batch.records import Breakdown, Description
-from hpo_batch.trace.labels import Labels
-from hpo_batch.trace.op_cache import SharedShortcuts
-from hpo_batch.trace.recorder import TraceTooLong
-from hpo_batch.workload.fixed_draws import Quantiles
+
+if TYPE_CHECKING:  # the probe's decisions read traces without torch
+    from hpo_batch.trace.labels import Labels
+    from hpo_batch.trace.op_cache import SharedShortcuts
+    from hpo_batch.workload.fixed_draws import Quantiles
+
+_SCALAR_BYTES = 8
+
+
+class TraceTooLong(BaseException):
+    """It is no `Exception`, so that the step's own handlers let it through."""
+
+
+class StepBytes(NamedTuple):
+    """One step's tensors, with scalars left out."""
+
+    allocated_bytes: int  # at the base size the update makes the peak, which hides the activations
+    peak_bytes: int
+    kept_bytes: int  # alive at its start
+    left_bytes: int  # alive at its end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +47,6 @@ class Trace:
         batch_count: The steps take this many batches in turn.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
-        origins: For each allocation, a number that is the same where an operation is repeated.
         repeats_a_step: Whether the last step ran the same operations as the one before.
         shortcuts: What it has learned of torch's operations, for later traces.
         labels: Only for a task that asks for them.
@@ -47,23 +65,43 @@ class Trace:
     has_batch_norm: bool = False
     touched: frozenset[int] = frozenset()
     optional: frozenset[int] = frozenset()
-    quantiles: Quantiles = ()
+    quantiles: "Quantiles" = ()
     model_end: int = 0
     step_ends: tuple[int, ...] = ()
     batch_count: int = 1
     keeps_count: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False
-    origins: list[int] = field(default_factory=list, compare=False, repr=False)
     repeats_a_step: bool = False
-    shortcuts: SharedShortcuts = field(default_factory=dict, compare=False, repr=False)
-    labels: Labels | None = field(default=None, compare=False, repr=False)
+    shortcuts: "SharedShortcuts" = field(default_factory=dict, compare=False, repr=False)
+    labels: "Labels | None" = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return peak_live(self.events)
+
+    @cached_property
+    def steps(self) -> list[StepBytes]:
+        sizes: list[int] = []
+        steps, live = [], 0
+        for start, end in pairwise((0, *self.step_ends)):
+            first, kept, peak = len(sizes), live, live
+            for event in self.events[start:end]:
+                if event >= 0:
+                    sizes.append(event if event > _SCALAR_BYTES else 0)
+                live += sizes[-1] if event >= 0 else -sizes[~event]
+                peak = max(peak, live)
+            steps.append(StepBytes(sum(sizes[first:]), peak, kept, live))
+        return steps
+
+    @property
+    def held_after_steps(self) -> list[int]:
+        return [step.left_bytes for step in self.steps]
 
     @property
     def needed_events(self) -> list[int]:
         """With no bytes for what a kernel can do without."""
-        numbers = itertools.count()
-        return [0 if event >= 0 and next(numbers) in self.optional else event for event in self.events]
+        return without_optional(self.events, self.optional)
 
     @property
     def is_cut_short(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from hpo_batch.errors import warn
-from hpo_batch.trace.result import Trace
+from hpo_batch.trace.result import StepBytes, Trace
 from hpo_batch.units import KIB, format_bytes
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.loop import UPDATES
@@ -17,15 +17,7 @@ _LONGEST_PERIOD = 16
 # The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
 _FEW_QUANTILES = (1 - 2**-20, 2**-20, 4 / 8)
 _MANY_QUANTILES = (*_FEW_QUANTILES, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
-_SCALAR_BYTES = 8
 _GROWTH_WORTH_A_WARNING = KIB
-
-
-@dataclass(frozen=True)
-class _Step:
-    allocated_bytes: int  # at the base size the update makes the peak, which hides the activations
-    peak_bytes: int
-    kept_bytes: int  # alive at its start
 
 
 def heaviest_trace(plain: Trace, trace: Callable[[Quantiles], Trace]) -> Trace:
@@ -50,7 +42,7 @@ def _steps_to_run(survey: Trace) -> int:
     """Up to the last that sets a record. Zero if all are alike."""
     if survey.error and not survey.is_cut_short:  # only a real step can show what the next one needs
         return len(survey.step_ends) + 1
-    steps = list(_steps(survey.events, survey.step_ends))[1:]  # the first builds the optimizer's state
+    steps = survey.steps[1:]  # the first builds the optimizer's state
     weights = _weights(steps, survey.batch_count)
     count = 0
     if weights[survey.batch_count :] != weights[: -survey.batch_count]:
@@ -88,13 +80,7 @@ def _levels(changes: list[int]) -> list[tuple[int, int]]:
     ]
 
 
-def held_after_steps(trace: Trace) -> list[int]:
-    """The bytes that are alive at the end of each step."""
-    steps = _steps(trace.events, (*trace.step_ends, len(trace.events)))
-    return [step.kept_bytes for step in steps][1:]
-
-
-def _weights(steps: list[_Step], batch_count: int) -> list[tuple[int, int]]:
+def _weights(steps: list[StepBytes], batch_count: int) -> list[tuple[int, int]]:
     """What piles up without end is left out, since no number of steps would cover it."""
     growth = [after.kept_bytes - before.kept_bytes for before, after in pairwise(steps[::batch_count])][-3:]
     piles_up = len(growth) == 3 and min(growth) > 0
@@ -107,14 +93,3 @@ def _weights(steps: list[_Step], batch_count: int) -> list[tuple[int, int]]:
     return [(step.allocated_bytes, step.peak_bytes - (step.kept_bytes if piles_up else 0)) for step in steps]
 
 
-def _steps(events: Sequence[int], ends: Sequence[int]) -> Iterator[_Step]:
-    sizes: list[int] = []
-    live = 0
-    for start, end in pairwise((0, *ends)):
-        first, kept, peak = len(sizes), live, live
-        for event in events[start:end]:
-            if event >= 0:
-                sizes.append(event if event > _SCALAR_BYTES else 0)
-            live += sizes[-1] if event >= 0 else -sizes[~event]
-            peak = max(peak, live)
-        yield _Step(sum(sizes[first:]), peak, kept)

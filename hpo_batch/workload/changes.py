@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from hpo_batch._torch_compat import batch_norms
 from hpo_batch.patching import patched
+from hpo_batch.records import Change
 from hpo_batch.workload.blocks import code_for, code_for_all, kind_of, outermost, repeated_blocks
 from hpo_batch.workload.loop import TrainingLoop
 from hpo_batch.workload.parallel import models_in
 from hpo_batch.workload.workload import Workload, parameters_of
 
-Change = Literal["accumulation", "bf16", "checkpointing", "fused_optimizer", "fsdp", "gpu"]
 
 # A transformers model has its own switch, which also turns its key-value cache off. The newer name is first.
 _CHECKPOINTING_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")

@@ -8,27 +8,15 @@ from itertools import pairwise
 import torch
 
 from hpo_batch.device.base import Device
-from hpo_batch.units import KIB, format_bytes
-from hpo_batch.workload.tasks import REPEATS_OF_A_VALIDATION_BATCH, HostBatches
+from hpo_batch.memory.growth import describe_growth, growth_in
+from hpo_batch.units import KIB
+from hpo_batch.workload.tasks import HostBatches
 from hpo_batch.workload.user_loop import Step
 
 # Less in a step is a few scalars, which no epoch turns into much.
 LEAST_GROWTH_BYTES = KIB
 # The epoch runs for real this long. One tensor then stands in for what the rest of it would keep.
 _SECONDS_OF_REAL_STEPS = 5
-
-
-def growth_in(held_bytes: list[int]) -> int:
-    """What each step adds, given the bytes that were alive after each. The last steps had the same batch."""
-    steps = pairwise(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])
-    return max(min((after - before for before, after in steps), default=0), 0)
-
-
-def describe_growth(bytes_per_sample: float, sample_count: int | None) -> str:
-    if sample_count is None:
-        return f"Validation keeps {format_bytes(bytes_per_sample)} for each sample until its epoch ends."
-    total = format_bytes(bytes_per_sample * sample_count)
-    return f"Validation keeps {total} for its {sample_count:,} samples until its epoch ends."
 
 
 def steps_to_the_epochs_end(

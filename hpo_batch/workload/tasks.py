@@ -1,4 +1,4 @@
-"""What is being sized, and the steps that show its memory. Traces and real attempts both run them."""
+"""The steps that show a task's memory. Traces and real attempts both run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,37 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpo_batch.records import Mode
+from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
+from hpo_batch.records import Task
 from hpo_batch.workload.batches import BatchSource
-from hpo_batch.workload.changes import Change, changed
+from hpo_batch.workload.changes import changed
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.loop import UPDATES, TrainingLoop
 from hpo_batch.workload.user_loop import ShortLoader, Step
-
-# The first has nothing before it, and the next two show whether anything piles up.
-REPEATS_OF_A_VALIDATION_BATCH = 3
-
-
-@dataclass(frozen=True)
-class Task:
-    """What is being sized.
-
-    Attributes:
-        loader_batch_size: A split's whole batch, or that of the update that precedes validation.
-        change: One that `explain` tries.
-        is_labelled: Whether a trace takes down what each allocation is.
-    """
-
-    mode: Mode = "train"
-    loader_batch_size: int = 0
-    # The signature of a step that crashes its tracer is made from the repr.
-    change: Change | None = field(default=None, repr=False)
-    is_labelled: bool = field(default=False, repr=False)
-
-    def loader_size(self, size: int) -> int:
-        """The batch size of the training loader, when this task runs at `size`."""
-        return size if self.mode == "train" else self.loader_batch_size
 
 
 class Sources(NamedTuple):

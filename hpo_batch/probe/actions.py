@@ -1,0 +1,110 @@
+"""What the probe can ask of a worker, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hpo_batch.records import Breakdown, Candidate, Failure, Mode, Reading, Task
+
+# The mode and variant of a task's rows in the store.
+RowKey = tuple[Mode, str]
+
+
+@dataclass(frozen=True)
+class RunTrace:
+    """Run a task's steps on fake tensors. The result is a `Trace`."""
+
+    task: Task
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunAttempt:
+    """Run a candidate's steps on real tensors. The result is an `Attempt`.
+
+    Attributes:
+        task: What is being sized. A worker that is lost counts against its size.
+        training_key: That of the training's row. None if one small update only prepares for validation.
+        eval_key: That of the validation's row, if the candidate has one.
+        need_bytes: What the steps are predicted to need; 0 if there is no telling.
+        multiple: The step takes only multiples of this, so a short last batch is one too.
+        empties_cache: Whether the real loop empties the cache between training and validation.
+        watches_growth: Whether to look for tensors that pile up over a validation epoch.
+        halves: Run the batch's halves instead, to tell a fault in its values from a limit on its size.
+    """
+
+    candidate: Candidate
+    task: Task
+    training_key: RowKey | None
+    eval_key: RowKey | None = None
+    allowed_bytes: int
+    need_bytes: int
+    multiple: int = 1
+    empties_cache: bool = False
+    watches_growth: bool = False
+    halves: bool = False
+
+    @property
+    def size(self) -> int:
+        """The size that is in question."""
+        return self.candidate.eval_batch_size if self.task.mode == "eval" else self.candidate.forward_size
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    """Find out whether a candidate's smaller batches change a result. That gives a `Comparison`."""
+
+    of: Literal["split", "validation"]
+    candidate: Candidate
+    need_bytes: int = field(compare=False)
+
+
+Action = RunTrace | RunAttempt | RunComparison
+
+
+@dataclass
+class Attempt:
+    """What real steps showed.
+
+    Attributes:
+        message: The error, or what piles up in validation.
+        checksum: Of the batches' integers, where a step may read them.
+        validation: The validation steps, which follow if training has passed.
+    """
+
+    reading: Reading = field(default_factory=Reading)
+    resident: Breakdown = field(default_factory=Breakdown)
+    seconds: float = 0.0
+    failure: Failure | None = None
+    message: str = ""
+    traceback: str = ""
+    checksum: int | None = None
+    validation: "Attempt | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What smaller batches do to a loss or to validation's result. It looks at values, so it is never stored.
+
+    Attributes:
+        difference: How the result changes; empty if it was not seen to.
+        obstacle: Why nothing could be compared; empty if it could.
+        is_summed: The loss is a sum over samples, so micro-batches add up with no weights.
+        batch_norm: The class of a layer that takes its statistics from the batch; empty if there is none.
+    """
+
+    difference: str = ""
+    obstacle: str = ""
+    is_summed: bool = False
+    batch_norm: str = ""
+
+    @property
+    def is_same(self) -> bool:
+        return not (self.difference or self.obstacle)
+
+
+@dataclass(frozen=True)
+class ShortData:
+    """The result of any action for which a data function had too few samples, as `X[:size]` may."""
+
+    sample_count: int
+    is_validation: bool

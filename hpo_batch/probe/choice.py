@@ -1,0 +1,240 @@
+"""Choose the candidate that answers a request: the batch whole, smaller or split, with validation beside it.
+
+Each function gives its result or, while the evidence cannot tell, the action that will show more.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from hpo_batch.micro_batches import chunk_size
+from hpo_batch.probe.actions import Action, RunAttempt, RunComparison, RunTrace
+from hpo_batch.probe.bracket import SearchResult
+from hpo_batch.probe.evidence import Evidence
+from hpo_batch.probe.request import Request
+from hpo_batch.probe.search import confirm, largest_safe
+from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, sizes_accepted
+from hpo_batch.records import Candidate, Task
+from hpo_batch.scheduler.budget import DeviceBudget
+
+# A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
+_LARGEST_SECOND_TRACE = 512
+# If no validation size fits beside training, training is lowered to these shares, one after another.
+_SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
+
+Result = TypeVar("Result", bound=SearchResult | Action)
+
+
+@dataclass(frozen=True)
+class Training:
+    """The largest safe size of a series, and the largest safe validation size beside it."""
+
+    series: Series
+    found: SearchResult
+    eval_size: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.found.max_batch
+
+    @cached_property
+    def validation(self) -> ValidationSeries:
+        return self.series.validation_beside(self.size)
+
+    @cached_property
+    def candidate(self) -> Candidate:
+        candidate, request = self.series.candidate(self.size), self.series.request
+        eval_size = self.eval_size or 0
+        if not (self.series.evidence.workload.has_eval_data or request.trainer_eval_size):
+            eval_size = min(eval_size, candidate.batch_size)  # it validates on the training loader
+        return replace(candidate, eval_batch_size=eval_size)
+
+    @property
+    def peak_bytes(self) -> int:
+        eval_bytes = self.validation.curve_alone.bytes_at(self.eval_size) if self.eval_size else 0
+        return max(self.found.peak_bytes, min(eval_bytes, self.series.allowed_bytes))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What memory allows.
+
+    Attributes:
+        whole: The limit for whole batches.
+        chosen: How to train. None if no size that the request accepts is safe.
+    """
+
+    request: Request
+    evidence: Evidence
+    whole: Training
+    chosen: Training | None
+
+    @property
+    def least_eval_size(self) -> int:
+        """Only validation with data of its own refuses a trial. A trainer's adapter decides for itself."""
+        request, workload = self.request, self.evidence.workload
+        if not (workload.has_validation and workload.has_eval_data and request.sizes) or request.trainer_eval_size:
+            return 0
+        is_fixed = workload.eval_loader_size and not request.may_lower_validation
+        return eval_size_wanted(request, self.evidence) if is_fixed else 1
+
+    @property
+    def fits_with_validation(self) -> bool:
+        return self.chosen is not None and (self.chosen.eval_size or 0) >= self.least_eval_size
+
+    @property
+    def smallest_candidate(self) -> Candidate:
+        """The one that needs the least memory among those that the request accepts and the step takes."""
+        multiple, sizes = self.evidence.workload.multiple_of, sizes_accepted(self.request, self.evidence)
+        fewest, wanted = max(multiple, 2 if self.evidence.base_trace.has_batch_norm else 1), sizes[-1]
+        if not self.request.split:
+            size = next((size for size in sizes if size >= fewest and size % multiple == 0), wanted)
+            return Candidate(size, 0, self.least_eval_size)
+        size = fewest if multiple > 1 else chunk_size(wanted, fewest, fewest) or chunk_size(wanted, 3, fewest)
+        return Candidate(wanted, size if size and size < wanted else 0, self.least_eval_size)
+
+    @property
+    def split_comparison(self) -> RunComparison | None:
+        """A split must give the whole batch's loss."""
+        if self.chosen and self.fits_with_validation and self.chosen.candidate.micro_batch_size:
+            return RunComparison("split", self.chosen.candidate, self.chosen.peak_bytes)
+        return None
+
+    @property
+    def validation_comparison(self) -> RunComparison | None:
+        """A validation size that is lower than the one wanted must give the same result."""
+        request, chosen = self.request, self.chosen
+        only_warns = request.trainer_eval_size and not request.may_lower_validation
+        if not (chosen and request.sizes and self.fits_with_validation) or request.is_for_sampler or only_warns:
+            return None
+        size, sample_count = chosen.candidate.eval_batch_size, self.evidence.workload.eval_sample_count
+        is_lower = 0 < size < min(self.eval_size_unlowered, sample_count or self.eval_size_unlowered)
+        return RunComparison("validation", chosen.candidate, chosen.peak_bytes) if is_lower else None
+
+    @property
+    def eval_size_unlowered(self) -> int:
+        """The size that validation would have if memory, and the other ranks, set no limit."""
+        assert self.chosen
+        wanted = eval_size_wanted(replace(self.request, most_eval=0), self.evidence)
+        return wanted if self.evidence.workload.has_eval_data else min(wanted, self.chosen.candidate.batch_size)
+
+
+def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice | Action:
+    whole, workload = Series(request, evidence, budget, Task()), evidence.workload
+    most = request.most or sizes_accepted(request, evidence)[-1]
+    if action := first_traces(evidence, Task(), most):
+        return action
+    if workload.has_validation and (
+        action := first_traces(evidence, workload.eval_task, eval_size_wanted(request, evidence))
+    ):
+        return action
+    choice = _choose_up_to(whole, most)
+    if isinstance(choice, Action):
+        return choice
+    if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
+        for size in filter(None, (int(choice.chosen.size * share) for share in _SHARES_FOR_VALIDATION)):
+            lower = _choose_up_to(whole, size)
+            if isinstance(lower, Action) or (lower.whole.eval_size and (lower.chosen or lower.whole).eval_size):
+                return lower
+    return choice
+
+
+def first_traces(evidence: Evidence, task: Task, up_to: int) -> RunTrace | None:
+    """A curve needs a trace at the base size and, unless the store has the curve, at a second size."""
+    base_size, multiple = evidence.workload.base_size, evidence.workload.multiple_of
+    if not (traces := evidence.traces.get(task)):
+        return RunTrace(task, base_size)
+    if len(traces.by_size) > 1 or traces.base.error or traces.has_stored_curve:
+        return None
+    is_useful = base_size < up_to <= _LARGEST_SECOND_TRACE and up_to % multiple == 0
+    sizes = [up_to, base_size + multiple] if is_useful else [base_size + multiple]
+    return next((RunTrace(task, size) for size in sizes if RunTrace(task, size) not in evidence.short_data), None)
+
+
+def _choose_up_to(series: Series, most: int) -> Choice | Action:
+    """With at most so many samples in a forward pass."""
+    request, wanted = series.request, sizes_accepted(series.request, series.evidence)[-1]
+    found = _joined_by_validation(series, largest_safe(series, most))
+    if isinstance(found, Action):
+        return found
+    if most < wanted and found.bound == "ceiling":
+        found = replace(found, bound="memory")
+    whole = Training(series, found)
+    chosen: Training | Action | None
+    if found.max_batch == wanted or not request.sizes:
+        chosen = whole if found.max_batch else None
+    elif request.split:
+        chosen = _largest_micro_batch(whole, wanted)
+    else:
+        chosen = _largest_accepted(whole, most)
+        if isinstance(chosen, Training) and chosen.size > whole.size:
+            whole = Training(series, replace(chosen.found, bound="memory"))
+    if isinstance(chosen, Action):
+        return chosen
+    validated = _with_validation(whole)
+    chosen = validated if chosen is whole else chosen and _with_validation(chosen)
+    if isinstance(validated, Action):
+        return validated
+    return chosen if isinstance(chosen, Action) else Choice(request, series.evidence, validated, chosen)
+
+
+def _largest_accepted(whole: Training, most: int) -> Training | Action | None:
+    series, found = whole.series, whole.found
+    sizes = sizes_accepted(series.request, series.evidence)
+    count = bisect_right(sizes, found.max_batch)
+    if count and sizes[count - 1] == found.max_batch:
+        return whole
+    # A search stops a little short of the limit, and an error at a size not offered proves nothing.
+    failure = found.first_failure
+    is_stray_error = found.bound == "kernel" and failure and failure.batch_size not in sizes
+    above = [size for size in sizes[count : None if is_stray_error else count + 1] if size <= most]
+    promising = [size for size in above if found.curve.fits(size, series.allowed_bytes)][-1:]
+    for size in (size for size in (*promising, *reversed(sizes[:count])) if size % found.multiple == 0):
+        confirmed = _joined_by_validation(series, confirm(series, size))
+        if isinstance(confirmed, Action):
+            return confirmed
+        if confirmed.max_batch:
+            return Training(series, confirmed)
+    return None
+
+
+def _largest_micro_batch(whole: Training, wanted: int) -> Training | Action | None:
+    """A split holds the gradients and the whole batch throughout, so it is confirmed as a split."""
+    series = replace(whole.series, task=Task("split", wanted))
+    most, multiple = whole.size, series.multiple
+    fewest = 2 if series.evidence.base_trace.has_batch_norm and multiple == 1 else 1
+    while most >= multiple and (count := chunk_size(wanted // multiple, most // multiple, fewest)):
+        size = count * multiple
+        found = first_traces(series.evidence, series.task, size) or largest_safe(series, size)
+        if isinstance(found, Action):
+            return _joined_by_validation(series, found)
+        if found.max_batch == size:
+            return Training(series, found)
+        most = found.max_batch
+    return None
+
+
+def _with_validation(training: Training) -> Training | Action:
+    if not training.series.evidence.workload.has_validation:
+        return training
+    eval_size = training.size and _largest_eval_size(training.validation)
+    return eval_size if isinstance(eval_size, Action) else replace(training, eval_size=eval_size)
+
+
+def _largest_eval_size(series: ValidationSeries) -> int | Action:
+    found = confirm(series, series.up_to) if series.tries_given_size else None
+    if found is None or not (isinstance(found, Action) or found.max_batch):
+        found = largest_safe(series, series.ceiling)
+    return found if isinstance(found, Action) else found.max_batch
+
+
+def _joined_by_validation(series: Series, found: Result) -> Result | Action:
+    """On a GPU, an attempt at validation runs its training too. So one attempt can confirm both sizes."""
+    is_joint = series.evidence.workload.has_validation and series.budget.has_cache
+    if not (is_joint and isinstance(found, RunAttempt)) or found.halves:
+        return found
+    with_validation = _largest_eval_size(series.validation_beside(found.size))
+    if isinstance(with_validation, RunAttempt):
+        return replace(with_validation, task=found.task, multiple=found.multiple, need_bytes=found.need_bytes)
+    return with_validation if isinstance(with_validation, Action) else found

@@ -1,0 +1,63 @@
+"""What the worker should do next. This is a pure function of the request, the evidence and the budget."""
+
+from hpo_batch.errors import InvalidWorkload
+from hpo_batch.probe import search, step_errors
+from hpo_batch.probe.actions import Action, RunTrace
+from hpo_batch.probe.choice import Choice, choose, first_traces
+from hpo_batch.probe.evidence import Evidence
+from hpo_batch.probe.request import Request
+from hpo_batch.probe.series import Series
+from hpo_batch.records import Task
+from hpo_batch.scheduler.budget import DeviceBudget
+
+
+def next_action(request: Request, evidence: Evidence, budget: DeviceBudget) -> Action | None:
+    """None once `decide` has all that it needs. If no attempt was asked for by then, it is a cache hit.
+
+    Raises:
+        WorkloadError: The evidence shows a fault in the workload, whatever the size.
+    """
+    step_errors.raise_if_the_size_is_not_to_blame(evidence.own)
+    found = step_errors.attempt_to_repeat(evidence) or choose(request, evidence, budget)
+    action = (_comparison(found) or _trace_for_advice(found)) if isinstance(found, Choice) else found
+    if action and (short := evidence.short_data.get(action)):
+        raise too_few_samples(short.sample_count)
+    return action
+
+
+def forecast(request: Request, evidence: Evidence, budget: DeviceBudget) -> int | RunTrace:
+    """The largest size up to `request.up_to` that is predicted to fit, or a trace that must come first."""
+    assert request.up_to
+    if evidence.short_data:
+        return request.up_to  # the check that follows says what is wrong
+    series = Series(request, evidence, budget, Task())
+    return first_traces(evidence, Task(), request.up_to) or search.predict(series, request.up_to)
+
+
+def too_few_samples(sample_count: int) -> InvalidWorkload:
+    return InvalidWorkload(
+        f"data returns only {sample_count} samples when it is asked for more, so a larger batch cannot be "
+        "run. Let it repeat its samples, or pass a Dataset."
+    )
+
+
+def _comparison(choice: Choice) -> Action | None:
+    """Memory must not change a score, so what smaller batches do to a result is looked at in each check."""
+    comparisons = choice.evidence.comparisons
+    if split := choice.split_comparison:
+        if split not in comparisons:
+            return split
+        if not (comparisons[split].is_same or choice.request.may_split_inexactly):
+            return None
+    return None if choice.validation_comparison in comparisons else choice.validation_comparison
+
+
+def _trace_for_advice(choice: Choice) -> RunTrace | None:
+    """Where nothing fits, the refusal names a budget that would do for the smallest candidate."""
+    if choice.whole.size or not choice.request.sizes or choice.evidence.short_data:
+        return None
+    smallest, evidence = choice.smallest_candidate, choice.evidence
+    action = first_traces(evidence, smallest.task, smallest.forward_size)
+    if not action and smallest.forward_size not in evidence.traces[smallest.task]:
+        return RunTrace(smallest.task, smallest.forward_size)
+    return action

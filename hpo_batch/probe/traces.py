@@ -1,0 +1,115 @@
+"""One task's traces at several sizes, and the curve through them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from hpo_batch.memory.allocator import live_after
+from hpo_batch.memory.curve import Curve
+from hpo_batch.memory.epochs import TracedSteps
+from hpo_batch.records import Breakdown
+from hpo_batch.trace.result import Trace
+
+# Later traces no longer move the curve, so a search that follows it comes to rest.
+MOST_TRACES_IN_A_CURVE = 12
+# A curve that is this near to a trace has foreseen it.
+_TOLERANCE = 0.005
+
+
+@dataclass(frozen=True)
+class Traces:
+    """The traces of one task.
+
+    Attributes:
+        by_size: In the order in which they were taken. The first is at the base size.
+        caching: Whether a caching allocator serves the steps.
+        stored_curve: What the store has for this task.
+    """
+
+    by_size: Mapping[int, Trace]
+    caching: bool
+    stored_curve: Curve | None = None
+
+    def __contains__(self, size: int) -> bool:
+        return size in self.by_size
+
+    def __getitem__(self, size: int) -> Trace:
+        return self.by_size[size]
+
+    def add(self, size: int, trace: Trace) -> "Traces":
+        return replace(self, by_size={**self.by_size, size: trace})
+
+    @property
+    def base_size(self) -> int:
+        return next(iter(self.by_size))
+
+    @property
+    def base(self) -> Trace:
+        return self[self.base_size]
+
+    @cached_property
+    def curve(self) -> Curve:
+        """The stored curve, which has seen more sizes, for as long as it foresees our own traces."""
+        stored = self.stored_curve
+        if stored and self.base.exact and all(self.is_foreseen(size, stored) for size in self._whole):
+            return stored
+        return self._fitted
+
+    @property
+    def has_stored_curve(self) -> bool:
+        return self.curve is self.stored_curve
+
+    @cached_property
+    def steps(self) -> TracedSteps | None:
+        """The steps for the allocator model, if it can follow them through an epoch."""
+        base, curve = self.base, self.curve
+        if not self.caching or base.error:
+            return None
+        if any(curve.requests(size) != events for size, events in self._whole.items()):
+            curve = self._fitted  # a replay depends on every allocation, and not only on the peak
+        steps = TracedSteps(replace(curve, anchors=()), (base.model_end, *base.step_ends), base.optional)
+        return steps if len(curve.events) == len(base.events) and steps.can_go_on() else None
+
+    def is_foreseen(self, size: int, curve: Curve) -> bool:
+        foreseen_bytes = curve.live_bytes(size)
+        return abs(self[size].peak_bytes - foreseen_bytes) <= foreseen_bytes * _TOLERANCE
+
+    def raises(self, size: int) -> bool:
+        """Whether the step was traced at this size and raised, though it does not at the base size."""
+        trace = self.by_size.get(size)
+        return bool(trace and trace.error and not trace.is_cut_short and not self.base.error)
+
+    def held_bytes(self, size: int) -> int:
+        """What is alive after the last step at a size. It is predicted if that size was not traced."""
+        if size in self:
+            return self[size].held_after_steps[-1] if self[size].step_ends else 0
+        return live_after(self.steps.curve.requests(size)[: self.steps.ends[-1]]) if self.steps else 0
+
+    def size_to_tell_a_cubic(self, multiple: int) -> int | None:
+        """A fourth size to trace, if the third is off the line: a parabola goes through any three."""
+        if len(self._whole) != 3 or self.has_stored_curve:
+            return None
+        first, second, third = self._whole
+        if self.is_foreseen(third, self._fit({size: self._whole[size] for size in (first, second)})):
+            return None
+        between = math.isqrt(max(second, third) * min(second, third)) // multiple * multiple
+        return between if between > first and between not in self else None
+
+    @cached_property
+    def _whole(self) -> dict[int, list[int]]:
+        """The events to fit. A single sample takes other paths, so it is left out."""
+        whole = (size for size, trace in self.by_size.items() if size >= self.base_size and not trace.error)
+        return {size: self[size].events for size in islice(whole, MOST_TRACES_IN_A_CURVE)}
+
+    @cached_property
+    def _fitted(self) -> Curve:
+        return self._fit(self._whole or {self.base_size: self.base.events})
+
+    def _fit(self, events: Mapping[int, list[int]]) -> Curve:
+        base = self.base
+        # A guessed route may train parameters that no real batch reaches.
+        resident = Breakdown(weights=base.resident.weights) if base.follows_data else base.resident
+        return Curve.fit(events, caching=self.caching, resident=resident)
+

@@ -1,0 +1,280 @@
+"""Runs the probe's actions on one workload, in another process unless the user has asked for inline probes."""
+
+import gc
+import hashlib
+import io
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+
+from hpo_batch.device.base import Device
+from hpo_batch.device.trace_target import TraceTarget
+from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost
+from hpo_batch.probe.actions import Action, Attempt, Comparison, RunAttempt, RunComparison, RunTrace, ShortData
+from hpo_batch.probe.attempt import Conditions, attempt
+from hpo_batch.probe.comparison import compare
+from hpo_batch.probe.evidence import Result, WorkloadInfo
+from hpo_batch.probe.split_comparison import compare_split
+from hpo_batch.probe.validation_comparison import compare_validation
+from hpo_batch.progress import progress
+from hpo_batch.records import Breakdown, Description, Failure, Task
+from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
+from hpo_batch.trace.result import Trace
+from hpo_batch.trace.tracer import base_size_of, trace
+from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
+from hpo_batch.units import format_bytes
+from hpo_batch.worker.launch import warm_up
+from hpo_batch.worker.payload_writer import PayloadWriter
+from hpo_batch.worker.runner import InlineRunner, ProcessRunner, TimedOut
+from hpo_batch.worker.scratch import scratch_file
+from hpo_batch.workload.batches import ShortBatch, batch_source
+from hpo_batch.workload.fixed_draws import Quantiles
+from hpo_batch.workload.loop import UPDATES
+from hpo_batch.workload.tasks import Sources
+from hpo_batch.workload.workload import Workload, has_validation
+
+MOST_SAMPLES_IN_A_BATCH = 65_536
+
+# For calls in quick succession: a payload that is the same to the byte need not be traced again.
+TraceMemo = dict[bytes, dict[Task, dict[int, Trace]]]
+Returned = TypeVar("Returned")
+
+logger = logging.getLogger("hpo_batch.probe")
+
+
+def require_workload(work: object) -> None:
+    if not isinstance(work, Workload):
+        raise UsageError(f"Expected a hb.Workload(model, data, ...), not {type(work).__name__}.")
+
+
+@contextmanager
+def open_worker(
+    work: Workload, target: TraceTarget, *, inline: bool, timeout_s: float, memo: TraceMemo | None = None
+) -> Iterator["Worker"]:
+    """Scan the workload's data, and pack it. No process starts until there is something to run."""
+    if not inline:
+        warm_up()
+    kind = torch.device(target.name).type
+    if work.autocast is None and torch.is_autocast_enabled(kind):
+        work = replace(work, autocast=torch.get_autocast_dtype(kind))  # the caller trains in this block
+    training = validation = batch_source(work.data)
+    if work.eval_data is not None:
+        validation = replace(batch_source(work.eval_data), is_validation=True)
+    writer = PayloadWriter(work, Sources(training, validation), inline=inline)
+    with closing(Worker(writer, target, {} if memo is None else memo, None if inline else timeout_s)) as worker:
+        yield worker
+
+
+class Worker:
+    """Traces in a row share one process. Whatever runs on real tensors gets a new one to itself.
+
+    Args:
+        timeout_s: For each call to a process. With None, calls run in this one.
+
+    Attributes:
+        target: The device that it traces for.
+        traces: All that it has taken there, by task and size.
+    """
+
+    def __init__(
+        self, writer: PayloadWriter, target: TraceTarget, memo: TraceMemo, timeout_s: float | None
+    ) -> None:
+        self.writer, self.work, self.target, self.info = writer, writer.work, target, _info_of(writer)
+        self._payload = payload = writer.pack()
+        self.traces = memo.setdefault(payload.fingerprint(), {})
+        self._is_inline = timeout_s is None
+        self._runner = InlineRunner(payload) if timeout_s is None else ProcessRunner(payload, timeout_s)
+        self._crashes_when_traced = False
+        self._files = ExitStack()
+
+    def run(self, action: Action, cap_bytes: int = 0, device: Device | None = None) -> Result:
+        """Short data and a lost process are results too. What runs on real tensors is held to the cap."""
+        try:
+            if isinstance(action, RunTrace):
+                return self.trace(action.task, action.size)
+            on = device or self.target
+            assert isinstance(on, Device)
+            if isinstance(action, RunAttempt):
+                return self._attempt(action, on, cap_bytes)
+            return self._compare(action, on, cap_bytes)
+        except ShortBatch as short:
+            return ShortData(short.available, short.is_validation)
+
+    def trace(self, task: Task, size: int = 0) -> Trace:
+        """At the base size by default. Raises `ShortBatch` if the data has too few samples."""
+        traces, base_size = self.traces.setdefault(task, {}), self.info.base_size
+        if not traces:
+            traces[base_size] = self._trace_base(task)
+        if size and size not in traces:
+            traces[size] = self._trace_like(traces[base_size], task, size)
+        return traces[size or base_size]
+
+    def labelled_trace(self, task: Task, size: int) -> Trace:
+        """The same trace, with the module and the operation behind each allocation."""
+        base, traces = self.trace(task), self.traces[task]
+        if size not in traces or traces[size].labels is None:
+            traces[size] = self._trace_like(base, replace(task, is_labelled=True), size)
+        return traces[size]
+
+    def move_to(self, device: Device) -> None:
+        """Run on another GPU from now on. Its kernels may take other scratch memory."""
+        if device.name != self.target.name:
+            self._runner.close()
+            if not (isinstance(self.target, Device) and self.target.environment() == device.environment()):
+                self.traces = {}
+            self.target = device
+
+    def free_the_gpu(self) -> None:
+        """End the process, whose CUDA context would count against what is free."""
+        if isinstance(self.target, Device) and self.target.worker_bytes:
+            self._runner.close()
+
+    def close(self) -> None:
+        with self._files:
+            self._runner.close()
+
+    def _attempt(self, action: RunAttempt, device: Device, cap_bytes: int) -> Attempt:
+        logger.info("Running %s at batch %d within %s", action.task.mode, action.size, format_bytes(cap_bytes))
+        base = self.trace(action.candidate.task if action.training_key else action.task)
+        conditions = Conditions(
+            quantiles=base.quantiles,
+            compiled=base.compiled,
+            touched=base.touched,
+            follows_data=base.follows_data,
+            is_untraced=bool(base.error),
+            checks_values=any(self.trace(task).checksum is not None for task in self.traces if self.traces[task]),
+            updates=self._updates_needed(action, device),
+        )
+        try:
+            with progress(f"running real steps at batch {action.size}"):
+                return self._on_real_tensors(attempt, device, cap_bytes, action=action, conditions=conditions)
+        except WorkerLost as lost:
+            failure = Failure.TIMED_OUT if isinstance(lost, TimedOut) else Failure.WORKER_LOST
+            return Attempt(failure=failure, message=str(lost))
+        except InvalidWorkload as error:
+            if not action.halves:
+                raise
+            return Attempt(failure=Failure.WORKER_LOST, message=str(error))  # the batch cannot be halved
+
+    def _compare(self, action: RunComparison, device: Device, cap_bytes: int) -> Comparison:
+        candidate = action.candidate
+        question = partial(compare_validation, fitting_size=candidate.eval_batch_size)
+        if action.of == "split":
+            question = partial(
+                compare_split, batch_size=candidate.batch_size, micro_batch_size=candidate.micro_batch_size
+            )
+        try:
+            with progress("comparing results at two batch sizes"):
+                return self._on_real_tensors(compare, device, cap_bytes, question=question)
+        except WorkerLost as lost:
+            return Comparison(obstacle=f"its worker was lost ({str(lost).splitlines()[0]})")
+
+    def _on_real_tensors(
+        self, function: Callable[..., Returned], device: Device, cap_bytes: int, **arguments: Any
+    ) -> Returned:
+        """A trace may have left a fake tensor in the user's globals, and real steps leave memory behind."""
+        self._runner.close()
+        with ExitStack() as after:
+            after.callback(self._runner.close)
+            if self._is_inline:
+                after.callback(device.release_cache)
+                after.callback(gc.collect)
+            return self._runner.call(
+                function,
+                device=device,
+                allowed_bytes=cap_bytes,
+                tensor_data=self._tensor_data,
+                own_process=not self._is_inline,
+                **arguments,
+            )
+
+    def _updates_needed(self, action: RunAttempt, device: Device) -> int:
+        """Every step shapes a GPU's cache, and a trace does not show how DDP rebuilds its buckets."""
+        if device.has_cache or self.work.parallel or action.halves or action.task.mode == "eval":
+            return UPDATES
+        is_repeated = is_steady(self.trace(action.task)) and is_steady(self.trace(action.task, action.size))
+        return UPDATES - 1 if is_repeated else UPDATES
+
+    def _trace_base(self, task: Task) -> Trace:
+        """The batch's integers are followed only where that takes a trace further, since it takes longer."""
+        size = self.info.base_size
+        plain = self._trace(task, size, ())
+        if (plain.error or plain.lacks_values) and not (plain.is_sticky or self._crashes_when_traced):
+            informed = self._trace(task, size, (), follows_values=True)
+            plain = min(plain, informed, key=lambda found: (bool(found.error), found.lacks_values))
+        again = partial(self._trace, task, size, follows_values=plain.checksum is not None)
+        return plain if task.mode == "eval" else heaviest_trace(plain, again)
+
+    def _trace_like(self, base: Trace, task: Task, size: int) -> Trace:
+        return self._trace(task, size, base.quantiles, follows_values=base.checksum is not None)
+
+    def _trace(self, task: Task, size: int, quantiles: Quantiles, *, follows_values: bool = False) -> Trace:
+        logger.info("Tracing %s at batch %d", task.mode, size)
+        # One death may be the host's doing. A custom kernel crashes on fake tensors every time.
+        for _ in range(1 if self._crashes_when_traced else 2):
+            try:
+                with progress(f"tracing the step at batch {size}"):
+                    found = self._runner.call(
+                        trace,
+                        target=self.target,
+                        task=task,
+                        size=size,
+                        quantiles=quantiles,
+                        samples=self.writer.samples if follows_values else None,
+                        shortcuts=None if trace in self._runner.called else shared_shortcuts(),
+                    )
+            except TimedOut:
+                raise
+            except WorkerLost as lost:
+                error = str(lost)
+                continue
+            share_shortcuts(found.shortcuts)
+            if found.is_sticky:
+                self._runner.close()
+            return found
+        self._crashes_when_traced = True
+        return self._blank_trace(task, error)
+
+    def _blank_trace(self, task: Task, error: str) -> Trace:
+        """With no trace, the pickle alone tells this workload from another."""
+        description = Description(
+            name=self.work.name, model_class="", parameter_count=0, optimizer="", autocast=None, sample_shapes=""
+        )
+        digest = hashlib.sha256(self._payload.fingerprint() + repr(task).encode()).hexdigest()
+        return Trace(digest=digest, events=[], resident=Breakdown(), description=description, error=error)
+
+    @cached_property
+    def _tensor_data(self) -> str | bytes:
+        """The path of a file that holds the weights or, if the disk is full, the weights themselves."""
+        try:
+            with ExitStack() as stack:
+                file, path = stack.enter_context(scratch_file())
+                self.writer.write_tensor_data(file)
+                self._files.push(stack.pop_all())
+                return path
+        except OSError as error:
+            logger.debug("The weights go to the worker through a pipe: %r", error)
+        in_memory = io.BytesIO()
+        self.writer.write_tensor_data(in_memory)
+        return in_memory.getvalue()
+
+
+def _info_of(writer: PayloadWriter) -> WorkloadInfo:
+    work, sources = writer.work, writer.sources
+    eval_loader_size = getattr(work.eval_data, "batch_size", None)
+    return WorkloadInfo(
+        base_size=base_size_of(work),
+        multiple_of=work.multiple_of,
+        default_up_to=min(sources.training.length or MOST_SAMPLES_IN_A_BATCH, MOST_SAMPLES_IN_A_BATCH),
+        has_loss=work.loss is not None,
+        has_own_loop=work.train is not None,
+        has_validation=has_validation(work),
+        has_eval_data=work.eval_data is not None,
+        eval_loader_size=eval_loader_size if isinstance(eval_loader_size, int) else 0,
+        eval_sample_count=None if work.eval_data is None else sources.validation.length,
+    )

@@ -1,0 +1,108 @@
+"""A simulated device for `next_action` and `decide`. It needs no torch, no process and no store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hpo_batch.probe.actions import Attempt, Comparison, RunAttempt, RunTrace, ShortData
+from hpo_batch.probe.decide import decide
+from hpo_batch.probe.evidence import Evidence, WorkloadInfo
+from hpo_batch.probe.next_action import next_action
+from hpo_batch.probe.step_errors import rows_to_share
+from hpo_batch.probe.traces import Traces
+from hpo_batch.records import Breakdown, Description, Environment, Failure, Reading, Task
+from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.store.exchange import Measurements
+from hpo_batch.trace.result import Trace
+
+ALLOWED = 10**9
+MOST_ACTIONS = 400
+DESCRIPTION = Description(
+    name=None, model_class="Net", parameter_count=1, optimizer="SGD", autocast=None, sample_shapes=""
+)
+
+
+@dataclass
+class Device:
+    """Its traces show `weights` and `slope` bytes for each sample. Its real steps need `need(size)`.
+
+    Attributes:
+        is_gpu: A GPU only throws, and validates in training's attempt. The CPU measures a little overshoot.
+        eval_need: What validation needs, if the workload has one. Its traces show a third of the slope.
+        failure: Makes the real steps at a size fail in another way than for want of memory.
+        ran: The candidate of each attempt, and whether all of it passed.
+    """
+
+    weights: int
+    slope: int
+    need: Callable[[int], float] | None = None
+    is_gpu: bool = False
+    eval_need: Callable[[int], float] | None = None
+    failure: Callable[[int], Failure | None] = lambda size: None
+    sample_count: int = 10**6
+    comparison: Comparison = field(default_factory=Comparison)
+    stored: Measurements = field(default_factory=Measurements)
+    ran: list = field(default_factory=list)
+
+    def ask(self, request, allowed_bytes=ALLOWED):
+        """The loop of `hpo_batch/probe/loop.py`."""
+        budget = DeviceBudget(
+            device="sim",
+            whole_bytes=allowed_bytes,
+            allowed_bytes=allowed_bytes,
+            most_bytes=100 * allowed_bytes,
+            caching=self.is_gpu,
+            has_cache=self.is_gpu,
+        )
+        evidence = Evidence(
+            workload=WorkloadInfo(default_up_to=65536, has_validation=self.eval_need is not None),
+            environment=Environment(kind="cpu", device="sim", capacity_bytes=0, settings={}),
+            traces={Task(): Traces({2: self.trace(Task(), 2)}, self.is_gpu)},
+        ).with_stored(self.stored)
+        for _ in range(MOST_ACTIONS):
+            if not (action := next_action(request, evidence, budget)):
+                rows = (*self.stored.observations, *rows_to_share(evidence))
+                self.stored = Measurements(curves=self.stored.curves | evidence.new_curves(), observations=rows)
+                return decide(request, evidence, budget)
+            evidence = evidence.add(action, self.run(action))
+        raise AssertionError(f"The loop does not end. It goes on with {action}")
+
+    def run(self, action):
+        if isinstance(action, RunTrace):
+            is_short = action.task.loader_size(action.size) > self.sample_count
+            return ShortData(self.sample_count, False) if is_short else self.trace(action.task, action.size)
+        return self.attempt(action) if isinstance(action, RunAttempt) else self.comparison
+
+    def trace(self, task, size):
+        slope, steps = (self.slope // 3, 5) if task.mode == "eval" else (self.slope, 3)
+        return Trace(
+            digest=f"{task.mode} {task.loader_batch_size} {size}",
+            events=[self.weights, *(event for step in range(steps) for event in (slope * size, ~(step + 1)))],
+            resident=Breakdown(weights=self.weights),
+            description=DESCRIPTION,
+            model_end=1,
+            step_ends=tuple(range(3, 2 * steps + 2, 2)),
+        )
+
+    def attempt(self, action):
+        candidate, size = action.candidate, action.candidate.forward_size
+        if action.halves:
+            return Attempt()
+        result = Attempt()
+        if action.training_key:
+            result = self.steps(self.true_need(size), self.failure(size), action.allowed_bytes)
+        if candidate.eval_batch_size and not result.failure:
+            result.validation = self.steps(self.eval_need(candidate.eval_batch_size), None, action.allowed_bytes)
+        last = result.validation or result
+        self.ran.append((candidate, not last.failure and last.reading.peak_bytes <= action.allowed_bytes))
+        return result
+
+    def true_need(self, size):
+        return self.need(size) if self.need else self.weights + self.slope * size
+
+    def steps(self, need, failure, allowed_bytes):
+        stops_at = allowed_bytes if self.is_gpu else int(1.25 * allowed_bytes)
+        if failure:
+            return Attempt(failure=failure, message="RuntimeError: simulated", traceback="Traceback: simulated")
+        if need > stops_at:
+            return Attempt(Reading(stops_at), failure=Failure.OUT_OF_MEMORY)
+        return Attempt(Reading(int(need), int(need)), Breakdown(weights=self.weights))
