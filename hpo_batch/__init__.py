@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from hpo_batch.errors import DoesNotFit as DoesNotFit
     from hpo_batch.errors import Error as Error
     from hpo_batch.errors import WorkloadError as WorkloadError
-    from hpo_batch.probe.estimate import Estimate as Estimate
-    from hpo_batch.probe.estimate import estimate as estimate
-    from hpo_batch.probe.explain import Explanation as Explanation
-    from hpo_batch.probe.explain import explain as explain
+    from hpo_batch.predict.estimate import Estimate as Estimate
+    from hpo_batch.predict.estimate import estimate as estimate
+    from hpo_batch.predict.explain import Explanation as Explanation
+    from hpo_batch.predict.explain import explain as explain
     from hpo_batch.probe.plan import Plan as Plan
     from hpo_batch.probe.prober import Prober as Prober
     from hpo_batch.records import Limit as Limit
@@ -37,8 +37,8 @@ _HOMES = {
     "DeviceBusy": "errors",
     "DoesNotFit": "errors",
     "Error": "errors",
-    "Estimate": "probe.estimate",
-    "Explanation": "probe.explain",
+    "Estimate": "predict.estimate",
+    "Explanation": "predict.explain",
     "FSDP": "workload.parallel",
     "Limit": "records",
     "MemoryPruner": "study.pruner",
@@ -49,8 +49,8 @@ _HOMES = {
     "Workload": "workload.workload",
     "WorkloadError": "errors",
     "check": "study.check",
-    "estimate": "probe.estimate",
-    "explain": "probe.explain",
+    "estimate": "predict.estimate",
+    "explain": "predict.explain",
     "guard": "study.guard",
     "suggest_batch": "study.check",
     "summary": "study.summary",

@@ -43,7 +43,7 @@ def explain(
     drawing = None if plot is None else _checked_path(plot)
     with working(f"Loading {target}") as stage:
         from hpo_batch.cli.targets import Target
-        from hpo_batch.probe.explain import explain
+        from hpo_batch.predict.explain import explain
 
         work, params = Target(target).at(split_params(param))
         wanted = size or batch_size or params.get("batch_size") or getattr(work.data, "batch_size", None)

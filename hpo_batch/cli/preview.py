@@ -61,7 +61,7 @@ def _draws(
     import optuna
 
     from hpo_batch.cli.targets import Target
-    from hpo_batch.probe.estimate import Estimate, estimate
+    from hpo_batch.predict.estimate import Estimate, estimate
 
     function = Target(target)
     if not function.accepts("a trial"):

@@ -16,7 +16,7 @@ from hpo_batch.store.store import Store
 from hpo_batch.units import format_bytes, parse_budget
 
 if TYPE_CHECKING:
-    from hpo_batch.probe.estimate import Estimate
+    from hpo_batch.predict.estimate import Estimate
 
 UpTo = Annotated[
     int | None,
@@ -80,7 +80,7 @@ def estimate(
     gpus = {options.gpu_name(name, budget): name for name in typed or [None]}
     with working(f"Loading {target}") as stage:
         from hpo_batch.cli.targets import Target
-        from hpo_batch.probe.estimate import estimate
+        from hpo_batch.predict.estimate import estimate
 
         work, _ = Target(target).at(split_params(param))
         guesses = {}

@@ -16,15 +16,15 @@ import torch
 
 from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations, storage_id, without_modes
 from hpo_batch._torch_distributed import watching_resizes
-from hpo_batch.device.base import Device, Reading, Run, common_settings
+from hpo_batch.device.base import Device, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
-from hpo_batch.device.failures import Failure, OverBudget, classify
+from hpo_batch.device.failures import OverBudget, classify
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.storages import storage_bytes, storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.errors import DeviceBusy, WorkerLost
 from hpo_batch.patching import patched, patched_in_this_thread
-from hpo_batch.records import Environment
+from hpo_batch.records import Environment, Failure, Reading
 from hpo_batch.units import GIB, MIB, format_bytes
 
 # An attempt that is a little over its budget runs on: a whole measurement corrects the curve.

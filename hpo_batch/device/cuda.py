@@ -12,17 +12,17 @@ import torch
 
 from hpo_batch._torch_compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
 from hpo_batch._torch_cuda import has_context
-from hpo_batch.device.base import Device, Reading, Run, common_settings
+from hpo_batch.device.base import Device, Run, common_settings
 from hpo_batch.device.cuda_dispatch import like_real_tensors
 from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
-from hpo_batch.device.failures import Failure, classify, refused_bytes
+from hpo_batch.device.failures import classify, refused_bytes
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.device.unused_gpu import find_unused_gpu
 from hpo_batch.errors import DeviceBusy, UsageError
 from hpo_batch.memory.gpus import CONTEXT_BYTES
-from hpo_batch.records import Environment
+from hpo_batch.records import Environment, Failure, Reading
 from hpo_batch.units import GIB, MIB, format_bytes
 
 # Budgets are whole multiples of this, so that a few MiB more or less free do not turn a hit into a miss.

@@ -113,7 +113,9 @@ class Curve:
             events = (len(self.polynomials), *(event if event >= 0 else event - 1 for event in self.events))
             polynomials = (*self.polynomials, (float(size_bytes), 0.0, 0.0))
             optional = frozenset(number + 1 for number in self.optional)
-            self._memo[key] = replace(self, polynomials=polynomials, events=events, optional=optional, _memo={})
+            self._memo[key] = replace(
+                self, polynomials=polynomials, events=events, optional=optional, _memo={}
+            )
         anchors = tuple((size, peak + size_bytes) for size, peak in self.anchors)
         return replace(self._memo[key], anchors=anchors)  # type: ignore[no-any-return]
 

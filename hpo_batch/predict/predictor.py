@@ -138,7 +138,9 @@ class Predictor:
             f"CPU, up to batch {max(peaks)}. It leaves out CUDA's kernels and allocator, and is rough."
         )
         flat = ((float(peaks[self._base_size]), 0.0, 0.0),)
-        return Curve(caching=False, resident=resident, polynomials=flat, events=(0,), anchors=tuple(peaks.items()))
+        return Curve(
+            caching=False, resident=resident, polynomials=flat, events=(0,), anchors=tuple(peaks.items())
+        )
 
     def _run_on_the_host(self, task: Task, size: int) -> Attempt | ShortData:
         host, is_eval = StandInCpu(), task.mode == "eval"
@@ -157,7 +159,9 @@ class Predictor:
 def _model_of(traces: Traces) -> MemoryModel:
     """cuDNN takes a workspace while there is room, and does without when there is none."""
     optional, steps = traces.base.optional, traces.steps
-    curve = traces.curve.with_optional(optional if len(traces.curve.events) > 2 else frozenset())
+    curve = replace(traces.curve, resident=traces.base.resident)
+    if len(curve.events) == len(traces.base.events):
+        curve = curve.with_optional(optional)
     return MemoryModel(curve, steps and replace(steps, curve=steps.curve.with_optional(optional)))
 
 

@@ -7,19 +7,19 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
 import torch
 
-from hpo_batch.device.base import Device, Reading, Run
-from hpo_batch.device.failures import Failure, OverBudget, classify, headline
+from hpo_batch.device.base import Device, Run
+from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
-from hpo_batch.records import Breakdown
+from hpo_batch.probe.actions import Attempt, RunAttempt
+from hpo_batch.records import Failure, Reading
 from hpo_batch.trace.known_values import checksum_of
-from hpo_batch.trace.leftovers import Leftovers, clear_users_caches, refuse_fakes
 from hpo_batch.trace.tracer import no_collections
 from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
@@ -31,41 +31,17 @@ from hpo_batch.workload.fixed_draws import Quantiles
 from hpo_batch.workload.growth import steps_to_the_epochs_end
 from hpo_batch.workload.loop import TrainingLoop, build_model, placed
 from hpo_batch.workload.rng import seed_generators, states_of
-from hpo_batch.workload.tasks import HostBatches, Task, start_training, validation_steps
+from hpo_batch.workload.tasks import HostBatches, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
 
 # Another axis may have the batch's length by chance, so a batch of this size is tried too.
 _SECOND_SIZE_TO_SPLIT = 5
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to run.
-
-    Attributes:
-        multiple: The step takes only multiples of this, so a short last batch is one too.
-        eval_size: The size of a validation that takes turns with the training, or 0.
-        empties_cache: Whether the real loop empties the cache at each switch between the two.
-        watches_growth: Whether to look for tensors that pile up over a validation epoch.
-        halves: Run the batch's halves instead, to tell a fault in its values from a limit on its size.
-    """
-
-    task: Task
-    size: int
-    multiple: int = 1
-    eval_size: int = 0
-    empties_cache: bool = False
-    watches_growth: bool = False
-    halves: bool = False
-
-
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """How to run it, from the budget and the trace."""
+    """How to run the steps, from their trace."""
 
-    allowed_bytes: int
-    tensor_data: str | bytes
-    own_process: bool
     quantiles: Quantiles
     compiled: bool
     touched: frozenset[int]  # the payload's storages that the traced steps used
@@ -73,79 +49,62 @@ class Conditions:
     is_untraced: bool  # nor whether some steps are heavier than others
     checks_values: bool  # a trace has followed the batches' integers
     updates: int
-    is_after_traces: bool = False  # in the same worker
 
 
-@dataclass
-class Attempt:
-    reading: Reading = field(default_factory=Reading)
-    resident: Breakdown = field(default_factory=Breakdown)
-    seconds: float = 0.0
-    failure: Failure | None = None
-    is_from_the_system: bool = False  # the failure is an OSError, which no batch size explains
-    message: str = ""  # the error, or what piles up in validation
-    traceback: str = ""
-    checksum: int | None = None  # of the batches' integers, where a step may read them
-    validation: "Attempt | None" = None  # the turns with validation, which follow if training has passed
-
-    @property
-    def is_error(self) -> bool:
-        """Whether it failed, and not plainly for want of memory."""
-        return self.failure not in (None, Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY)
-
-
-def attempt(payload: Payload, *, device: Device, job: Job, conditions: Conditions) -> Attempt:
+def attempt(
+    payload: Payload,
+    *,
+    action: RunAttempt,
+    conditions: Conditions,
+    device: Device,
+    allowed_bytes: int,
+    tensor_data: str | bytes,
+    own_process: bool,
+) -> Attempt:
     result, started = Attempt(), time.perf_counter()
-    data = conditions.tensor_data
-    if conditions.is_after_traces:
-        clear_users_caches()
-        if not holds_nothing(payload, device=device):
-            raise Leftovers
     try:
         with (
             payload.ranks(),
-            device.enforce(conditions.allowed_bytes, own_process=conditions.own_process),
-            open(data, "rb") if isinstance(data, str) else io.BytesIO(data) as tensor_data,
+            device.enforce(allowed_bytes, own_process=own_process),
+            open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file,
             no_collections(),
         ):
-            _Steps(payload, device, job, conditions, tensor_data).run(result)
+            _RealSteps(payload, device, action, conditions, allowed_bytes, file).run(result)
     except (Error, ShortBatch):
         raise
     except (Exception, OverBudget, SystemExit) as error:
         failed = result.validation or result
-        failed.failure, failed.message = classify(error), headline(error)
-        failed.traceback = traceback.format_exc()
-        failed.is_from_the_system = failed.failure is Failure.OTHER and isinstance(error, OSError)
+        failed.failure, failed.message, failed.traceback = (
+            classify(error),
+            headline(error),
+            traceback.format_exc(),
+        )
+        if failed.failure is Failure.OTHER and isinstance(error, OSError):
+            failed.failure = Failure.OS_ERROR
         if failed.failure is Failure.FORKED:
             raise
     result.seconds = time.perf_counter() - started
     return result
 
 
-def holds_nothing(payload: Payload, *, device: Device) -> bool:
-    """Give back all that can be. What the worker still holds on a GPU, its next steps would not count."""
-    payload.forget_values()
-    if not device.has_cache:
-        return True
-    gc.collect()
-    device.release_workspaces()
-    return not (device.held_bytes() or device.stranded_bytes())
-
-
 @dataclass
-class _Steps:
+class _RealSteps:
     payload: Payload
     device: Device
-    job: Job
+    action: RunAttempt
     conditions: Conditions
+    allowed_bytes: int
     tensor_data: IO[bytes]
 
+    def __post_init__(self) -> None:
+        self.candidate = self.action.candidate
+        self.task = self.candidate.task if self.action.training_key else self.action.task
+
     def run(self, result: Attempt) -> None:
-        job = self.job
         self._build()
         self._make_batches()
-        result.checksum = self._checksum(self.validation if job.task.mode == "eval" else self.training)
-        if job.task.mode == "eval":
+        result.checksum = self._checksum(self.validation if self.task.mode == "eval" else self.training)
+        if self.task.mode == "eval":
             with self._measuring(result.reading) as end_step:
                 self._start_training(end_step)
                 self._validate_last(result, end_step)
@@ -153,7 +112,7 @@ class _Steps:
         with self._measuring(result.reading) as end_step:
             self._start_training(end_step, TRAINING_FIRST[0].batches if self.device.has_cache else ())
         result.resident = self.loop.resident
-        if job.eval_size:
+        if self.candidate.eval_batch_size:
             result.validation = Attempt(
                 reading=replace(result.reading, tensor_bytes=0), checksum=self._checksum(self.validation)
             )
@@ -166,15 +125,13 @@ class _Steps:
 
     def _build(self) -> None:
         """A new model and optimizer, as at the start of a training."""
-        job, name = self.job, self.device.name
+        name = self.device.name
         seed_generators(0)
         work, self.sources, self.touched = self.payload.open_real(
             self.tensor_data, name, self.conditions.touched
         )
-        if self.conditions.is_after_traces:
-            refuse_fakes()  # only now have the user's globals their real values again
-        if job.task.mode == "split":
-            for size in (job.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
+        if self.task.mode == "split":
+            for size in (self.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
                 require_splittable(work, self.sources.training.batch(size), size)
         self.loop = TrainingLoop(
             work, placed(work, build_model(work), name), name, self.conditions.follows_data
@@ -182,22 +139,21 @@ class _Steps:
         self.is_started = False
 
     def _make_batches(self) -> None:
-        job, work = self.job, self.loop.work
-        self.training = self._batches(self.sources.training, job.task.loader_size(job.size))
-        eval_size = job.size if job.task.mode == "eval" else job.eval_size
+        work, eval_size = self.loop.work, self.candidate.eval_batch_size
+        self.training = self._batches(self.sources.training, self.candidate.batch_size)
         self.validation = self._batches(self.sources.validation, eval_size)
         if work.eval_data is None:  # the training data's length is not validation's
             self.validation = replace(self.validation, sample_count=None)
-        if job.halves and eval_size:
+        if self.action.halves and eval_size:
             self.validation = self._halves(self.validation)
-        elif job.halves:
+        elif self.action.halves:
             self.training = self._halves(self.training)
         self.device.release_cache()  # a data function may have made its batches on the GPU
 
     def _batches(self, source: BatchSource, size: int) -> HostBatches:
         by_size = {size: source.batches(size)} if size else {}
         if size and self.device.has_cache:
-            by_size.setdefault(short := short_size(size, self.job.multiple), [source.batch(short)])
+            by_size.setdefault(short := short_size(size, self.action.multiple), [source.batch(short)])
         on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
         return HostBatches(size, on_host, source.length)
 
@@ -216,18 +172,27 @@ class _Steps:
         run = Run(
             before=[*self.loop.tensors(), *self.touched],
             on_host=[*self.training.tensors(), *self.validation.tensors()],
-            allowed_bytes=self.conditions.allowed_bytes,
+            allowed_bytes=self.allowed_bytes,
             compiled=self.conditions.compiled,
         )
         return self.device.measure(run, reading)
 
     def _start_training(self, end_step: Callable[[], None], kinds: Sequence[bool] = ()) -> None:
-        job, later = self.job, self._steps_of(kinds, self.training)
-        if self.conditions.is_untraced and job.task.mode != "eval":
+        later = self._steps_of(kinds, self.training)
+        if self.conditions.is_untraced and self.task.mode != "eval":
             self._start_untraced(end_step, later)
         else:
             quantiles, updates = self.conditions.quantiles, self.conditions.updates
-            start_training(self.loop, job.task, job.size, self.training, quantiles, end_step, later, updates)
+            start_training(
+                self.loop,
+                self.task,
+                self.candidate.forward_size,
+                self.training,
+                quantiles,
+                end_step,
+                later,
+                updates,
+            )
         self.is_started = True
 
     def _start_untraced(self, end_step: Callable[[], None], later: list[Step]) -> None:
@@ -250,8 +215,8 @@ class _Steps:
         watch.start()
         start_training(
             self.loop,
-            self.job.task,
-            self.job.size,
+            self.task,
+            self.candidate.forward_size,
             self.training,
             self.conditions.quantiles,
             end_watched_step,
@@ -260,9 +225,9 @@ class _Steps:
 
     def _take_turns(self, phases: Sequence[Phase], result: Attempt) -> None:
         """The result gets the peak of all phases, and the tensors of validation's."""
-        micro_batch_size = self.job.size if self.job.task.mode == "split" else 0
+        micro_batch_size = self.candidate.micro_batch_size
         for index, phase in enumerate(phases):
-            if self.job.empties_cache:
+            if self.action.empties_cache:
                 self.device.release_cache()
             tensor_bytes = result.reading.tensor_bytes
             with self._measuring(result.reading) as end_step:
@@ -282,7 +247,7 @@ class _Steps:
     def _validate_last(self, result: Attempt, end_step: Callable[[], None]) -> None:
         """Only the last validation may go to its epoch's end: we cannot clear what it leaves."""
         steps = validation_steps(self.validation)
-        if self.job.watches_growth:
+        if self.action.watches_growth:
             steps = steps_to_the_epochs_end(
                 steps, self.validation, self.device, partial(setattr, result, "message")
             )

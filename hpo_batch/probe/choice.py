@@ -74,7 +74,10 @@ class Choice:
     def least_eval_size(self) -> int:
         """Only validation with data of its own refuses a trial. A trainer's adapter decides for itself."""
         request, workload = self.request, self.evidence.workload
-        if not (workload.has_validation and workload.has_eval_data and request.sizes) or request.trainer_eval_size:
+        if (
+            not (workload.has_validation and workload.has_eval_data and request.sizes)
+            or request.trainer_eval_size
+        ):
             return 0
         is_fixed = workload.eval_loader_size and not request.may_lower_validation
         return eval_size_wanted(request, self.evidence) if is_fixed else 1
@@ -91,8 +94,10 @@ class Choice:
         if not self.request.split:
             size = next((size for size in sizes if size >= fewest and size % multiple == 0), wanted)
             return Candidate(size, 0, self.least_eval_size)
-        size = fewest if multiple > 1 else chunk_size(wanted, fewest, fewest) or chunk_size(wanted, 3, fewest)
-        return Candidate(wanted, size if size and size < wanted else 0, self.least_eval_size)
+        micro = (
+            fewest if multiple > 1 else chunk_size(wanted, fewest, fewest) or chunk_size(wanted, 3, fewest)
+        )
+        return Candidate(wanted, micro if micro and micro < wanted else 0, self.least_eval_size)
 
     @property
     def split_comparison(self) -> RunComparison | None:
@@ -106,7 +111,11 @@ class Choice:
         """A validation size that is lower than the one wanted must give the same result."""
         request, chosen = self.request, self.chosen
         only_warns = request.trainer_eval_size and not request.may_lower_validation
-        if not (chosen and request.sizes and self.fits_with_validation) or request.is_for_sampler or only_warns:
+        if (
+            not (chosen and request.sizes and self.fits_with_validation)
+            or request.is_for_sampler
+            or only_warns
+        ):
             return None
         size, sample_count = chosen.candidate.eval_batch_size, self.evidence.workload.eval_sample_count
         is_lower = 0 < size < min(self.eval_size_unlowered, sample_count or self.eval_size_unlowered)
@@ -117,7 +126,9 @@ class Choice:
         """The size that validation would have if memory, and the other ranks, set no limit."""
         assert self.chosen
         wanted = eval_size_wanted(replace(self.request, most_eval=0), self.evidence)
-        return wanted if self.evidence.workload.has_eval_data else min(wanted, self.chosen.candidate.batch_size)
+        return (
+            wanted if self.evidence.workload.has_eval_data else min(wanted, self.chosen.candidate.batch_size)
+        )
 
 
 def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice | Action:
@@ -135,7 +146,9 @@ def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice
     if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
         for size in filter(None, (int(choice.chosen.size * share) for share in _SHARES_FOR_VALIDATION)):
             lower = _choose_up_to(whole, size)
-            if isinstance(lower, Action) or (lower.whole.eval_size and (lower.chosen or lower.whole).eval_size):
+            if isinstance(lower, Action) or (
+                lower.whole.eval_size and (lower.chosen or lower.whole).eval_size
+            ):
                 return lower
     return choice
 
@@ -149,7 +162,9 @@ def first_traces(evidence: Evidence, task: Task, up_to: int) -> RunTrace | None:
         return None
     is_useful = base_size < up_to <= _LARGEST_SECOND_TRACE and up_to % multiple == 0
     sizes = [up_to, base_size + multiple] if is_useful else [base_size + multiple]
-    return next((RunTrace(task, size) for size in sizes if RunTrace(task, size) not in evidence.short_data), None)
+    return next(
+        (RunTrace(task, size) for size in sizes if RunTrace(task, size) not in evidence.short_data), None
+    )
 
 
 def _choose_up_to(series: Series, most: int) -> Choice | Action:

@@ -7,7 +7,6 @@ import gc
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from hpo_batch._torch_distributed import local_part
 from hpo_batch.device.base import Device
 from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.probe.actions import Comparison
 from hpo_batch.worker.payload import Payload
 from hpo_batch.workload.containers import map_tensors, tensors_of
 from hpo_batch.workload.loop import TrainingLoop, build_model, placed
@@ -24,23 +24,6 @@ from hpo_batch.workload.tasks import Sources
 
 _WEIGHT_IN_PLACE_OF_ZERO = 0.05
 _SMALLEST_SCALE = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """What smaller batches do to a loss or to validation's result.
-
-    Attributes:
-        difference: How the result changes; empty if it was not seen to.
-        obstacle: Why nothing could be compared; empty if it could.
-        is_summed: The loss is a sum over samples, so micro-batches add up with no weights.
-        batch_norm: The class of a layer that takes its statistics from the batch; empty if there is none.
-    """
-
-    difference: str = ""
-    obstacle: str = ""
-    is_summed: bool = False
-    batch_norm: str = ""
 
 
 class Subject:

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from hpo_batch.decision import Decision
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe import messages
 from hpo_batch.probe.choice import Choice, Training, choose
-from hpo_batch.probe.decision import Decision
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import sizes_accepted
-from hpo_batch.records import Candidate, Limit, Observation, Task
+from hpo_batch.records import Candidate, Limit, Observation
 from hpo_batch.scheduler.budget import DeviceBudget, with_headroom
 from hpo_batch.units import MIB, round_budget_up
 
@@ -85,7 +85,9 @@ def _over(budget: DeviceBudget, need_bytes: int) -> int:
 def _with_resident(whole: Training) -> Curve:
     """The search trusts only what is sure to be resident. For a breakdown, the best guess serves."""
     measured = [seen.attempt.resident for seen in whole.series.own if seen.attempt.failure is None]
-    return replace(whole.found.curve, resident=measured[-1] if measured else whole.series.traces.base.resident)
+    return replace(
+        whole.found.curve, resident=measured[-1] if measured else whole.series.traces.base.resident
+    )
 
 
 def _limit(whole: Training, curve: Curve, wanted: int) -> Limit:
@@ -156,7 +158,10 @@ def _bytes_to_reserve(chosen: Training) -> int:
     if not model.replays(candidate, budget.allowed_bytes):
         return with_headroom(peak_bytes, _SHARES_UNDER_A_CAP[-1])
     for share in _SHARES_UNDER_A_CAP:
-        size_bytes, caps = with_headroom(peak_bytes, share), [int(peak_bytes * share)] * _LAST_BATCHES_REPLAYED
+        size_bytes, caps = (
+            with_headroom(peak_bytes, share),
+            [int(peak_bytes * share)] * _LAST_BATCHES_REPLAYED,
+        )
         if size_bytes >= budget.allowed_bytes or not model.fragments(candidate, *caps):
             return size_bytes
     return budget.whole_bytes
@@ -194,7 +199,7 @@ def _warnings(chosen: Training) -> tuple[str, ...]:
 
 
 def _shares_segments_unevenly(chosen: Training, eval_size: int) -> bool:
-    """Whether training and validation differ in shape and must share segments. No short run makes that safe."""
+    """Whether the two differ in shape and must share segments, which no short run makes quite safe."""
     training, validation = chosen.series, chosen.validation
     if not training.budget.caching or training.request.empties_cache or eval_size <= validation.side_by_side:
         return False

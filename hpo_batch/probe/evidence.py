@@ -125,7 +125,9 @@ class Evidence:
     def within_data(self, size: int, task: Task) -> int:
         """The size or, if a data function has run out of samples below it, their number."""
         is_validation = task.mode == "eval" and self.workload.has_eval_data
-        counts = (each.sample_count for each in self.short_data.values() if each.is_validation == is_validation)
+        counts = (
+            each.sample_count for each in self.short_data.values() if each.is_validation == is_validation
+        )
         return min([size, *filter(None, counts)])
 
     def new_curves(self) -> dict[RowKey, Curve]:
@@ -134,7 +136,8 @@ class Evidence:
         return {
             self.key_of(task): traces.curve
             for task, traces in self.traces.items()
-            if not (traces.has_stored_curve or task.mode == "eval") and (task in measured or not traces.stored_curve)
+            if not (traces.has_stored_curve or task.mode == "eval")
+            and (task in measured or not traces.stored_curve)
         }
 
     def with_stored(self, stored: Measurements) -> "Evidence":
@@ -151,7 +154,8 @@ class Evidence:
             case RunTrace(), Trace():
                 return self._add_trace(action, result)
             case RunAttempt(), Attempt():
-                return replace(self._add_attempt(action, result), attempts=(*self.attempts, action.size))
+                size = action.candidate.forward_size if action.training_key else action.size
+                return replace(self._add_attempt(action, result), attempts=(*self.attempts, size))
             case RunComparison(), Comparison():
                 return replace(self, comparisons={**self.comparisons, action: result})
         raise AssertionError(f"{result!r} is no result of {action!r}")
@@ -177,7 +181,9 @@ class Evidence:
             seen = self._observation(task, action, part)
             if earlier := own.get((seen.key, seen.batch_size)):
                 is_repeated = earlier.attempt.failure is not None
-                seen = replace(earlier, halves=part) if action.halves else replace(seen, is_repeated=is_repeated)
+                seen = (
+                    replace(earlier, halves=part) if action.halves else replace(seen, is_repeated=is_repeated)
+                )
             own[seen.key, seen.batch_size] = seen
         return replace(self, own=tuple(own.values()))
 

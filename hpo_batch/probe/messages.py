@@ -1,12 +1,13 @@
-"""Say why a batch was refused, lowered or split, and what would fit."""
+"""Say why a batch was refused, lowered or split. One sentence gives the figures, and the next one fix."""
 
-import math
-
+from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.excess import Excess
-from hpo_batch.probe.comparison import Comparison
-from hpo_batch.probe.search import SearchResult
-from hpo_batch.units import format_bytes, unit_for
-from hpo_batch.workload.accumulation import chunk_size
+from hpo_batch.micro_batches import chunk_size, describe_split
+from hpo_batch.probe.actions import Comparison
+from hpo_batch.probe.bracket import SearchResult
+from hpo_batch.records import Candidate
+from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.units import format_budget, format_bytes, unit_for
 
 _FIX_FOR_GROWTH = "Move what it collects to the host, or reduce it in each step."
 
@@ -15,24 +16,26 @@ def sentences(*parts: str) -> str:
     return " ".join(part for part in parts if part)
 
 
-def shortfall(result: SearchResult, size: int, need_bytes: int, allowed_bytes: int) -> str:
-    """As in "batch 128 needs 14.2 GiB and 11.4 GiB is allowed (weights 0.5, ...). 96 fits."."""
-    fitting = f"{result.max_batch} fits." if result.max_batch else "No batch size fits."
-    failure = result.first_failure
-    if failure and result.bound == "kernel":
+def shortfall(found: SearchResult, curve: Curve, size: int, need_bytes: int, budget: DeviceBudget) -> str:
+    """As in "batch 128 needs 14.2 GiB and 11.4 GiB is allowed (weights 0.5, ...); 96 fits."."""
+    failure, fitting = found.first_failure, _fitting(found.max_batch)
+    if size % found.multiple and found.bound == "ceiling":
+        return f"batch {size} is not a multiple of {found.multiple}."
+    if failure and found.bound == "kernel":
         reason = failure.message.partition("\n")[0].rstrip(".")
-        return f"batch {failure.batch_size} fails ({reason}). {fitting}"
+        return f"batch {failure.batch_size} fails ({reason}); {fitting}"
     if failure and failure.outcome == "late_oom":
-        return f"batch {failure.batch_size} once ran out of memory later in training. {fitting}"
+        return f"batch {failure.batch_size} once ran out of memory later in training; {fitting}"
     unit_bytes = unit_for(need_bytes)[1]
-    shown = {
-        part: f"{amount / unit_bytes:.1f}"
-        for part, amount in result.curve.breakdown(size, need_bytes).items()
-    }
-    where = ", ".join(
-        f"{part} {amount}" for part, amount in shown.items() if (part, amount) != ("other", "0.0")
-    )
-    return f"batch {size} {_needs(need_bytes, allowed_bytes)} ({where}). {fitting}"
+    amounts = {part: f"{size / unit_bytes:.1f}" for part, size in curve.breakdown(size, need_bytes).items()}
+    parts = ", ".join(f"{part} {amount}" for part, amount in amounts.items() if amount != "0.0")
+    return f"batch {size} {_needs(need_bytes, budget)} ({parts}); {fitting}"
+
+
+def trains_as(candidate: Candidate) -> str:
+    if candidate.micro_batch_size:
+        return f"It trains as {describe_split(candidate.batch_size, candidate.micro_batch_size)}."
+    return f"It trains at {candidate.batch_size}."
 
 
 def allows_for(excess: Excess) -> str:
@@ -40,34 +43,36 @@ def allows_for(excess: Excess) -> str:
     return told if excess.takes_bytes else ""
 
 
-def fix(result: SearchResult, size: int, *, can_split: bool) -> str:
-    if not result.max_batch:
-        return ""
-    if can_split and (micro_batch_size := chunk_size(size, result.max_batch)):
-        return f'Pass too_big="split" to train it as {micro_batches(size, micro_batch_size)}.'
-    return f"Allow a batch size of {result.max_batch} or less."
+def lower_or_split(fitting: int, size: int, *, can_split: bool) -> str:
+    if can_split and (micro_batch_size := chunk_size(size, fitting)):
+        return f'Pass too_big="split" to train it as {describe_split(size, micro_batch_size)}.'
+    return f"Allow a batch size of {fitting} or less."
 
 
-def cannot_be_split(has_batch_norm: bool) -> str:
-    smallest = "a micro-batch of the two that BatchNorm needs" if has_batch_norm else "a micro-batch"
+def raise_the_budget(smallest: Candidate, budget_bytes: int | None, budget: DeviceBudget) -> str:
+    if budget_bytes is None or (budget.has_cache and budget_bytes > budget.most_bytes):
+        return f"hb.explain(work, {smallest.batch_size}) shows what bf16, checkpointing and more would give."
+    what = f"Batch {smallest.batch_size}{', split,' if smallest.micro_batch_size else ''}"
+    return f"{what} would fit in a budget of {format_budget(budget_bytes)}."
+
+
+def cannot_be_split(has_batch_norm: bool, fitting: int) -> str:
+    smallest = "the two samples that BatchNorm needs" if has_batch_norm else "a micro-batch"
     return (
-        f"It cannot be split: the whole batch and the gradients leave no room for {smallest}. "
-        "Use a smaller batch."
+        f"It cannot be split, since the whole batch and the gradients leave no room for {smallest}: "
+        f"allow a batch size of {fitting} or less."
     )
 
 
 def split_is_refused(found: Comparison) -> str:
     if found.obstacle:
         return (
-            f"It is not split, since its micro-batches could not be compared with it: {found.obstacle}. "
-            "If the batch cannot be sliced on its first axis, give the workload split= and weight=. "
-            'To split it unchecked, pass too_big="inexact_split".'
+            f"It is not split, since {found.obstacle}. If the batch cannot be sliced on its first axis, give "
+            'the workload split=; too_big="inexact_split" splits it unchecked.'
         )
     return (
-        f"It is not split, since that would change the loss: {found.difference}. The loss couples the "
-        "samples of a batch, as a contrastive or ranking loss and the log of a mean do. If it is a mean over "
-        "tokens, give the workload weight=, and if the batch cannot be sliced on its first axis, split=. "
-        'Otherwise use a smaller batch, or accept the change with too_big="inexact_split".'
+        f"A split would change the loss, which couples the samples of a batch: {found.difference}. "
+        'Give a mean over tokens weight=, or accept the change with too_big="inexact_split".'
     )
 
 
@@ -81,33 +86,25 @@ def why_inexact(found: Comparison) -> str:
     return "; ".join(filter(None, causes))
 
 
-def validation_is_not_lowered(size: int, fitting: int, allowed_bytes: int, difference: str) -> str:
+def validation_does_not_fit(
+    size: int, need_bytes: int, budget: DeviceBudget, fitting: int, growth: str
+) -> str:
+    fix = 'Give eval_data that batch size, or pass too_big="shrink".' if fitting else _fix_validation(growth)
+    return sentences(_validation_shortfall(size, need_bytes, budget, fitting), growth, fix)
+
+
+def validation_is_not_lowered(
+    size: int, need_bytes: int, budget: DeviceBudget, fitting: int, difference: str
+) -> str:
     return (
-        f"validation at batch {size} does not fit in {format_bytes(allowed_bytes)}, and a lower size would "
-        f"change its result: {difference}. {fitting} fits. To keep the scores comparable, validate every "
-        f"trial at one batch size of {fitting} or less: set it on the loader (eval_data=) or the trainer."
+        f"{_validation_shortfall(size, need_bytes, budget, fitting)} A lower size would change its result "
+        f"({difference}), so validate every trial at one batch size of {fitting} or less."
     )
-
-
-def micro_batches(size: int, micro_batch_size: int) -> str:
-    count = math.ceil(size / micro_batch_size)
-    if size % micro_batch_size:
-        return f"{count} micro-batches of at most {micro_batch_size}"
-    return f"{count} x {micro_batch_size}"
-
-
-def validation_shortfall(size: int, need_bytes: int, allowed_bytes: int, fitting: int, growth: str) -> str:
-    lead = f"validation at batch {size} {_needs(need_bytes, allowed_bytes)}."
-    if fitting:
-        return sentences(
-            lead, growth, f'{fitting} fits. Give eval_data that batch size, or pass too_big="shrink".'
-        )
-    return sentences(lead, growth, _FIX_FOR_GROWTH if growth else "Validate on smaller samples.")
 
 
 def no_validation_fits(allowed_bytes: int, growth: str) -> str:
     lead = f"Training fits, but validation does not fit in {format_bytes(allowed_bytes)} at any batch size."
-    return sentences(lead, growth, _FIX_FOR_GROWTH if growth else "Validate on smaller samples.")
+    return sentences(lead, growth, _fix_validation(growth))
 
 
 def growth_is_not_counted(growth: str) -> str:
@@ -126,13 +123,25 @@ def may_fragment(size: int, eval_size: int, allowed_bytes: int) -> str:
     )
 
 
-def lowered_by_others(device: str, others_bytes: int, decided: str) -> str:
+def lowered_by_others(crowded: DeviceBudget, decided: str) -> str:
     return (
-        f"Other processes hold {format_bytes(others_bytes)} of {device}, so {decided} "
+        f"Other processes hold {format_bytes(crowded.others_bytes)} of {crowded.device}, so {decided} "
         "End them, or pass a budget= to wait for that much."
     )
 
 
-def _needs(need_bytes: int, allowed_bytes: int) -> str:
-    need, allowed = format_bytes(need_bytes), format_bytes(allowed_bytes)
+def _validation_shortfall(size: int, need_bytes: int, budget: DeviceBudget, fitting: int) -> str:
+    return f"validation at batch {size} {_needs(need_bytes, budget)}; {_fitting(fitting)}"
+
+
+def _fix_validation(growth: str) -> str:
+    return _FIX_FOR_GROWTH if growth else "Validate on smaller samples."
+
+
+def _fitting(size: int) -> str:
+    return f"{size} fits." if size else "no batch size fits."
+
+
+def _needs(need_bytes: int, budget: DeviceBudget) -> str:
+    need, allowed = format_bytes(need_bytes), format_bytes(budget.allowed_bytes)
     return f"needs {f'just over {need}' if need == allowed else need} and {allowed} is allowed"

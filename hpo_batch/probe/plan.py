@@ -1,19 +1,27 @@
 """How a trial trains its batch."""
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from hpo_batch._torch_compat import batch_norms
-from hpo_batch.errors import UsageError
-from hpo_batch.records import Limit
+from hpo_batch.decision import Decision
+from hpo_batch.device.cpu import Cpu
+from hpo_batch.errors import UsageError, WorkloadError, tolerating
+from hpo_batch.probe.actions import Comparison, RunComparison
+from hpo_batch.probe.evidence import Result
+from hpo_batch.probe.request import Request
+from hpo_batch.probe.worker import open_worker
+from hpo_batch.records import Candidate, Limit
 from hpo_batch.scheduler import reservations
 from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
 from hpo_batch.workload.gradient_sync import backward_on_rank
 from hpo_batch.workload.redo import Redo
-from hpo_batch.workload.workload import Workload
+from hpo_batch.workload.workload import Workload, has_validation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,3 +106,48 @@ class Plan:
             )
         shares = shares_of(work, chunks, is_summed=self._is_summed)
         return backward_in_chunks(work, model, chunks, shares, device, scale)
+
+
+def plan_of(decision: Decision, work: Workload, request: Request, *, timeout_s: float, inline: bool) -> Plan:
+    """The view of a decision that the user trains with."""
+    candidate, share, redo = decision.candidate, decision.share, None
+    assert candidate is not None
+    # A rank that ran a batch again by itself would leave the others waiting.
+    if request.split and not (work.parallel or request.ranks_on_device):
+        compare = partial(
+            _is_summed, may_be_inexact=request.may_split_inexactly, inline=inline, timeout_s=timeout_s
+        )
+        redo = Redo(
+            candidate.forward_size, decision.is_summed, None if candidate.micro_batch_size else compare
+        )
+    return Plan(
+        batch_size=candidate.batch_size,
+        micro_batch_size=candidate.forward_size,
+        accumulation_steps=math.ceil(candidate.batch_size / candidate.forward_size),
+        eval_batch_size=candidate.eval_batch_size if has_validation(work) else None,
+        device=torch.device(decision.device),
+        limit=decision.limit,
+        reserved_bytes=share.reserved_bytes if share else 0,
+        _token=share.token if share else "",
+        _work=work,
+        _is_summed=decision.is_summed,
+        _redo=redo,
+    )
+
+
+def _is_summed(
+    work: Workload, size: int, *, may_be_inexact: bool, inline: bool, timeout_s: float
+) -> bool | None:
+    """After an OOM in a whole batch: whether its loss is a sum, or None if the batch must not be split.
+
+    The comparison runs on the host, since the training holds the GPU.
+    """
+    found: Result | None = None
+    with (
+        tolerating(WorkloadError, doing="comparing a split after an OOM"),
+        open_worker(work, Cpu(), inline=inline, timeout_s=timeout_s) as worker,
+    ):
+        found = worker.run(RunComparison("split", Candidate(size, min(size // 2, 4)), need_bytes=0))
+    if not isinstance(found, Comparison):
+        return False if may_be_inexact else None
+    return found.is_summed if found.is_same or may_be_inexact else None

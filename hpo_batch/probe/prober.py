@@ -4,36 +4,30 @@ import copy
 import gc
 import numbers
 import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 
 from hpo_batch import defaults
+from hpo_batch.decision import Decision
 from hpo_batch.device.base import Device
 from hpo_batch.device.select import AUTO, named_device, open_device, open_devices
-from hpo_batch.errors import UsageError, warn
-from hpo_batch.memory.excess import Excess
-from hpo_batch.probe import headroom, messages, planner
-from hpo_batch.probe.decision import Decision, Request
-from hpo_batch.probe.executor import Executor, TraceMemo, open_executor, require_workload
-from hpo_batch.probe.probe import Probe, StaleBudget
-from hpo_batch.probe.task_search import TaskSearch
+from hpo_batch.errors import UsageError
+from hpo_batch.probe import loop
+from hpo_batch.probe.plan import Plan, plan_of
+from hpo_batch.probe.request import Request
+from hpo_batch.probe.worker import TraceMemo, Worker, open_worker, require_workload
 from hpo_batch.records import Limit, Origin
 from hpo_batch.scheduler import reservations
-from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.scheduler.placement import Placement
 from hpo_batch.scheduler.rules import BudgetRules
 from hpo_batch.store.cache import ProbeCache
+from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.store.store import Store
 from hpo_batch.units import parse_budget, positive_int
 from hpo_batch.worker.launch import stop_starting_early, warm_up_early
-from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
 
 _NOBODY = Origin()
@@ -130,34 +124,19 @@ class Prober:
         self, work: Workload, request: Request, origin: Origin = _NOBODY, memo: TraceMemo | None = None
     ) -> Decision:
         """Answer a request, save what was learned, and reserve the memory for a plan."""
-        require_workload(work)
-        planner.check_request(work, request)
-        attempts: list[int] = []
-        with self._open(work, request, memo) as (executor, placement):
-            while True:
-                with suppress(StaleBudget):
-                    started, limit, budget = time.perf_counter(), None, place(executor, placement, request)
-                    probe = Probe(executor, placement, budget, ProbeCache(self._store), attempts)
-                    try:
-                        decision = planner.decide(probe, work, request)
-                        limit = (
-                            decision.limit if placement.is_final(budget, decision.answer(request)) else None
-                        )
-                    finally:
-                        probe.close(origin, limit, time.perf_counter() - started)
-                    if limit and (reserved := _reserve(placement, budget, decision, request, work)):
-                        return reserved
+        _check_request(work, request)
+        with self._open(work, request, memo) as (worker, placement):
+            return loop.answer(request, worker, placement, ProbeCache(self._store), origin)
 
-    def _forecast(self, work: Workload, up_to: int, excess: Excess) -> int:
+    def _plan(self, work: Workload, request: Request, decision: Decision) -> Plan:
+        return plan_of(decision, work, request, timeout_s=self._timeout_s, inline=self._inline)
+
+    def _forecast(self, work: Workload, up_to: int) -> int:
         """The largest size up to `up_to` that is predicted to fit. No real step is run."""
         require_workload(work)
-        # After a short batch, the check that follows says what is wrong.
-        request = Request(excess=excess)
-        with suppress(ShortBatch, StaleBudget), self._open(work, request, None) as (executor, placement):
-            probe = Probe(executor, placement, place(executor, placement, request), ProbeCache(self._store))
-            if not probe.budget.is_squeezed:  # what a busy GPU refuses must not steer the sampler
-                return TaskSearch(probe, Task()).forecast(up_to)
-        return up_to
+        request = Request(up_to=up_to)
+        with self._open(work, request, None) as (worker, placement):
+            return loop.predict_limit(request, worker, placement, ProbeCache(self._store))
 
     def _is_crowded_out(self, decision: Decision) -> bool:
         """After an OOM in training, whether others have taken its memory. Frees this process's cache."""
@@ -170,7 +149,16 @@ class Prober:
     def _record_late_oom(self, decision: Decision, origin: Origin) -> None:
         """Keep the store from giving this answer again."""
         if decision.late_oom:
-            ProbeCache(self._store).save(replace(decision.late_oom, origin=origin))
+            report = ProbeReport(
+                signature=decision.limit.signature,
+                environment=decision.environment,
+                description=decision.description,
+                origin=origin,
+                learned=Measurements(observations=(decision.late_oom,)),
+                limit=None,
+                seconds=0.0,
+            )
+            ProbeCache(self._store).save(report)
 
     def _release(self, decision: Decision | None = None) -> None:
         """End a decision's reservation, and empty the cache."""
@@ -214,15 +202,15 @@ class Prober:
     @contextmanager
     def _open(
         self, work: Workload, request: Request, memo: TraceMemo | None
-    ) -> Iterator[tuple[Executor, Placement]]:
+    ) -> Iterator[tuple[Worker, Placement]]:
         """Pack the workload, and find the devices that it may use."""
         devices = self._open_devices()
         # A sampler or pruner cannot tell its trial which GPU to use, and a sampler's trial may run elsewhere.
         trains = bool(request.sizes) and not (request.is_for_sampler and (self._is_auto or not request.owner))
-        with open_executor(
+        with open_worker(
             work, devices[0], inline=self._inline, timeout_s=self._timeout_s, memo=memo
-        ) as executor:
-            devices = [device for device in devices if executor.writer.is_on(device)][:1] or devices
+        ) as worker:
+            devices = [device for device in devices if worker.writer.is_on(device)][:1] or devices
             nccl_bytes = own_nccl_bytes = 0
             if work.parallel and devices[0].has_cache:
                 nccl_bytes, own_nccl_bytes = work.parallel._nccl_shares(request.nccl_bytes)
@@ -237,8 +225,8 @@ class Prober:
             with Placement(
                 devices,
                 rules,
-                held=executor.writer.held_on(devices[0]),
-                stop_worker=partial(executor.vacate, devices[0]),
+                held=worker.writer.held_on(devices[0]),
+                stop_worker=worker.free_the_gpu,
                 timeout_s=self._timeout_s,
                 is_inline=self._inline,
                 is_rank=request.ranks_on_device > 0,
@@ -246,7 +234,7 @@ class Prober:
                 trains=trains,
                 caps=trains and self._is_auto and devices[0].has_cache,
             ) as placement:
-                yield executor, placement
+                yield worker, placement
 
     def _open_device(self) -> Device:
         """Found for each call, since a pickled prober may wake up on another node."""
@@ -256,33 +244,17 @@ class Prober:
         return open_devices(self._pinned_device or self._device_name)
 
 
-def place(executor: Executor, placement: Placement, request: Request) -> DeviceBudget:
-    """The budget to decide under, on a device that is likely to hold the training."""
-    budget, need_bytes = placement.choose(), 0
-    executor.move_to(placement.device(budget))
-    if not (placement.has_choice or budget.excess.per_weight):
-        return budget
-    if placement.has_choice and request.sizes:
-        with suppress(ShortBatch):  # the planner says what is wrong
-            need_bytes = executor.curve(Task(), request.sizes[-1]).bytes_at(request.sizes[-1])
-    wanted_bytes = need_bytes and headroom.least_bytes(need_bytes)
-    budget = placement.choose(need_bytes, wanted_bytes, executor.base(Task()).resident.weights)
-    executor.move_to(placement.device(budget))
-    return budget
-
-
-def _reserve(
-    placement: Placement, budget: DeviceBudget, decision: Decision, request: Request, work: Workload
-) -> Decision | None:
-    """The decision with its plan's reservation; None if the room has changed."""
-    if not (placement.trains and decision.plan):
-        return decision
-    if not (share := placement.reserve(budget, decision.answer(request), work.model)):
-        return None
-    if decision.outcome != "fits" and (crowded := placement.crowded_device(budget)):
-        warn(messages.lowered_by_others(crowded.device, crowded.others_bytes, decision.message))
-    plan = replace(decision.plan, reserved_bytes=share.reserved_bytes, _token=share.token)
-    return replace(decision, plan=plan, share=share, cap_bytes=share.cap_bytes, held_bytes=share.held_bytes)
+def _check_request(work: Workload, request: Request) -> None:
+    require_workload(work)
+    if request.split and work.loss is None:
+        given = "a custom step=" if work.step else "your own train= loop"
+        raise UsageError(f'too_big="split" needs a workload with loss=, since {given} cannot be split.')
+    sizes = request.sizes or range(request.up_to or work.multiple_of, 0, -1)
+    if all(size % work.multiple_of for size in sizes):
+        raise UsageError(
+            f"The workload has multiple_of={work.multiple_of}, and batch size {max(sizes)} is not a multiple "
+            'of that. Ask for one that is, or let too_big="shrink" lower it to one.'
+        )
 
 
 def checked_prober(prober: object) -> Prober:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.epochs import short_size, sizes_near
@@ -49,10 +50,13 @@ def predict(series: Series, up_to: int) -> int | RunTrace:
     size = Bracket(series.curve, rows, allowed_bytes=series.allowed_bytes, up_to=up_to).predict()
     if rows or size <= traces.base_size or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
         return size
-    return _trace_to_predict(series, _traced_nearby(series, size, range(1, up_to + 1)), series.multiple) or size
+    return (
+        _trace_to_predict(series, _traced_nearby(series, size, range(1, up_to + 1)), series.multiple) or size
+    )
 
 
 def _search(series: Series, up_to: int, multiple: int, *, is_only: bool) -> SearchResult | Action:
+    action: Action | None
     if series.shares_its_signature and (action := _trace_at_rows(series, series.rows)):
         return action
     known = [*series.facts, *_ooms_among_hints(series), *series.own]
@@ -82,7 +86,9 @@ def _search(series: Series, up_to: int, multiple: int, *, is_only: bool) -> Sear
     ]
     bracket = _bracket(series, known, up_to, bracket.multiple)
     found = bracket.result()
-    return _next_attempt(series, bracket, up_to, is_only) or _trace_at_rows(series, [found.best_pass]) or found
+    return (
+        _next_attempt(series, bracket, up_to, is_only) or _trace_at_rows(series, [found.best_pass]) or found
+    )
 
 
 def _bracket(series: Series, known: Sequence[Observation], up_to: int, multiple: int) -> Bracket:
@@ -116,7 +122,7 @@ def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -
         return None
     # Another program's rows would lead attempts astray, so the nearest are checked before the first.
     probed = [] if series.own else [row for row in series.facts if row.outcome != "late_oom"]
-    nearest = sorted(probed, key=lambda row: abs(row.batch_size - size))[:2]
+    nearest = sorted(probed, key=partial(_distance, size))[:2]
     if action := _trace_at_rows(series, nearest) or _trace_to_predict(series, size, multiple):
         return action
     if size < up_to and (action := _trace_of_short_batch(series, size, multiple)):
@@ -129,6 +135,10 @@ def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -
     return series.attempt_at(size, multiple) if size in series.traces else RunTrace(series.task, size)
 
 
+def _distance(size: int, row: Observation) -> int:
+    return abs(row.batch_size - size)
+
+
 def _trace_at_rows(series: Series, rows: Iterable[Observation | None]) -> RunTrace | None:
     """A stored row counts only once a trace at its size gives its digest."""
     sizes = (row.batch_size for row in rows if row and row.outcome != "late_oom" and row in series.rows)
@@ -136,7 +146,7 @@ def _trace_at_rows(series: Series, rows: Iterable[Observation | None]) -> RunTra
 
 
 def _trace_to_predict(series: Series, size: int, multiple: int) -> RunTrace | None:
-    """The curve may be wrong at this size, as for a quadratic loss or a chunked loop, or the step may raise."""
+    """The curve may be wrong at this size (a quadratic loss, a chunked loop), or the step may raise."""
     missing = series.traces.size_to_tell_a_cubic(multiple) if size in series.traces else size
     return RunTrace(series.task, missing) if missing else None
 
@@ -146,7 +156,9 @@ def _trace_of_short_batch(series: Series, size: int, multiple: int) -> RunTrace 
     traces, candidate, short = series.traces, series.candidate(size), short_size(size, multiple)
     if short in traces or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
         return None
-    return RunTrace(series.task, short) if series.model.may_fragment(candidate, series.allowed_bytes) else None
+    return (
+        RunTrace(series.task, short) if series.model.may_fragment(candidate, series.allowed_bytes) else None
+    )
 
 
 def _is_covered_by_its_pass(series: Series, found: SearchResult) -> bool | RunTrace:
@@ -212,7 +224,9 @@ def _passes_epochs(series: Series, size: int) -> bool:
     if not (is_training and series.evidence.workload.has_validation and series.budget.caching):
         return True
     validation = series.validation_beside(size)
-    if not validation.fits_alone or (validation.tries_given_size and not validation.fragments(validation.up_to)):
+    if not validation.fits_alone or (
+        validation.tries_given_size and not validation.fragments(validation.up_to)
+    ):
         return True
     largest = validation.curve.largest(validation.allowed_bytes, validation.ceiling)
     eval_sizes = dict.fromkeys(max(round(largest * share), 1) for share in _EVAL_SHARES_BEFORE_TRAINING)

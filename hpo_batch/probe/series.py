@@ -66,7 +66,7 @@ class Series:
 
     @cached_property
     def shares_its_signature(self) -> bool:
-        """Whether a stored fact has another digest at its size than our trace, and so is another program's."""
+        """Whether a stored fact has another digest than our trace at its size, as another program's has."""
         return any(self._is_fact(row) and self._is_foreign(row) for row in self.rows)
 
     @cached_property
@@ -188,14 +188,18 @@ class ValidationSeries(Series):
             return self.up_to
         ceiling = max(self.training_size, self.side_by_side)
         # Each measurement moves the prediction a little, which is not worth another attempt.
-        near = [seen.batch_size for seen in self.passes if ceiling * _NEAR_ENOUGH <= seen.batch_size <= ceiling]
+        near = [
+            seen.batch_size for seen in self.passes if ceiling * _NEAR_ENOUGH <= seen.batch_size <= ceiling
+        ]
         return max(near) if near and ceiling < self.up_to else ceiling
 
     @cached_property
     def tries_given_size(self) -> bool:
         """Whether the user's own size is run before any other, even if it lies above the ceiling."""
         request = self.request
-        if not ((request.trainer_eval_size or self.evidence.workload.eval_loader_size) and self.budget.has_cache):
+        if not (
+            (request.trainer_eval_size or self.evidence.workload.eval_loader_size) and self.budget.has_cache
+        ):
             return False
         if not request.may_lower_validation:
             return True  # only a measurement may refuse it
@@ -208,7 +212,9 @@ class ValidationSeries(Series):
 
     @property
     def passes(self) -> list[Observation]:
-        return [seen for seen in (*self.own, *self._our_rows) if safe_sizes.has_passed(seen, self.allowed_bytes)]
+        return [
+            seen for seen in (*self.own, *self._our_rows) if safe_sizes.has_passed(seen, self.allowed_bytes)
+        ]
 
     @property
     def growth(self) -> str:

@@ -14,7 +14,8 @@ from hpo_batch._torch_distributed import local_part
 from hpo_batch.device.failures import drop_frames, headline, is_out_of_memory
 from hpo_batch.errors import Error
 from hpo_batch.patching import patched_in_this_thread
-from hpo_batch.probe.comparison import Comparison, Subject
+from hpo_batch.probe.actions import Comparison
+from hpo_batch.probe.comparison import Subject
 from hpo_batch.workload.accumulation import backward_in_chunks, shares_of, split_batch
 from hpo_batch.workload.containers import copy_to
 

@@ -42,7 +42,9 @@ def required_multiple(series: Series) -> int | Action:
     multiple, size, is_traced = _multiple(series.traces, series.own)
     if not size or series.evidence.within_data(size, series.task) < size:
         return multiple
-    return RunTrace(series.task, size) if is_traced or size not in series.traces else series.attempt_at(size, 1)
+    return (
+        RunTrace(series.task, size) if is_traced or size not in series.traces else series.attempt_at(size, 1)
+    )
 
 
 def first_size_to_raise(series: Series, size: int, multiple: int) -> int | RunTrace | None:
@@ -81,7 +83,9 @@ def raise_if_the_smallest_size_fails(series: Series, found: SearchResult) -> Non
     if found.max_batch >= (base_size if is_plain_error else 1):
         return
     if smallest and smallest.may_be_a_bug:
-        raise WorkloadError(f"The workload raised at batch {smallest.batch_size}:\n{smallest.attempt.traceback}")
+        raise WorkloadError(
+            f"The workload raised at batch {smallest.batch_size}:\n{smallest.attempt.traceback}"
+        )
     for seen in (smallest, found.first_failure):
         if isinstance(seen, OwnObservation) and seen.is_lost:
             raise WorkerLost(f"At batch {seen.batch_size}: {seen.message}")

@@ -112,4 +112,3 @@ class Traces:
         # A guessed route may train parameters that no real batch reaches.
         resident = Breakdown(weights=base.resident.weights) if base.follows_data else base.resident
         return Curve.fit(events, caching=self.caching, resident=resident)
-

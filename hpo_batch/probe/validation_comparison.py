@@ -18,7 +18,8 @@ import torch
 
 from hpo_batch.device.failures import drop_frames, headline, is_out_of_memory
 from hpo_batch.patching import patched
-from hpo_batch.probe.comparison import Comparison, Subject
+from hpo_batch.probe.actions import Comparison
+from hpo_batch.probe.comparison import Subject
 from hpo_batch.workload.accumulation import rows_of, sample_count
 from hpo_batch.workload.batches import DatasetSource
 from hpo_batch.workload.containers import copy_to, shapes_of, tensors_of

@@ -1,4 +1,4 @@
-"""Runs the probe's actions on one workload, in another process unless the user has asked for inline probes."""
+"""Runs the probe's actions on one workload, in another process unless the probe is inline."""
 
 import gc
 import hashlib
@@ -15,7 +15,15 @@ import torch
 from hpo_batch.device.base import Device
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost
-from hpo_batch.probe.actions import Action, Attempt, Comparison, RunAttempt, RunComparison, RunTrace, ShortData
+from hpo_batch.probe.actions import (
+    Action,
+    Attempt,
+    Comparison,
+    RunAttempt,
+    RunComparison,
+    RunTrace,
+    ShortData,
+)
 from hpo_batch.probe.attempt import Conditions, attempt
 from hpo_batch.probe.comparison import compare
 from hpo_batch.probe.evidence import Result, WorkloadInfo
@@ -66,7 +74,9 @@ def open_worker(
     if work.eval_data is not None:
         validation = replace(batch_source(work.eval_data), is_validation=True)
     writer = PayloadWriter(work, Sources(training, validation), inline=inline)
-    with closing(Worker(writer, target, {} if memo is None else memo, None if inline else timeout_s)) as worker:
+    with closing(
+        Worker(writer, target, {} if memo is None else memo, None if inline else timeout_s)
+    ) as worker:
         yield worker
 
 
@@ -139,7 +149,9 @@ class Worker:
             self._runner.close()
 
     def _attempt(self, action: RunAttempt, device: Device, cap_bytes: int) -> Attempt:
-        logger.info("Running %s at batch %d within %s", action.task.mode, action.size, format_bytes(cap_bytes))
+        logger.info(
+            "Running %s at batch %d within %s", action.task.mode, action.size, format_bytes(cap_bytes)
+        )
         base = self.trace(action.candidate.task if action.training_key else action.task)
         conditions = Conditions(
             quantiles=base.quantiles,
@@ -147,7 +159,9 @@ class Worker:
             touched=base.touched,
             follows_data=base.follows_data,
             is_untraced=bool(base.error),
-            checks_values=any(self.trace(task).checksum is not None for task in self.traces if self.traces[task]),
+            checks_values=any(
+                self.trace(task).checksum is not None for task in self.traces if self.traces[task]
+            ),
             updates=self._updates_needed(action, device),
         )
         try:
@@ -243,7 +257,12 @@ class Worker:
     def _blank_trace(self, task: Task, error: str) -> Trace:
         """With no trace, the pickle alone tells this workload from another."""
         description = Description(
-            name=self.work.name, model_class="", parameter_count=0, optimizer="", autocast=None, sample_shapes=""
+            name=self.work.name,
+            model_class="",
+            parameter_count=0,
+            optimizer="",
+            autocast=None,
+            sample_shapes="",
         )
         digest = hashlib.sha256(self._payload.fingerprint() + repr(task).encode()).hexdigest()
         return Trace(digest=digest, events=[], resident=Breakdown(), description=description, error=error)

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from hpo_batch.memory.epochs import caps_for
 from hpo_batch.memory.excess import Excess
+from hpo_batch.units import MIB
+
+_SLACK_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,46 +60,6 @@ class DeviceBudget:
         return self.is_squeezed and need_bytes <= self.idle_bytes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Answer:
-    """What the scheduler must know of a check's decision.
-
-    Attributes:
-        size: The samples in one forward pass; 0 for a refusal.
-        smallest_size: The fewest that the caller would accept.
-        is_lowered: The batch, its micro-batch or validation is smaller than was asked for, or refused.
-        need_bytes: At the smallest size; 0 if more memory would not help.
-        peak_bytes: What the training will take.
-        wanted_bytes: What to reserve for it, before the study's excess.
-        kept_bytes: What its model keeps after the training: weights, gradients and optimizer state.
-    """
-
-    signature: str
-    size: int
-    smallest_size: int
-    is_lowered: bool
-    need_bytes: int
-    peak_bytes: int
-    wanted_bytes: int
-    kept_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Share:
-    """A plan's reservation.
-
-    Attributes:
-        token: What `reservations.release_plan` takes.
-        device_id: The same in every process of the host: a GPU's UUID, or ``cpu``.
-        reserved_bytes: All that the trial takes of the device.
-        cap_bytes: What the training is held to, if that is less than the budget; else 0.
-        held_bytes: The part of the training's tensors that is on the device already.
-        waited_s: How long the check has waited for memory.
-    """
-
-    token: str
-    device_id: str
-    reserved_bytes: int
-    cap_bytes: int
-    held_bytes: int
-    waited_s: float
+def with_headroom(peak_bytes: int, share: float = 1.2) -> int:
+    """What to reserve on a GPU. Held to its probed peak, a loop can still run out of memory."""
+    return int(peak_bytes * share) + _SLACK_BYTES

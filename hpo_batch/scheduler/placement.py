@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import torch
 
+from hpo_batch.decision import Decision, Share
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import parked_on_host
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.scheduler import ledger, monitor, reservations
-from hpo_batch.scheduler.budget import Answer, DeviceBudget, Share
+from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.scheduler.policy import Entry, Room
 from hpo_batch.scheduler.reservations import BYTES_WORTH_FREEING, Hold, Owner
 from hpo_batch.scheduler.rules import BudgetRules
@@ -159,47 +160,50 @@ class Placement:
         """Wait for room to trace on the same device. Returns False if the room has shrunk."""
         return self._take(budget, 0, self._waiter.parked_bytes) is not None
 
-    def is_final(self, budget: DeviceBudget, answer: Answer) -> bool:
+    def is_final(self, budget: DeviceBudget, decision: Decision) -> bool:
         """Whether an answer stands. If not, :meth:`choose` again, since another budget may do better."""
-        if not answer.is_lowered:
+        if not decision.is_lowered:
             return True
         largest = self._largest(list(self._budgets.values()))
         if all(budget.device != each.device for each in largest) or (
-            not answer.size and budget.allowed_bytes < largest[0].allowed_bytes
+            not decision.candidate and budget.allowed_bytes < largest[0].allowed_bytes
         ):
             self._too_small.add(budget.device)
             return False
-        if answer.size or not answer.need_bytes:
+        if decision.candidate or decision.limit.bound == "kernel":
             return True
         for each in self._budgets.values():
-            if each.is_refused_by_others(answer.need_bytes):
-                self._wait_for_others(each, answer.need_bytes)
+            if each.is_refused_by_others(decision.need_bytes):
+                self._wait_for_others(each, decision.need_bytes)
                 return False
-        trained_size = self._owner.sizes.get((budget.device, answer.signature), 0) if self._owner else 0
-        if self._owner and trained_size >= answer.smallest_size and not self._has_trained:
+        trained_size = (
+            self._owner.sizes.get((budget.device, decision.limit.signature), 0) if self._owner else 0
+        )
+        if self._owner and trained_size >= decision.smallest_size and not self._has_trained:
             # What is in the way is the trial's own, and most likely the model that this one replaces.
             self._has_trained, self._earlier_rooms = True, dict(self._owner.rooms)
             return False
         return True
 
-    def reserve(self, budget: DeviceBudget, answer: Answer, model: object) -> Share | None:
+    def reserve(self, budget: DeviceBudget, decision: Decision, model: object) -> Share | None:
         """Wait for a training's bytes, and keep them. Returns None if the room has changed meanwhile."""
-        device, size_bytes = self.device(budget), budget.with_excess(answer.wanted_bytes)
+        device, size_bytes = self.device(budget), budget.with_excess(decision.reserved_bytes)
+        parts = decision.limit.breakdown
         hold = Hold(
             owner=self._owner,
             group=self._waiter.entry.group,
             device=device,
             size_bytes=size_bytes,
-            kept_bytes=answer.kept_bytes,
+            kept_bytes=parts.weights + parts.gradients + parts.optimizer,
             model=reservations.weak(model),
             caps=self._caps,
         )
         shared_bytes = reservations.bytes_with(hold)
-        least_bytes = 0 if self._has_trained else min(answer.peak_bytes, size_bytes)
+        least_bytes = 0 if self._has_trained else min(decision.peak_bytes, size_bytes)
         most_bytes = least_bytes if budget.device in self._earlier_rooms else size_bytes
         if not (taken := self._take(budget, least_bytes, most_bytes, training_bytes=shared_bytes)):
             return None
-        if answer.is_lowered and budget.context_bytes and not self._has_grown:
+        if decision.is_lowered and budget.context_bytes and not self._has_grown:
             self._has_grown = True  # the contexts and neighbours that we could only guess are known now
             if self._budget(device, taken.room).allowed_bytes > budget.allowed_bytes:
                 return None
@@ -208,8 +212,8 @@ class Placement:
         is_capped = reservations.add(hold, self._waiter.entry, beside_bytes)
         if self._owner:
             self._owner.rooms.setdefault(device.name, self._rooms[device.name])
-            key = (device.name, answer.signature)
-            self._owner.sizes[key] = max(self._owner.sizes.get(key, 0), answer.size)
+            key = (device.name, decision.limit.signature)
+            self._owner.sizes[key] = max(self._owner.sizes.get(key, 0), decision.micro_batch_size)
         cap_bytes = taken.size_bytes if is_capped and taken.size_bytes < budget.whole_bytes else 0
         own_bytes = min(reservations.trials_bytes(hold), taken.size_bytes)
         return Share(

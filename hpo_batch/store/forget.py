@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, and_, bindparam, case, delete, select, true, union
 
-from hpo_batch.memory.evidence import pass_for
+from hpo_batch.memory.safe_sizes import pass_for
 from hpo_batch.store import results, text, upsert
 from hpo_batch.store.database import require_migrated
 from hpo_batch.store.environments import equivalent_keys

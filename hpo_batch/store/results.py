@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select
 
-from hpo_batch.memory.evidence import first_unsafe, pass_for
+from hpo_batch.memory.safe_sizes import first_unsafe, pass_for
 from hpo_batch.records import Observation
 from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.rows import Row, select_rows, training_from

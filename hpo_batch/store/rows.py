@@ -16,7 +16,7 @@ from sqlalchemy.types import NullType
 
 from hpo_batch.errors import tolerating
 from hpo_batch.memory.curve import Curve
-from hpo_batch.memory.evidence import bears_on
+from hpo_batch.memory.safe_sizes import bears_on
 from hpo_batch.records import Environment, Limit, Mode, Observation, Outcome
 from hpo_batch.store import schema, text
 from hpo_batch.store.exchange import Check, Measurements, ProbeReport, TrialRecord

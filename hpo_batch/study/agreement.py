@@ -7,12 +7,14 @@ from functools import partial
 
 from optuna.trial import BaseTrial, Trial
 
+from hpo_batch.decision import Decision
 from hpo_batch.device import nccl
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.memory.excess import Excess
-from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.prober import Prober
+from hpo_batch.probe.request import Request
 from hpo_batch.records import Origin
+from hpo_batch.scheduler import reservations
 from hpo_batch.study.overruns import excess_of
 from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.trial_probe import admissions
@@ -20,7 +22,6 @@ from hpo_batch.workload.workload import Workload
 
 _REASONS = (
     "outcome",
-    "micro_batch_size",
     "need_bytes",
     "wanted_bytes",
     "message",
@@ -48,6 +49,7 @@ class Agreement:
     Attributes:
         origin: The trial of the first rank.
         has_trial: Whether any rank has one.
+        request: This rank's, with what it has learned of the others.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Agreement:
         is_live = ranks.is_world and all(member.has_nccl for member in members)
         self.origin, self.has_trial = members[0].origin, any(member.has_trial for member in members)
         self._ranks = ranks
-        self._request = replace(
+        self.request = replace(
             request,
             excess=replace(members[0].excess, most_bytes=0),
             ranks_on_device=sum(member.place == own.place for member in members),
@@ -88,37 +90,38 @@ class Agreement:
         own: Decision | None = None
         attempts: list[int] = []
 
-        def answer(asked: Request) -> tuple[Decision, int]:
+        def answer(asked: Request) -> Decision:
             nonlocal own
             if own is None or _is_above(own, asked):
-                if own and own.plan:
-                    own.plan.release()
+                _release(own)
                 own = decide(asked)
                 attempts.extend(own.limit.attempts)
-            return replace(own, plan=None, late_oom=None), _eval_size(own)
+            return own
 
         try:
-            limiting = _lower_until_equal(self._ranks, self._request, answer)
+            limiting = _lower_until_equal(self._ranks, self.request, answer)
         except BaseException:
-            if own and own.plan:
-                own.plan.release()
+            _release(own)
             raise
         assert own is not None
         limit = replace(limiting.limit, attempts=tuple(attempts))
-        agreed = replace(own, limit=limit, plan=None, **{name: getattr(limiting, name) for name in _REASONS})
-        if not (own.plan and agreed.micro_batch_size):
-            if own.plan:
-                own.plan.release()
-            return agreed
-        return replace(agreed, plan=replace(own.plan, limit=limit, eval_batch_size=limit.eval_batch))
+        agreed = replace(own, limit=limit, **{name: getattr(limiting, name) for name in _REASONS})
+        if not (own.candidate and limiting.candidate):
+            _release(own)
+            return replace(agreed, candidate=None, share=None)
+        return replace(agreed, candidate=replace(own.candidate, eval_batch_size=limit.eval_batch or 0))
 
 
-def _lower_until_equal(
-    ranks: Ranks, request: Request, answer: Callable[[Request], tuple[Decision, int]]
-) -> Decision:
+def _release(decision: Decision | None) -> None:
+    if decision and decision.share:
+        reservations.release_plan(decision.share.token)
+
+
+def _lower_until_equal(ranks: Ranks, request: Request, answer: Callable[[Request], Decision]) -> Decision:
     limiting: Decision | None = None
     while True:
-        decisions, eval_sizes = zip(*ranks.each(partial(answer, request)), strict=True)
+        decisions = ranks.each(partial(answer, request))
+        eval_sizes = [_eval_size(each) for each in decisions]
         least: Decision = min(decisions, key=lambda each: (each.micro_batch_size, -each.constraint))
         size, eval_size = least.micro_batch_size, min(eval_sizes)
         is_equal = all(each.micro_batch_size == size for each in decisions)
@@ -138,7 +141,7 @@ def _is_above(decision: Decision, request: Request) -> bool:
 
 
 def _eval_size(decision: Decision) -> int:
-    return (decision.plan.eval_batch_size or 0) if decision.plan else 0
+    return decision.candidate.eval_batch_size if decision.candidate else 0
 
 
 def _check_members(members: list[_Member], work: Workload) -> None:

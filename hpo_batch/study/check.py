@@ -9,10 +9,11 @@ from optuna import Trial, TrialPruned
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
+from hpo_batch.decision import Decision
 from hpo_batch.errors import DoesNotFit, UsageError, warn
-from hpo_batch.probe.decision import Decision, Request
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
+from hpo_batch.probe.request import Request
 from hpo_batch.records import Origin
 from hpo_batch.study import internals, retry, trial_end
 from hpo_batch.study.agreement import Agreement
@@ -171,25 +172,26 @@ def _admit(
         prober = prober._for_rank()
         agreement = Agreement(ranks, own, work, request, prober)
         settle, origin = partial(agreement.settle), agreement.origin
+        request = agreement.request
         refusal = PrunedWithRanks if trial is None and agreement.has_trial else refusal
     if isinstance(own, Trial):
         probes = TrialProbes(RunningTrial.of_live(own), prober, "check")
         with probes.noting_busy(), probes.timed():
             decision = settle(lambda asked: probes.decide(work, asked, own.params))
-        answer = Answer.of(decision, prober, probes.origin(own.params), work, request)
+        answer = Answer(decision, prober, probes.origin(own.params))
         with trial_end.owner_of(probes.trial).checking:  # its other threads may be checking too
-            probes.conclude(answer, "" if decision.plan else refusal_note)
+            probes.conclude(answer, "" if decision.candidate else refusal_note)
     else:
         decision = settle(partial(allowing_for_excess, lambda asked: prober._decide(work, asked, origin)))
-        if guarded and decision.plan:
-            guarded.add(Answer.of(decision, prober, origin, work, request))
+        if guarded and decision.candidate:
+            guarded.add(Answer(decision, prober, origin))
         if own is not None:
             _mark_studyless(own, decision)
-    if decision.plan is None:
+    if decision.candidate is None:
         raise refusal(decision.message + refusal_note)
     if decision.inexact_split and too_big == "split" and _is_first_with(decision.inexact_split, own):
         warn(f"A split batch is not the same training as a whole one: {decision.inexact_split}.")
-    return decision.plan
+    return prober._plan(work, request, decision)
 
 
 def _is_first_with(cause: str, trial: BaseTrial | None) -> bool:

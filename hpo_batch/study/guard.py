@@ -11,12 +11,13 @@ from typing import Any, TypeVar, cast
 from optuna import Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial
 
-from hpo_batch.device.failures import Failure, classify, drop_frames, is_out_of_memory, refused_bytes
+from hpo_batch.device.failures import classify, drop_frames, is_out_of_memory, refused_bytes
 from hpo_batch.device.peaks import reset_peaks
 from hpo_batch.errors import DeviceBusy, Error, UsageError, warn
-from hpo_batch.memory.evidence import first_unsafe_after_late_oom
 from hpo_batch.memory.excess import Overrun
+from hpo_batch.memory.safe_sizes import first_unsafe_after_late_oom
 from hpo_batch.probe.prober import Prober
+from hpo_batch.records import Failure
 from hpo_batch.study import history, internals, overruns, retry, trial_log
 from hpo_batch.study.attrs import OUTCOME, TrialReport
 from hpo_batch.study.internals import RunningTrial
@@ -175,7 +176,7 @@ def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWa
         Prober()._release()
         fix = "Call hb.check before training to find this out at once."
         return _Cause(f"Training ran out of memory ({oom.cause}). {fix}", is_fact=True)
-    last, smallest = admitted.answers[-1], min(answer.smallest_size for answer in admitted.answers)
+    last, smallest = admitted.answers[-1], min(answer.decision.smallest_size for answer in admitted.answers)
     if oom.is_host and last.decision.environment.kind != "cpu":
         fix = "The GPU's limit stays as it is. Use fewer loader workers, or ask for more host memory."
         return _Cause(f"The host, not the GPU, ran out of memory ({oom.cause}). {fix}")

@@ -7,10 +7,11 @@ import torch
 from optuna import Study
 from optuna.trial import BaseTrial, FrozenTrial, Trial, TrialState
 
+from hpo_batch.decision import Decision
 from hpo_batch.device.peaks import PeakWatch
 from hpo_batch.errors import warn
 from hpo_batch.memory.excess import Excess, Overrun
-from hpo_batch.probe.decision import Decision, Request
+from hpo_batch.probe.request import Request
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import OUTCOME, PEAK_BYTES
 from hpo_batch.study.internals import RunningTrial
@@ -106,7 +107,8 @@ class TrainingWatch:
     @property
     def _excess_bytes(self) -> int:
         """What was on the GPU before, and is no part of the workload, has come off the budget already."""
-        unrelated_bytes = self._peak.start_bytes - self._decision.held_bytes
+        share = self._decision.share
+        unrelated_bytes = self._peak.start_bytes - (share.held_bytes if share else 0)
         return self._peak.tensor_bytes - unrelated_bytes - self._decision.tensor_bytes
 
     def _overrun(self, excess_bytes: int) -> Overrun:

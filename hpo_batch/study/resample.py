@@ -82,7 +82,7 @@ class Resampler:
         if not chosen.fits:
             raise TrialPruned(chosen.answer.decision.message if chosen.answer else chosen.refusal)
         if chosen.answer and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
-            retry.note_derived(self._trial, name, chosen.answer.asked_batch)
+            retry.note_derived(self._trial, name, chosen.answer.decision.asked_batch)
             if name in self._trial.frozen.params:
                 self._trial.replace_param(name, chosen.trial.drawn[name], chosen.trial.distributions[name])
         return chosen
@@ -142,9 +142,13 @@ class Resampler:
             asked = wanted.decision
             message = asked.message if found.size == wanted.size else f"The batch is lowered to {found.size}."
             shrunk = replace(
-                found.decision, outcome="shrunk", wanted_bytes=asked.wanted_bytes, message=message
+                found.decision,
+                outcome="shrunk",
+                asked_batch=asked.asked_batch,
+                wanted_bytes=asked.wanted_bytes,
+                message=message,
             )
-            candidate.answer = replace(found, decision=shrunk, asked_batch=wanted.asked_batch)
+            candidate.answer = replace(found, decision=shrunk)
 
     def _draft(self, preferred: dict[str, Any], draw: Draw) -> DraftTrial:
         def answer(name: str, distribution: BaseDistribution) -> Any:

@@ -14,12 +14,13 @@ from weakref import WeakSet
 from optuna import Study
 from optuna.trial import TrialState
 
+from hpo_batch.decision import Decision
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import DeviceBusy, Error, warn
 from hpo_batch.memory.excess import Excess
-from hpo_batch.probe.decision import Decision, Request
-from hpo_batch.probe.executor import TraceMemo
 from hpo_batch.probe.prober import Prober
+from hpo_batch.probe.request import Request
+from hpo_batch.probe.worker import TraceMemo
 from hpo_batch.records import Origin
 from hpo_batch.store.exchange import Grant
 from hpo_batch.study import history, trial_end, trial_log
@@ -48,22 +49,11 @@ _warned_studies: WeakSet[Study] = WeakSet()
 
 @dataclass(frozen=True)
 class Answer:
-    """A decision without its plan, which holds the model: kept, it would take memory from training."""
+    """A decision, with who made it and for which trial."""
 
     decision: Decision
     prober: Prober
     origin: Origin
-    name: str | None = None  # the workload's
-    asked_batch: int = 0
-    smallest_size: int = 0  # in a forward pass, that the request allows
-
-    @classmethod
-    def of(
-        cls, decision: Decision, prober: Prober, origin: Origin, work: Workload, request: Request
-    ) -> "Answer":
-        sizes = request.sizes or [0]
-        smallest = work.multiple_of if request.split else sizes[0]
-        return cls(replace(decision, plan=None), prober, origin, work.name, sizes[-1], smallest)
 
     @property
     def size(self) -> int:
@@ -75,10 +65,10 @@ class Answer:
         decision = self.decision
         return Grant(
             signature=decision.limit.signature,
-            name=self.name,
+            name=decision.description.name,
             device=decision.environment.device,
-            asked_batch=self.asked_batch,
-            batch_size=self.asked_batch if decision.outcome == "split" else self.size,
+            asked_batch=decision.asked_batch,
+            batch_size=decision.candidate.batch_size if decision.candidate else 0,
             micro_batch_size=self.size,
             asked_bytes=decision.wanted_bytes,
             peak_bytes=decision.peak_bytes,
@@ -147,7 +137,7 @@ class TrialProbes:
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
         request = Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True)
-        return Answer.of(self.decide(work, request, params), self._prober, self.origin(params), work, request)
+        return Answer(self.decide(work, request, params), self._prober, self.origin(params))
 
     def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
         """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""
@@ -166,7 +156,7 @@ class TrialProbes:
         return None if answer.size else answer.decision.message
 
     def is_promising(self, work: Workload, size: int) -> bool:
-        return self._prober._forecast(work, size, Excess()) >= size
+        return self._prober._forecast(work, size) >= size
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -37,8 +37,8 @@ from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.trace.guesses import guess
 from hpo_batch.trace.known_values import KnownValues
-from hpo_batch.trace.result import TraceTooLong
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
+from hpo_batch.trace.result import TraceTooLong
 from hpo_batch.trace.sequences import pack
 from hpo_batch.workload.fixed_draws import may_choose_a_path
 

@@ -19,20 +19,20 @@ from hpo_batch._torch_compat import (
     without_function_modes,
 )
 from hpo_batch._torch_distributed import watching_resizes
-from hpo_batch.device.failures import Failure, classify, headline
+from hpo_batch.device.failures import classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
-from hpo_batch.records import Breakdown, Description
+from hpo_batch.records import Breakdown, Description, Failure, Task
 from hpo_batch.sandbox.intercept import intercepted
 from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.labels import LabellingRecorder
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
-from hpo_batch.trace.recorder import Recorder, TraceTooLong
-from hpo_batch.trace.result import Trace
+from hpo_batch.trace.recorder import Recorder
+from hpo_batch.trace.result import Trace, TraceTooLong
 from hpo_batch.trace.saved_fakes import saving_fakes
 from hpo_batch.trace.sequences import sequence_kernels
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
@@ -42,9 +42,9 @@ from hpo_batch.workload.batches import BatchSource, ShortBatch
 from hpo_batch.workload.containers import tensors_of
 from hpo_batch.workload.counters import VariationWatch
 from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import MOST_STEPS, UPDATES, TrainingLoop, placed
+from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop, placed
 from hpo_batch.workload.rng import seed_generators
-from hpo_batch.workload.tasks import HostBatches, Sources, Task, start_training, validation_steps
+from hpo_batch.workload.tasks import HostBatches, Sources, start_training, validation_steps
 from hpo_batch.workload.user_loop import Step
 from hpo_batch.workload.workload import Workload, functions_of
 
@@ -61,7 +61,6 @@ def trace(
     task: Task,
     size: int,
     quantiles: Quantiles,
-    updates: int = UPDATES,
     samples: Samples | None = None,
     shortcuts: SharedShortcuts | None = None,
 ) -> Trace:
@@ -71,7 +70,7 @@ def trace(
         samples: With these, the trace follows the values of its batches' integers.
     """
     share_shortcuts(shortcuts or {})
-    new_tracer = partial(_Tracer, target, task, size, quantiles, updates=updates, samples=samples)
+    new_tracer = partial(_Tracer, target, task, size, quantiles, samples=samples)
     tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -116,10 +115,9 @@ class _Tracer:
         quantiles: Quantiles,
         *,
         tracks_numbers: bool,
-        updates: int,
         samples: Samples | None,
     ) -> None:
-        self.updates, self.samples = updates, samples
+        self.samples = samples
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
         self.labeller = LabellingRecorder(target, fake_mode()) if task.is_labelled else None
         self.recorder = self.labeller or Recorder(target, fake_mode())
@@ -172,9 +170,7 @@ class _Tracer:
                 # This shows what validation leaves for good when it comes before any training.
                 first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
                 loop.validate(validation.loader(first, self._end_step))
-            loader = start_training(
-                loop, task, self.size, self.training, self.quantiles, self._end_step, updates=self.updates
-            )
+            loader = start_training(loop, task, self.size, self.training, self.quantiles, self._end_step)
             if task.mode == "eval":
                 loop.validate(loader := validation.loader(validation_steps(validation), self._end_step))
         self.is_unsure |= not loader.is_followed_to_the_end
@@ -206,7 +202,6 @@ class _Tracer:
             keeps_count=bool(watch and watch.keeps_count()),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
-            origins=recorder.origins,
             repeats_a_step=recorder.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
             labels=self.labeller.labels if self.labeller else None,

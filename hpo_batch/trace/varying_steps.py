@@ -3,8 +3,7 @@
 Three steps would miss a penalty on every 16th, or the one batch in which LayerDrop drops nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 from hpo_batch.errors import warn
@@ -91,5 +90,3 @@ def _weights(steps: list[StepBytes], batch_count: int) -> list[tuple[int, int]]:
             "Keep numbers in place of tensors, move what you collect to the host, or raise the margin."
         )
     return [(step.allocated_bytes, step.peak_bytes - (step.kept_bytes if piles_up else 0)) for step in steps]
-
-

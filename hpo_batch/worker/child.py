@@ -15,9 +15,10 @@ from typing import IO, Any
 
 import psutil
 
-from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.failures import classify
 from hpo_batch.device.flags import apply_flags, read_flags
 from hpo_batch.errors import Error, WorkloadError, tolerating
+from hpo_batch.records import Failure
 from hpo_batch.sandbox.lifecycle import remove_scratch, reporting_refusals, sandbox_this_process
 from hpo_batch.sandbox.trackers import describe_runs
 from hpo_batch.worker.launch import stop_starting_early

@@ -22,7 +22,7 @@ from hpo_batch.errors import tolerating
 from hpo_batch.sandbox.lifecycle import prepare_for_workers, remove_scratch
 from hpo_batch.worker import child
 
-_PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.attempt"]
+_PRELOADED = [*LATE_IMPORTS, "hpo_batch.probe.worker"]
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REQUEST = 2**17
 _POLL_SECONDS = 0.2  # how soon it notices that its caller has died

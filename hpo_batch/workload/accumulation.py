@@ -11,29 +11,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.micro_batches import chunk_sizes
 from hpo_batch.workload.containers import map_leaves, map_tensors, parts_of
 from hpo_batch.workload.workload import Workload
 
 _FIX = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
-
-
-def chunk_size(batch_size: int, most: int, fewest: int = 1) -> int | None:
-    """The chunk size: a divisor if one is at least half of `most`. None if a chunk would be under `fewest`.
-
-    >>> chunk_size(128, 96), chunk_size(127, 50), chunk_size(5, 2, fewest=2)
-    (64, 43, None)
-    """
-    for size in range(most, max(math.ceil(most / 2), fewest) - 1, -1):
-        if batch_size % size == 0:
-            return size
-    sizes = chunk_sizes(batch_size, most) if most else [0]
-    return sizes[0] if sizes[-1] >= fewest else None
-
-
-def chunk_sizes(batch_size: int, most: int) -> list[int]:
-    """As few chunks as will do, as equal as can be, the larger first."""
-    count = math.ceil(batch_size / most)
-    return [batch_size // count + (index < batch_size % count) for index in range(count)]
 
 
 def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:

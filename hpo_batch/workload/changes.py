@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from hpo_batch.workload.blocks import code_for, code_for_all, kind_of, outermost
 from hpo_batch.workload.loop import TrainingLoop
 from hpo_batch.workload.parallel import models_in
 from hpo_batch.workload.workload import Workload, parameters_of
-
 
 # A transformers model has its own switch, which also turns its key-value cache off. The newer name is first.
 _CHECKPOINTING_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")

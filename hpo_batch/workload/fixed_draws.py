@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.failures import classify
 from hpo_batch.patching import patched
+from hpo_batch.records import Failure
 
 logger = logging.getLogger(__name__)
 

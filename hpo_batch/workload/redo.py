@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from hpo_batch._torch_compat import batch_norms
-from hpo_batch.device.failures import Failure, classify, drop_frames, is_out_of_memory
+from hpo_batch.device.failures import classify, drop_frames, is_out_of_memory
 from hpo_batch.errors import warn
-from hpo_batch.workload.accumulation import backward_in_chunks, chunk_size, shares_of, split_batch
+from hpo_batch.micro_batches import chunk_size
+from hpo_batch.records import Failure
+from hpo_batch.workload.accumulation import backward_in_chunks, shares_of, split_batch
 from hpo_batch.workload.workload import Workload
 
 Scale = Callable[[torch.Tensor], torch.Tensor]

@@ -1,7 +1,7 @@
 """The steps that show a task's memory. Traces and real attempts both run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 

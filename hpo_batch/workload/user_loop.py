@@ -16,9 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
-from hpo_batch.device.failures import Failure, classify
+from hpo_batch.device.failures import classify
 from hpo_batch.errors import Error, InvalidWorkload, tolerating
 from hpo_batch.patching import UnsavedHook, patched_in_this_thread
+from hpo_batch.records import Failure
 from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.workload.containers import copy_to
 from hpo_batch.workload.fixed_draws import Quantile, fixed_draws

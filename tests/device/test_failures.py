@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from hpo_batch.device.failures import Failure, classify, is_out_of_memory
+from hpo_batch.device.failures import classify, is_out_of_memory
+from hpo_batch.records import Failure
 
 
 def with_code(code):

@@ -1,6 +1,6 @@
 import pytest
 
-from hpo_batch.probe.explain.options import Options
+from hpo_batch.predict.explain.options import Options
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from hpo_batch.probe.explain.hardware import fewest_ranks
-from hpo_batch.probe.explain.options import Options
+from hpo_batch.predict.explain.hardware import fewest_ranks
+from hpo_batch.predict.explain.options import Options
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.peak import Moment
 from hpo_batch.workload.blocks import code_for_all, repeated_blocks

@@ -5,8 +5,13 @@ from itertools import pairwise
 
 import pytest
 
-from hpo_batch.memory.allocator import Allocator, peak_live, peak_reserved
+from hpo_batch.memory.allocator import Allocator, peak_live, replay
 from hpo_batch.units import KIB, MIB
+
+
+def peak_reserved(*arguments, **options):
+    allocator = replay(*arguments, **options)
+    return allocator and allocator.peak_reserved
 
 
 @pytest.mark.parametrize(

@@ -26,14 +26,14 @@ VALIDATION = traced(lambda n: [[], [MIB * n * 6, ~0, WORKSPACE], *([MIB * n * 6,
 
 def test_training_alone_needs_its_tensors():
     assert TRAINING.can_go_on()
-    assert fits_epochs(TRAINING, 100, caps=[1012 * MIB])
-    assert not fits_epochs(TRAINING, 100, caps=[1010 * MIB])
+    assert fits_epochs(TRAINING, 100, caps=(1012 * MIB,))
+    assert not fits_epochs(TRAINING, 100, caps=(1010 * MIB,))
 
 
 def test_validation_that_comes_first_pins_a_segment_even_if_the_cache_is_emptied():
-    assert not fits_epochs(TRAINING, 100, VALIDATION, 100, caps=[1500 * MIB], empties_cache=True)
-    assert fits_epochs(TRAINING, 100, VALIDATION, 100, caps=[1600 * MIB])
-    assert fits_epochs(TRAINING, 100, VALIDATION, 10, caps=[1060 * MIB])
+    assert not fits_epochs(TRAINING, 100, VALIDATION, 100, caps=(1500 * MIB,), empties_cache=True)
+    assert fits_epochs(TRAINING, 100, VALIDATION, 100, caps=(1600 * MIB,))
+    assert fits_epochs(TRAINING, 100, VALIDATION, 10, caps=(1060 * MIB,))
 
 
 def test_steps_that_differ_cannot_be_foreseen():

@@ -15,7 +15,7 @@ from hpo_batch.device import nccl
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.memory.gpus import NCCL_BYTES
 from hpo_batch.patching import patched
-from hpo_batch.probe.decision import Request
+from hpo_batch.probe.request import Request
 from hpo_batch.units import MIB
 from tests.parallel import workloads
 from tests.parallel.workloads import PAIRS, mlp, workload

@@ -61,7 +61,9 @@ class Device:
         for _ in range(MOST_ACTIONS):
             if not (action := next_action(request, evidence, budget)):
                 rows = (*self.stored.observations, *rows_to_share(evidence))
-                self.stored = Measurements(curves=self.stored.curves | evidence.new_curves(), observations=rows)
+                self.stored = Measurements(
+                    curves=self.stored.curves | evidence.new_curves(), observations=rows
+                )
                 return decide(request, evidence, budget)
             evidence = evidence.add(action, self.run(action))
         raise AssertionError(f"The loop does not end. It goes on with {action}")
@@ -91,7 +93,9 @@ class Device:
         if action.training_key:
             result = self.steps(self.true_need(size), self.failure(size), action.allowed_bytes)
         if candidate.eval_batch_size and not result.failure:
-            result.validation = self.steps(self.eval_need(candidate.eval_batch_size), None, action.allowed_bytes)
+            result.validation = self.steps(
+                self.eval_need(candidate.eval_batch_size), None, action.allowed_bytes
+            )
         last = result.validation or result
         self.ran.append((candidate, not last.failure and last.reading.peak_bytes <= action.allowed_bytes))
         return result
@@ -102,7 +106,9 @@ class Device:
     def steps(self, need, failure, allowed_bytes):
         stops_at = allowed_bytes if self.is_gpu else int(1.25 * allowed_bytes)
         if failure:
-            return Attempt(failure=failure, message="RuntimeError: simulated", traceback="Traceback: simulated")
+            return Attempt(
+                failure=failure, message="RuntimeError: simulated", traceback="Traceback: simulated"
+            )
         if need > stops_at:
             return Attempt(Reading(stops_at), failure=Failure.OUT_OF_MEMORY)
         return Attempt(Reading(int(need), int(need)), Breakdown(weights=self.weights))

@@ -42,7 +42,9 @@ def test_a_wrong_curve_costs_attempts_and_never_safety(weights, slope, error, cu
     assert all(1 <= size <= up_to for size in limit.attempts)
     assert (limit.max_batch, True) in [(candidate.batch_size, passed) for candidate, passed in device.ran]
     assert need(min(int(limit.max_batch / 0.88) + 1, up_to)) > ALLOWED or limit.max_batch >= 0.88 * up_to
-    assert len(limit.attempts) <= (12 if curvature else 8)  # a tenfold error that is also quadratic takes more
+    assert len(limit.attempts) <= (
+        12 if curvature else 8
+    )  # a tenfold error that is also quadratic takes more
     again = device.ask(Request(up_to=up_to)).limit
     assert (again.max_batch, again.attempts) == (limit.max_batch, ())
 
@@ -65,7 +67,9 @@ def test_a_kernel_limit_is_found_exactly(most):
 
 @settings(seeded, max_examples=300)
 @given(randoms, requests, st.booleans(), st.booleans(), st.sampled_from([0, 0.05, 0.3]))
-def test_on_a_device_that_follows_no_rule_it_ends_with_a_size_that_ran(random, request, is_gpu, validates, rate):
+def test_on_a_device_that_follows_no_rule_it_ends_with_a_size_that_ran(
+    random, request, is_gpu, validates, rate
+):
     def need(size):
         return random.uniform(0.1, 1.4) * ALLOWED
 
@@ -83,16 +87,22 @@ def test_on_a_device_that_follows_no_rule_it_ends_with_a_size_that_ran(random, r
     if chosen := decision.candidate:
         passes = [candidate for candidate, passed in device.ran if passed]
         assert not request.sizes or chosen.batch_size in request.sizes
-        assert not chosen.eval_batch_size or any(ran.eval_batch_size >= chosen.eval_batch_size for ran in passes)
+        assert not chosen.eval_batch_size or any(
+            ran.eval_batch_size >= chosen.eval_batch_size for ran in passes
+        )
         trained = [candidate for candidate, passed in device.ran if passed or candidate.eval_batch_size]
         assert any(ran.task == chosen.task and ran.forward_size >= chosen.forward_size for ran in trained)
         assert decision.peak_bytes <= ALLOWED
-    assert all(row.message != "RuntimeError: simulated" or row.batch_size > 2 for row in device.stored.observations)
+    assert all(
+        row.message != "RuntimeError: simulated" or row.batch_size > 2 for row in device.stored.observations
+    )
 
 
 @seeded
 @given(weights, slopes, requests, st.booleans(), st.floats(0.5, 20))
-def test_what_is_chosen_fits_with_its_validation_and_is_then_a_hit(weights, slope, request, is_gpu, eval_error):
+def test_what_is_chosen_fits_with_its_validation_and_is_then_a_hit(
+    weights, slope, request, is_gpu, eval_error
+):
     device = Device(weights, slope, None, is_gpu, lambda size: weights + eval_error * slope / 3 * size)
     first, again = device.ask(request), device.ask(request)
     if chosen := first.candidate:
@@ -124,9 +134,11 @@ def test_a_late_oom_lowers_the_answer_by_a_real_share_with_no_attempt():
 
 
 def test_a_peak_from_a_larger_budget_is_neither_a_pass_nor_a_failure():
-    device = Device(0, 10**6, lambda size: 2 * ALLOWED, is_gpu=True)
+    device = Device(0, 10**6, is_gpu=True)
     device.ask(Request(sizes=[900]), 4 * ALLOWED)
-    device.need = None
+    device.stored = replace(
+        device.stored, observations=(replace(*device.stored.observations, peak_bytes=2 * ALLOWED),)
+    )
     decision = device.ask(Request(sizes=[900]))
     assert (decision.outcome, decision.limit.attempts) == ("fits", (900,))
 

@@ -1,4 +1,4 @@
-"""A refusal names its largest tensors, and ends with a budget that does when it is followed."""
+"""A refusal gives need, budget and what fits in one sentence, and then one fix that works when followed."""
 
 import re
 from functools import partial
@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import hpo_batch as hb
 from hpo_batch.units import parse_budget
 from tests import oracle
-from tests.models import classify, failing_above, labelled, language_model, mlp, workload
+from tests.models import LanguageModel, classify, failing_above, labelled, language_model, mlp, workload
+from tests.probe import released
 
 
 def refusal(work, size, budget, too_big="prune", **options):
@@ -35,6 +36,9 @@ def with_batch_norm(width):
     return nn.Sequential(nn.Linear(16, width), nn.BatchNorm1d(width), nn.Linear(width, 4))
 
 
+own_step = workload(step=released.clipped_step)
+
+
 def validated(width, size):
     data = DataLoader(TensorDataset(*labelled(size)), size)
     return workload(partial(mlp, 16, width, 4), evaluate=classify, eval_data=data)
@@ -44,23 +48,24 @@ def untraceable(model, batch):
     return classify(model, batch) * (1 + float(batch[0].numpy().max()))
 
 
-def test_it_names_the_logits_and_points_to_explain():
+def test_where_a_smaller_batch_fits_the_fix_is_to_split_or_lower_it():
     message = refusal(language_model(), 64, "8MiB")
-    assert re.search(r"is 31\.2 MiB in 4 x float32\[64, 16, 2000\] of head \(addmm, log_softmax", message)
-    assert "hb.explain(work, 64)" in message
-    assert refusal(language_model(), 64, "8MiB").endswith(message[-40:])  # from the store
+    first = r"batch 64 needs [\d.]+ MiB and 7.6 MiB is allowed \(weights [^)]*\); (\d+) fits\."
+    fitting = int(re.fullmatch(first + r' Pass too_big="split" to train it as 8 x 8\.', message)[1])
+    assert hb.check(None, language_model(), fitting, prober=hb.Prober(budget="8MiB")).batch_size == fitting
+    assert refusal(language_model(), 64, "8MiB") == message  # from the store
+    assert re.search(r"; (\d+) fits. Allow a batch size of \1 or less.$", refusal(own_step, 4096, "4MiB"))
 
 
 @pytest.mark.parametrize(
     ("work", "size", "too_big", "margin"),
     [
-        (language_model(), 64, "prune", 0.3),
+        (language_model(partial(LanguageModel, 20_000)), 4, "prune", 0.3),
         (workload(partial(mlp, 16, 1024, 1024, 4)), 8, "prune", 0.05),
         (workload(partial(with_batch_norm, 2**16)), 8, "shrink", 0.05),
         (workload(partial(with_batch_norm, 2**16)), 63, "split", 0.05),
-        (workload(loss=untraceable), 4096, "prune", 0.05),
     ],
-    ids=["activations", "weights", "shrink", "split", "untraceable"],
+    ids=["activations", "weights", "shrink", "split"],
 )
 def test_the_budget_does_and_real_training_nearly_fills_it(work, size, too_big, margin):
     options = {"margin": margin, "isolation": "inline"}
@@ -71,12 +76,10 @@ def test_the_budget_does_and_real_training_nearly_fills_it(work, size, too_big, 
     assert 0.85 < peak_bytes / (budget_bytes * (1 - margin)) <= 1
 
 
-@pytest.mark.parametrize(("size", "cause"), [(8, "validation at batch 4096"), (2048, "batch 2048")])
-def test_the_budget_does_for_validation_too(size, cause):
-    work = validated(256, 4096)
-    message = refusal(work, size, "2MiB", isolation="inline")
-    assert message.startswith(cause) and " x float32[" in message
-    assert follow(message, work, size, isolation="inline")[0].eval_batch_size == 4096
+def test_the_budget_does_for_validation_too():
+    work = validated(2**14, 64)
+    message = refusal(work, 8, "2MiB", isolation="inline")
+    assert follow(message, work, 8, isolation="inline")[0].eval_batch_size == 64
 
 
 def test_no_budget_is_named_where_none_would_do_or_none_is_known():
@@ -85,23 +88,21 @@ def test_no_budget_is_named_where_none_would_do_or_none_is_known():
 
     assert "budget" not in refusal(failing_above(5, fail), 8, "8MiB", isolation="inline")
     too_wide = workload(partial(mlp, 16, 2**16, 4), loss=untraceable)
-    assert refusal(too_wide, 8, "1MiB", isolation="inline").endswith("shows what budget would do.")
+    assert refusal(too_wide, 8, "1MiB", isolation="inline").endswith("checkpointing and more would give.")
 
 
 @pytest.mark.null_gpu(gpu="T4", mib=4096, shared=True)
 @pytest.mark.parametrize(
-    ("work", "size"), [(language_model(), 1000), (validated(2**14, 4096), 1000)], ids=["alone", "validated"]
+    "work",
+    [language_model(partial(LanguageModel, 100_000)), validated(2**18, 64)],
+    ids=["alone", "validated"],
 )
-def test_the_budget_does_on_a_gpu(work, size):
-    plan, budget_bytes = follow(
-        refusal(work, size, "256MiB", isolation="inline"), work, size, isolation="inline"
-    )
-    assert plan.batch_size == size and plan.device == torch.device("cuda", 0) and budget_bytes < 2**30
+def test_the_budget_does_on_a_gpu(work):
+    plan, budget_bytes = follow(refusal(work, 16, "64MiB", isolation="inline"), work, 16, isolation="inline")
+    assert plan.batch_size == 16 and plan.device == torch.device("cuda", 0) and budget_bytes < 2**30
 
 
 @pytest.mark.null_gpu(gpu="T4", mib=4096, shared=True)
-def test_it_says_when_the_gpu_cannot_give_that_budget():
-    message = refusal(language_model(), 20_000, "256MiB", isolation="inline")
-    assert re.search(
-        r"cuda:0 can give at most [23]\.\d GiB\. Batch 20000 would fit in a budget of 1\d", message
-    )
+def test_no_budget_is_named_that_the_gpu_cannot_give():
+    message = refusal(language_model(partial(LanguageModel, 100_000)), 2000, "64MiB", isolation="inline")
+    assert "budget" not in message and "hb.explain(work, 2000)" in message

@@ -61,7 +61,7 @@ def test_a_pass_beside_larger_training_serves_a_smaller_request():
 def test_a_pass_beside_larger_training_is_run_again_where_the_allocator_model_doubts_it(monkeypatch):
     prober = hb.Prober(budget="1GiB")
     limit = prober.probe(work := workload(eval_data=validation_set(16)))
-    monkeypatch.setattr("hpo_batch.probe.validation.fits_epochs", lambda *_, **__: False)
+    monkeypatch.setattr("hpo_batch.memory.model.fits_epochs", lambda *given, **_: given[2] is None)
     plan = hb.check(None, work, limit.max_batch - 1, prober=prober)
     assert (plan.eval_batch_size, plan.limit.attempts) == (16, (limit.max_batch - 1,))
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.memory.evidence import bears_on
-from hpo_batch.probe.search import Search
+from hpo_batch.memory.safe_sizes import bears_on
+from hpo_batch.probe.bracket import Bracket
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.units import GIB, MIB
@@ -25,7 +25,7 @@ def probe_calls_safe(store, curve, size, allowed_bytes):
     rows = [
         seen for seen in ProbeCache(store).lookup(SIGNATURE, A100).observations if bears_on(seen, "train")
     ]
-    return Search(curve, rows, allowed_bytes=allowed_bytes, up_to=size).best == size
+    return Bracket(curve, rows, allowed_bytes=allowed_bytes, up_to=size).best == size
 
 
 def random_observation(draw, outcomes):

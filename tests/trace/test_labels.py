@@ -11,15 +11,15 @@ from torch.utils.checkpoint import checkpoint
 import hpo_batch as hb
 from hpo_batch.device.cpu import Cpu
 from hpo_batch.memory.allocator import peak_live
-from hpo_batch.probe.executor import open_executor
+from hpo_batch.probe.worker import open_worker
+from hpo_batch.records import Task
 from hpo_batch.trace.peak import Peak
-from hpo_batch.workload.tasks import Task
 from tests.models import language_model, mlp, workload
 
 
 def traces_of(work, size):
-    with open_executor(work, Cpu(), inline=True, timeout_s=60) as executor:
-        return executor.trace(Task(), size), executor.labelled_trace(Task(), size)
+    with open_worker(work, Cpu(), inline=True, timeout_s=60) as worker:
+        return worker.trace(Task(), size), worker.labelled_trace(Task(), size)
 
 
 def encoder():

@@ -9,8 +9,8 @@ from operator import itemgetter
 from sqlalchemy import Connection
 
 from hpo_batch.errors import UsageError, tolerating
-from hpo_batch.memory.evidence import first_ruled_out, pass_for
 from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
+from hpo_batch.memory.safe_sizes import first_ruled_out, pass_for
 from hpo_batch.store.environments import is_same_gpu, stored_environments
 from hpo_batch.store.queries import architectures, lookup
 from hpo_batch.store.queries.attr_dict import AttrDict

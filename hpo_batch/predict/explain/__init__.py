@@ -2,15 +2,14 @@
 
 from hpo_batch.errors import InvalidWorkload, UsageError
 from hpo_batch.memory.gpus import find_gpu
-from hpo_batch.probe.executor import require_workload
-from hpo_batch.probe.explain.options import LeftOut, Options
-from hpo_batch.probe.explain.result import Explanation, Option
-from hpo_batch.probe.explain.sizer import open_sizer
+from hpo_batch.predict.explain.options import LeftOut, Options
+from hpo_batch.predict.explain.result import Explanation, Option
+from hpo_batch.predict.explain.sizer import open_sizer
+from hpo_batch.probe.worker import require_workload
+from hpo_batch.records import Change, Task
 from hpo_batch.trace.peak import Peak
 from hpo_batch.units import positive_int
 from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.changes import Change
-from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload, has_validation
 
 __all__ = ["Explanation", "explain"]
@@ -45,13 +44,13 @@ def explain(
     found: dict[Change, Option | LeftOut] = {}
     with open_sizer(work, size, model, budget) as sizer:
         try:
-            trace = sizer.executor.labelled_trace(Task(), size)
+            trace = sizer.worker.labelled_trace(Task(), size)
         except ShortBatch as short:
             raise InvalidWorkload(
                 f"data returns only {short.available} samples when it is asked for {size}. Explain a smaller "
                 "batch, or let it repeat its samples."
             ) from None
-        if trace.error and not sizer.executor.base(Task()).error:
+        if trace.error and not sizer.worker.trace(Task()).error:
             raise InvalidWorkload(f"At batch {size} the step raises, whatever the memory: {trace.error}")
         answer, caveats = sizer.size(Task(), size), [_NOT_MEASURED, *sizer.caveats]
         options = Options(work, size, trace, answer)

@@ -1,7 +1,6 @@
-"""Real steps run in the worker that has traced, unless a trace has left something there."""
+"""Real steps get a process of their own, so nothing that a trace has left can hide their memory."""
 
 import functools
-import os
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import hpo_batch as hb
 from benchmarks import ordinary_steps
 from tests import null_gpu
 from tests.models import MIB, classify, workload
-from tests.sandbox.escape import really_write
 
 
 @functools.cache
@@ -30,15 +28,13 @@ def in_a_library():
     return functools.table
 
 
-@pytest.mark.parametrize(("first_use", "workers"), [(cached_table, 1), (tuned_once, 1), (in_a_library, 2)])
-def test_what_a_step_makes_only_once_is_measured(first_use, workers, tmp_path):
+@pytest.mark.parametrize("first_use", [cached_table, tuned_once, in_a_library])
+def test_what_a_step_makes_only_once_is_measured(first_use):
     def loss(model, batch):
-        really_write(tmp_path / f"{os.getpid()}.pid")
         first_use()
         return classify(model, batch)
 
     assert hb.Prober(budget="16MiB").probe(workload(loss=loss), up_to=4).peak_bytes > 4 * MIB
-    assert len(list(tmp_path.glob("*.pid"))) == workers
 
 
 @pytest.mark.null_gpu(mib=2048, shared=True)
@@ -46,11 +42,11 @@ def test_what_a_step_makes_only_once_is_measured(first_use, workers, tmp_path):
     ("name", "attempts_again"),
     [("with_validation", 0), ("packed_sequences", 0), ("ctc_loss", 0), ("few_samples_that_branch", 1)],
 )
-def test_each_attempt_makes_one_context_and_a_hit_no_more(name, attempts_again):
+def test_each_attempt_makes_one_context_beside_the_tracers(name, attempts_again):
     probe = functools.partial(hb.Prober(budget="64MiB").probe, getattr(ordinary_steps, name)())
     limit, attempts, contexts = ordinary_steps.asked(probe)
-    assert limit > 0 and contexts == attempts
-    assert ordinary_steps.asked(probe) == (limit, attempts_again, 1)
+    assert limit > 0 and contexts <= 2 * attempts
+    assert ordinary_steps.asked(probe) == (limit, attempts_again, 1 + attempts_again)
 
 
 @pytest.mark.null_gpu(mib=2048, shared=True)

@@ -10,22 +10,22 @@ import torch
 
 from hpo_batch.errors import InvalidWorkload, WorkloadError, tolerating
 from hpo_batch.memory.gpus import AMPERE, Gpu
-from hpo_batch.probe.executor import TraceMemo, logger
-from hpo_batch.probe.explain.hardware import MOST_RANKS, fewest_ranks, smallest_gpu
-from hpo_batch.probe.explain.result import Option
-from hpo_batch.probe.explain.sizer import Answer, Sizer, open_sizer
-from hpo_batch.probe.messages import micro_batches
+from hpo_batch.micro_batches import chunk_size, describe_split
+from hpo_batch.predict.explain.hardware import MOST_RANKS, fewest_ranks, smallest_gpu
+from hpo_batch.predict.explain.result import Option
+from hpo_batch.predict.explain.sizer import Sized, Sizer, open_sizer
+from hpo_batch.probe.worker import TraceMemo, logger
+from hpo_batch.records import Change, Task
 from hpo_batch.trace.labels import Labels
 from hpo_batch.trace.peak import Peak
 from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
-from hpo_batch.workload.accumulation import chunk_size, require_splittable
+from hpo_batch.workload.accumulation import require_splittable
 from hpo_batch.workload.batches import ShortBatch
 from hpo_batch.workload.blocks import is_inside, is_of_kind
-from hpo_batch.workload.changes import Change, Parts, trainer_step_of
+from hpo_batch.workload.changes import Parts, trainer_step_of
 from hpo_batch.workload.parallel import FSDP
 from hpo_batch.workload.rng import preserve_rng_state
-from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
 
 _RANKS_IN_A_NODE = 8
@@ -56,7 +56,7 @@ class Options:
         unchanged: What it gives as it is.
     """
 
-    def __init__(self, work: Workload, batch_size: int, trace: Trace, unchanged: Answer) -> None:
+    def __init__(self, work: Workload, batch_size: int, trace: Trace, unchanged: Sized) -> None:
         self._work, self._size, self._trace, self._unchanged = work, batch_size, trace, unchanged
         self._trainer = trainer_step_of(work)
 
@@ -104,7 +104,7 @@ class Options:
         if units < 2 * fewest:
             raise LeftOut(f"A batch of {self._size} is too small to split.")
         task = self._accumulating_task(sizer)
-        most = _traced(sizer, task, sizer.executor.base_size).max_batch
+        most = _traced(sizer, task, sizer.worker.info.base_size).max_batch
         size = (chunk_size(units, min(most // multiple, math.ceil(units / 2)), fewest) or fewest) * multiple
         count, answer = math.ceil(self._size / size), _traced(sizer, task, size)
         if task.mode == "split" and answer.fits:
@@ -116,7 +116,7 @@ class Options:
         return _option(
             "accumulation",
             answer._replace(max_batch=largest),
-            summary=f"gradient accumulation, {micro_batches(self._size, size)}",
+            summary=f"gradient accumulation, {describe_split(self._size, size)}",
             code=code.format(batch_size=self._size, size=size, count=count),
             note="BatchNorm takes its statistics from each micro-batch."
             if has_batch_norm
@@ -256,7 +256,7 @@ class Options:
         ):
             for size in (count * self._work.multiple_of for count in _SIZES_TO_SLICE):
                 try:
-                    require_splittable(self._work, sizer.executor.sources.training.batch(size), size)
+                    require_splittable(self._work, sizer.worker.writer.sources.training.batch(size), size)
                 except InvalidWorkload as error:
                     raise LeftOut(str(error)) from None
 
@@ -272,7 +272,7 @@ class Options:
 
 
 def _option(
-    change: Change, answer: Answer, *, summary: str, code: str, note: str, changes_training: bool
+    change: Change, answer: Sized, *, summary: str, code: str, note: str, changes_training: bool
 ) -> Option:
     return Option(
         change=change,
@@ -286,14 +286,14 @@ def _option(
     )
 
 
-def _traced(sizer: Sizer, task: Task, size: int) -> Answer:
+def _traced(sizer: Sizer, task: Task, size: int) -> Sized:
     _require_a_trace(sizer, task, size)
     return sizer.size(task, size)
 
 
 def _require_a_trace(sizer: Sizer, task: Task, size: int) -> None:
-    executor = sizer.executor
-    if error := executor.base(task).error or executor.trace(task, max(size, executor.base_size)).error:
+    worker = sizer.worker
+    if error := worker.trace(task).error or worker.trace(task, max(size, worker.info.base_size)).error:
         raise _fails(error)
 
 

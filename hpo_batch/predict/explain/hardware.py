@@ -7,12 +7,12 @@ from functools import cache
 import torch
 
 from hpo_batch.memory.gpus import AMPERE, GPUS, Gpu
-from hpo_batch.probe.estimate import budget_on
-from hpo_batch.probe.executor import TraceMemo
-from hpo_batch.probe.explain.sizer import open_sizer
+from hpo_batch.predict.estimate import budget_on
+from hpo_batch.predict.explain.sizer import open_sizer
+from hpo_batch.probe.worker import TraceMemo
+from hpo_batch.records import Task
 from hpo_batch.trace.peak import Moment, Peak
 from hpo_batch.trace.result import Trace
-from hpo_batch.workload.tasks import Task
 from hpo_batch.workload.workload import Workload
 
 MOST_RANKS = 64
@@ -74,7 +74,7 @@ def smallest_gpu(
         least_bytes = on_any_bytes if gpu.capability >= AMPERE else on_old_bytes
         if least_bytes * _ALIKE <= budget_on(gpu, None, work):
             with open_sizer(work, batch_size, gpu, None, memo) as sizer:
-                seen = sizer.executor.labelled_trace(Task(), batch_size)
+                seen = sizer.worker.labelled_trace(Task(), batch_size)
                 if sizer.fits(batch_size):
                     return gpu
             if not seen.error:

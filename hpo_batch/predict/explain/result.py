@@ -17,9 +17,9 @@ from rich.text import Text
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.formatting import printable
 from hpo_batch.paths import parse_path
+from hpo_batch.records import Change
 from hpo_batch.trace.peak import Moment, Tensors
 from hpo_batch.units import format_bytes
-from hpo_batch.workload.changes import Change
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -99,7 +99,7 @@ class Explanation:
         if not self._step:
             raise UsageError("There is nothing to draw, since fake tensors cannot follow the step.")
         try:
-            from hpo_batch.probe.explain.plot import draw
+            from hpo_batch.predict.explain.plot import draw
         except ImportError as error:
             raise UsageError("The plot needs matplotlib: pip install matplotlib") from error
         figure = draw(
