@@ -160,8 +160,8 @@ def got_in_words(trial: Mapping[str, Any]) -> str:
 def end_in_words(trial: Mapping[str, Any]) -> str:
     """What a trial's outcome leaves unsaid: how it ended, and which trial it repeats."""
     words = [trial["state"] or ("not ended" if trial["checks"] else "")]
-    if trial["outcome"] not in ("fits", "shrunk", "split"):  # those say how it ended
-        words = []
+    if trial["outcome"] not in ("fits", "shrunk", "split"):  # the others say how it ended
+        words = [trial["error"] if trial["outcome"] == "failed" else ""]
     if trial["retry_of"] is not None:
         words.append(f"retry of {trial['retry_of']}")
     return ", ".join(filter(None, words))

@@ -45,7 +45,10 @@ def no_reservation_is_left():
     """A test may ask for a trial and never tell it. The next one must not wait for that trial."""
     yield
     if trial_end := sys.modules.get("hpo_batch.study.trial_end"):
+        trial_end._callbacks.clear()  # their stores may be gone
+        if trial_log := sys.modules.get("hpo_batch.study.trial_log"):
+            trial_log._logs.clear()
         for key in list(trial_end._running):
-            trial_end._end(*key)
+            trial_end._end(*key, state=None)
     if reservations := sys.modules.get("hpo_batch.scheduler.reservations"):
         reservations.release(reservations.holds())

@@ -98,7 +98,7 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retri
         return result
     finally:
         admissions.reset(outer)
-        trial_log.save_changes()
+        trial_log.note_end_of_guard(trial)
         for answer in admitted.answers:
             answer.prober._release(answer.decision)
 

@@ -1,6 +1,8 @@
 """All that we use of Optuna beyond its public interface. tests/study/test_internals.py notices a change."""
 
 import copy
+import sys
+import traceback
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -126,7 +128,7 @@ def _start_each_trial_once(study: Study) -> None:
 
 
 def calling_at_trial_end(
-    kind: type[BaseStorage], ended: Callable[[BaseStorage, int], None]
+    kind: type[BaseStorage], ended: Callable[[BaseStorage, int, TrialState], None]
 ) -> AbstractContextManager[None]:
     """Call a function whenever a storage of this kind is told that a trial has finished.
 
@@ -141,9 +143,21 @@ def calling_at_trial_end(
             return original(storage, trial_id, state, *args, **kwargs)
         finally:
             if state.is_finished():
-                ended(storage, trial_id)
+                ended(storage, trial_id, state)
 
     return patched(kind, "set_trial_state_values", set_trial_state_values)
+
+
+def error_of(trial: RunningTrial) -> BaseException | None:
+    """What the objective raised. Call it while the study is told, by ``optimize`` or in an ``except``."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
+            "optuna.study._optimize",
+            "_run_trial",
+        ):
+            is_its = getattr(frame.f_locals.get("trial"), "_trial_id", None) == trial.frozen._trial_id
+            return frame.f_locals.get("func_err") if is_its else None
+    return sys.exception()
 
 
 def state_of(trial: Trial) -> TrialState:

@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.errors import UsageError
 from hpo_batch.probe.prober import Prober
-from hpo_batch.study import internals, trial_log
+from hpo_batch.study import internals
 from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.history import InformedSampler
 from hpo_batch.study.internals import RunningTrial
@@ -103,7 +103,6 @@ class MemorySampler(InformedSampler):
     ) -> None:
         self._confirmed.pop((study.study_name, trial.number), None)
         self._workload_fn.prober._release()
-        trial_log.save_changes()
         super().after_trial(study, trial, state, values)
 
     def _prune_if_too_big(self, trial: RunningTrial, *pending: tuple[str, Any, BaseDistribution]) -> None:

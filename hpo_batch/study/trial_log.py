@@ -1,76 +1,107 @@
-"""Keeps a row in the store for each trial, for the dashboard.
+"""Keeps a row in the store for each trial, for the dashboard. It is written at each check and at the end."""
 
-A trial goes on after its check: it suggests more, or runs out of memory. Optuna tells nobody but the sampler
-when it ends. So we keep the two dictionaries that the live trial writes to, and store them again if they have
-changed: at the next check, at the end of a guard, when the trial is collected, and at exit.
-"""
-
-import _thread
 import atexit
 import os
-import threading
-import weakref
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from optuna import Study
+from optuna.trial import BaseTrial, Trial, TrialState
 
+from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.errors import Error
 from hpo_batch.probe.prober import Prober
+from hpo_batch.store import exchange
 from hpo_batch.store.cache import ProbeCache
-from hpo_batch.store.exchange import Grant, TrialRecord
-from hpo_batch.store.failsafe import SHORT_WAIT_S
-from hpo_batch.study.attrs import MESSAGE, OUTCOME, PEAK_BYTES, RETRY_OF
+from hpo_batch.store.exchange import Check, TrialRecord
+from hpo_batch.study import internals, trial_end
+from hpo_batch.study.attrs import MESSAGE, OUTCOME, PEAK_BYTES, RETRY_OF, Asker
 from hpo_batch.study.internals import RunningTrial
 
-# With ask and tell, a process has many trials open at once.
-_MOST_FOLLOWED = 256
+_STATES: dict[TrialState, exchange.TrialState] = {
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+}
 
 
 @dataclass
-class _Followed:
-    cache: ProbeCache
-    checked: TrialRecord
-    params: dict[str, Any]
-    user_attrs: dict[str, Any]
-    stored: tuple[object, ...] = ()
+class _Log:
+    """A running trial. It goes on after its check: it suggests more, or runs out of memory."""
 
-    def state(self) -> tuple[object, ...]:
-        """A parameter never changes once it is set, and may be of a class that cannot be compared."""
-        return len(self.params), *map(self.user_attrs.get, (OUTCOME, MESSAGE, RETRY_OF, PEAK_BYTES))
+    trial: RunningTrial
+    run: str
+    stores: dict[object, ProbeCache] = field(default_factory=dict)  # by address
+    checks: list[Check] = field(default_factory=list)
+    is_checked: bool = False  # by the objective, and not only judged by a sampler or pruner
+    params: dict[str, Any] = field(default_factory=dict)
+    ended_us: int | None = None
 
-    def save(self) -> None:
-        self.stored, attrs = self.state(), self.user_attrs
-        self.cache.save_trial(
-            replace(
-                self.checked,
-                params={**self.checked.params, **self.params},
-                outcome=attrs[OUTCOME],
-                message=attrs.get(MESSAGE, ""),
-                retry_of=attrs.get(RETRY_OF),
-                trained_bytes=attrs.get(PEAK_BYTES),
-            )
+    def save(self, state: TrialState | None = None, error: BaseException | None = None) -> None:
+        frozen, last = self.trial.frozen, self.checks[-1]
+        outcome, message = frozen.user_attrs[OUTCOME], frozen.user_attrs.get(MESSAGE, "")
+        if error and not isinstance(error, Error) and is_out_of_memory(error):  # with no guard to say so
+            outcome, message = "late_oom", str(error).partition("\n")[0]
+        deciding = next((check for check in reversed(self.checks) if check.outcome == outcome), last)
+        if outcome in ("fits", "shrunk", "split"):
+            message = deciding.message
+        record = TrialRecord(
+            study=self.trial.study.study_name,
+            trial=frozen.number,
+            run=self.run,
+            params={**self.params, **frozen.params},
+            grant=deciding.grant,
+            outcome=outcome,
+            message=message,
+            retry_of=frozen.user_attrs.get(RETRY_OF),
+            trained_bytes=frozen.user_attrs.get(PEAK_BYTES),
+            checks=self.checks,
+            state=None if state is None else _STATES[state],
+            # Only its class: the text is the user's, and a whole lab may read the store.
+            error=type(error).__name__ if error else None,
+            ended_us=self.ended_us,
         )
+        for store in self.stores.values():
+            store.save_trial(record)
 
 
-_followed: dict[tuple[object, ...], _Followed] = {}
+_logs: dict[object, _Log] = {}
 
 
-def follow(trial: RunningTrial, prober: Prober, grant: Grant | None, params: dict[str, Any]) -> None:
+def add_check(
+    trial: RunningTrial, prober: Prober, asker: Asker, check: Check, params: dict[str, Any]
+) -> None:
     """Store a trial whose outcome was just set. ``params`` may hold values that it has yet to suggest."""
-    frozen, cache = trial.frozen, ProbeCache(prober._store)
-    checked = TrialRecord(
-        study=trial.study.study_name,
-        trial=frozen.number,
-        run=_run_of(trial.study),
-        params=params,
-        grant=grant,
-    )
-    key = (cache.database.address, checked.study, checked.trial, checked.run)
-    _followed[key] = _Followed(cache, checked, frozen.params, frozen.user_attrs)
-    weakref.finalize(frozen, _save_from_collector).atexit = False
-    save_changes()
-    for oldest in list(_followed)[:-_MOST_FOLLOWED]:
-        _followed.pop(oldest, None)
+    if not (log := _logs.get(trial.key)):
+        log = _Log(trial, _run_of(trial.study))
+        trial_end.call_at_end(trial, partial(_end, trial.key))
+    if asker == "check" or not log.is_checked:
+        log.checks = [*log.checks, check] if log.is_checked else [check]
+        log.trial, log.is_checked = trial, asker == "check"
+    store = ProbeCache(prober._store)
+    log.stores[store.database.address], log.params, log.ended_us = store, log.params | params, None
+    _logs[trial.key] = log
+    log.save()
+
+
+def note_end_of_guard(trial: BaseTrial) -> None:
+    """The memory is free from now on. An OOM is stored at once, since another process may tell the study."""
+    if isinstance(trial, Trial) and (log := _logs.get(RunningTrial.of_live(trial).key)):
+        log.trial, log.ended_us = RunningTrial.of_live(trial), now_us()
+        if trial.user_attrs.get(OUTCOME) == "late_oom":
+            log.save()
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def _end(key: object, state: TrialState, ended_us: int) -> None:
+    if log := _logs.pop(key, None):
+        log.ended_us = log.ended_us or ended_us
+        log.save(state, internals.error_of(log.trial) if state == TrialState.FAIL else None)
 
 
 def _run_of(study: Study) -> str:
@@ -79,32 +110,13 @@ def _run_of(study: Study) -> str:
     return f"{start.minute % 15}:{start:%S.%f}"
 
 
-def save_changes() -> None:
-    for followed in _changed():
-        followed.save()
+def _save_at_exit() -> None:
+    """These trials were never told to their study here, and hold no memory once the process has gone."""
+    for log in list(_logs.values()):
+        log.ended_us = log.ended_us or now_us()
+        log.save()
 
 
-def _changed() -> list[_Followed]:
-    return [followed for followed in list(_followed.values()) if followed.state() != followed.stored]
-
-
-def _save_from_collector() -> None:
-    """The collector can interrupt code that holds the store's locks, or ``threading``'s."""
-    if not _changed():
-        return
-    saving = threading.Lock()
-
-    def save() -> None:
-        try:
-            save_changes()
-        finally:
-            saving.release()
-
-    saving.acquire()
-    _thread.start_new_thread(save, ())
-    saving.acquire(timeout=SHORT_WAIT_S)
-
-
-atexit.register(save_changes)
+atexit.register(_save_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_followed.clear)
+    os.register_at_fork(after_in_child=_logs.clear)

@@ -22,7 +22,7 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import TraceMemo
 from hpo_batch.records import Origin
-from hpo_batch.store.exchange import Grant
+from hpo_batch.store.exchange import Check, Grant
 from hpo_batch.study import history, trial_end, trial_log
 from hpo_batch.study.attrs import (
     CHECKS,
@@ -213,9 +213,29 @@ class TrialProbes:
             **verdict,
         ).save(self.trial)
         if "outcome" in verdict:
-            params = dict(answer.origin.params) if answer else {}
-            trial_log.follow(self.trial, self._prober, answer.grant if answer else None, params)
+            self._log(answer, verdict["outcome"], verdict["message"])
         history.inform_sampler(self.trial)
+
+    def _log(self, answer: Answer | None, outcome: str, message: str) -> None:
+        now_us, share = trial_log.now_us(), answer.decision.share if answer else None
+        if answer and answer.decision.outcome != outcome:  # the trial's is that of an earlier check
+            outcome, message = answer.decision.outcome, answer.decision.message
+        if answer and (size := answer.decision.lower_eval_size):
+            message = f"{message} Validation is lowered to a batch of {size}.".strip()
+        check = Check(
+            grant=answer.grant if answer else None,
+            outcome=outcome,
+            message=message,
+            began_us=now_us - round(self._seconds * 1e6),
+            answered_us=now_us,
+            waited_seconds=self._seconds if outcome == "device_busy" else 0,
+        )
+        if share:
+            check = replace(
+                check, waited_seconds=share.waited_s, gpu=share.device_id, reserved_bytes=share.reserved_bytes
+            )
+        params = dict(answer.origin.params) if answer else {}
+        trial_log.add_check(self.trial, self._prober, self._asker, check, params)
 
     def _record_check(self, answer: Answer, message: str) -> list[dict[str, Any]]:
         """Add a check to the trial's list, and return that. A retried trial inherits one, and starts anew."""

@@ -30,7 +30,7 @@ class Span:
 class Lane:
     """One GPU. What its trials held is stacked, and under that are their checks."""
 
-    label: str
+    label: str = ""
     held: list[Span] = field(default_factory=list)
     checks: list[Span] = field(default_factory=list)
     budget_bytes: int = 0
@@ -50,16 +50,18 @@ def lay_out(trials: Sequence[AttrDict]) -> tuple[list[Lane], float]:
     first = min(_seconds(trial.checks[0].began_at) for trial in timed)
     last = max(_seconds(trial.ended_at or trial.checks[-1].answered_at) for trial in timed)
     lanes: dict[tuple[str, str, str], Lane] = {}
-    for trial in timed:
-        for check, spans in _spans(trial, first, last):
-            lane = lanes.setdefault((trial.host, check.device or "", check.gpu or ""), Lane(""))
-            lane.budget_bytes = max(lane.budget_bytes, check.budget_bytes or 0)
-            for span in spans:
-                (lane.held if span.size_bytes else lane.checks).append(span)
+    placed = [(trial.host, check, spans) for trial in timed for check, spans in _spans(trial, first, last)]
+    # A check that reserved nothing names no GPU, and joins the first lane that it can have been for.
+    for host, check, spans in sorted(placed, key=lambda one: (not one[1].gpu, not one[1].device)):
+        alike = (key for key in lanes if not check.gpu and key[0] == host and check.device in (key[1], None))
+        lane = lanes.setdefault(next(alike, (host, check.device or "", check.gpu or "")), Lane())
+        lane.budget_bytes = max(lane.budget_bytes, check.budget_bytes or 0)
+        for span in spans:
+            (lane.held if span.size_bytes else lane.checks).append(span)
     seconds = max(last - first, _SHORTEST_S)
     for (host, device, gpu), lane in lanes.items():
         has_twin = sum(key[:2] == (host, device) for key in lanes) > 1
-        lane.label = " ".join([short_device(device) or "No GPU given", *[gpu[:12]] * has_twin, "on", host])
+        lane.label = " ".join([short_device(device) or "A busy GPU", *[gpu[:12]] * has_twin, "on", host])
         _stack(lane, WIDTH / seconds)
         _put_in_rows(lane, WIDTH / seconds)
     return [lanes[key] for key in sorted(lanes)], seconds

@@ -70,6 +70,42 @@ def test_a_row_says_what_was_asked_for_and_what_came_of_it(prober, rows, busy_ca
     assert all(row["asked_bytes"] > row["budget_bytes"] >= row["peak_bytes"] for row in rows()[1:])
 
 
+@pytest.mark.parametrize("wrap", [hb.guard, lambda objective: objective], ids=["guard", "bare"])
+def test_a_row_says_how_its_trial_ended_and_holds_each_check(prober, storage, tmp_path, wrap):
+    def objective(trial):
+        hb.check(trial, work(TIGHT), 256, "shrink", prober)
+        hb.check(trial, work(SMALL), 8, prober=prober)
+        return [lambda: 0, prune, lambda: {}["secret"], lambda: float("nan")][trial.number]()
+
+    def prune():
+        raise optuna.TrialPruned
+
+    study = optuna.create_study(storage=storage)
+    study.optimize(wrap(objective), n_trials=4, catch=KeyError)
+    hb.check(untold := study.ask(), work(SMALL), 8, prober=prober)
+    hb.check(told := study.ask(), work(SMALL), 8, prober=prober)
+    try:
+        raise ZeroDivisionError
+    except ZeroDivisionError:
+        study.tell(told, state=optuna.trial.TrialState.FAIL)
+    with hb.Store(tmp_path / "store.db").database.reading() as connection:
+        trials = trials_of(connection, study.study_name)
+    study.tell(untold, 0)
+    assert [(one.outcome, one.state, one.error) for one in trials] == [
+        ("shrunk", "complete", None),
+        ("shrunk", "pruned", None),
+        ("failed", "failed", "KeyError"),
+        ("failed", "failed", None),
+        ("fits", None, None),
+        ("failed", "failed", "ZeroDivisionError"),
+    ]
+    for one in trials[:4]:
+        teacher, student = one.checks
+        assert (teacher.outcome, student.outcome, student.message) == ("shrunk", "fits", "")
+        assert (one.name, one.batch_size) == (teacher.name, teacher.batch_size)
+        assert teacher.began_at < teacher.answered_at <= student.began_at < student.answered_at < one.ended_at
+
+
 def test_a_samplers_redraws_leave_one_row_with_the_values_that_trained(prober, rows):
     sampler = hb.MemorySampler(optuna.samplers.RandomSampler(0), space.workload, prober=prober)
     study = optuna.create_study(sampler=sampler)
