@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from hpo_batch.probe.plan import Plan as Plan
     from hpo_batch.probe.prober import Prober as Prober
     from hpo_batch.records import Limit as Limit
+    from hpo_batch.step.parallel import DDP as DDP
+    from hpo_batch.step.parallel import FSDP as FSDP
+    from hpo_batch.step.workload import Workload as Workload
     from hpo_batch.store.store import Store as Store
     from hpo_batch.study.check import check as check
     from hpo_batch.study.check import suggest_batch as suggest_batch
@@ -28,25 +31,22 @@ if TYPE_CHECKING:
     from hpo_batch.study.pruner import MemoryPruner as MemoryPruner
     from hpo_batch.study.sampler import MemorySampler as MemorySampler
     from hpo_batch.study.summary import summary as summary
-    from hpo_batch.workload.parallel import DDP as DDP
-    from hpo_batch.workload.parallel import FSDP as FSDP
-    from hpo_batch.workload.workload import Workload as Workload
 
 _HOMES = {
-    "DDP": "workload.parallel",
+    "DDP": "step.parallel",
     "DeviceBusy": "errors",
     "DoesNotFit": "errors",
     "Error": "errors",
     "Estimate": "predict.estimate",
     "Explanation": "predict.explain",
-    "FSDP": "workload.parallel",
+    "FSDP": "step.parallel",
     "Limit": "records",
     "MemoryPruner": "study.pruner",
     "MemorySampler": "study.sampler",
     "Plan": "probe.plan",
     "Prober": "probe.prober",
     "Store": "store.store",
-    "Workload": "workload.workload",
+    "Workload": "step.workload",
     "WorkloadError": "errors",
     "check": "study.check",
     "estimate": "predict.estimate",

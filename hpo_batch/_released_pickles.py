@@ -1,4 +1,4 @@
-"""The names in pickles of release 0.1.0 that have since moved.
+"""The names in pickles of earlier releases that have since moved.
 
 Unpickling any name of ours imports the package first, and so the old modules are there in time.
 """
@@ -9,6 +9,11 @@ from types import ModuleType
 from typing import Any
 
 _MOVED = {
+    # A pickled sampler holds the user's function, and with it the public names that this has imported.
+    "hpo_batch.probe.estimate": {name: f"hpo_batch:{name}" for name in ("Estimate", "estimate")},
+    "hpo_batch.probe.explain": {"explain": "hpo_batch:explain"},
+    "hpo_batch.workload.parallel": {name: f"hpo_batch:{name}" for name in ("DDP", "FSDP")},
+    "hpo_batch.workload.workload": {"Workload": "hpo_batch:Workload"},
     "hpo_batch.probe.session": {"Settings": f"{__name__}:_Settings"},
     "hpo_batch.store.address": {"Address": "hpo_batch.store.url:Address"},
     "hpo_batch.store.ledger": {"Ledger": "hpo_batch.store.cache:ProbeCache"},

@@ -11,9 +11,9 @@ import typer
 
 import hpo_batch as hb
 from hpo_batch import cli
+from hpo_batch.predict.explain.peak import Tensors
 from hpo_batch.predict.explain.result import Option
 from hpo_batch.study.summary import Summary
-from hpo_batch.trace.peak import Tensors
 from hpo_batch.web.app import create_app
 
 FROZEN = Path(__file__).with_name("public_api.txt")

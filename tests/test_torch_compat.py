@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from hpo_batch import _torch_compat
+from hpo_batch._torch import compat as _torch_compat
 
 
 @pytest.mark.parametrize("legacy", [True, False])
@@ -102,7 +102,7 @@ def test_the_older_allocator_variable_wins():
         "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64",
         "PYTORCH_ALLOC_CONF": "max_split_size_mb:32",
     }
-    code = "from hpo_batch._torch_compat import allocator_settings; print(allocator_settings())"
+    code = "from hpo_batch._torch.compat import allocator_settings; print(allocator_settings())"
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True)
     assert printed.strip() == "max_split_size_mb:64"
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from hpo_batch import _torch_compat, _torch_fake
+from hpo_batch._torch import compat as _torch_compat
+from hpo_batch._torch import fake as _torch_fake
 
 
 def test_fakes_share_a_storage_and_pass_for_parameters():

@@ -131,7 +131,7 @@ def _worker(device: str | None) -> CheckResult:
     import torch
 
     from hpo_batch.probe.prober import Prober
-    from hpo_batch.workload.workload import Workload
+    from hpo_batch.step.workload import Workload
 
     work = Workload(
         lambda: torch.nn.Linear(8, 1),

@@ -20,7 +20,7 @@ from optuna.trial import BaseTrial
 from hpo_batch.cli.params import TypedTrial
 from hpo_batch.errors import Error, UsageError, WorkloadError
 from hpo_batch.paths import parse_path, unquoted
-from hpo_batch.workload.workload import Workload
+from hpo_batch.step.workload import Workload
 
 _FORMS = "Write it as file.py:function or module:function."
 

@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 import torch
 
-from hpo_batch._torch_compat import TorchDispatchMode, cpu_allocations, storage_id, without_modes
-from hpo_batch._torch_distributed import watching_resizes
+from hpo_batch._torch.compat import TorchDispatchMode, cpu_allocations, storage_id, without_modes
+from hpo_batch._torch.distributed import watching_resizes
 from hpo_batch.device.base import Device, Run, common_settings
 from hpo_batch.device.cpu_kernels import kernel_memory
 from hpo_batch.device.failures import OverBudget, classify

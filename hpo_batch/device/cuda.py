@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
-from hpo_batch._torch_cuda import has_context
+from hpo_batch._torch.compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
+from hpo_batch._torch.cuda import has_context
 from hpo_batch.device.base import Device, Run, common_settings
 from hpo_batch.device.cuda_dispatch import like_real_tensors
 from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpo_batch._torch_compat import inference_as_no_grad, kernels_replaced, run_composite
-from hpo_batch._torch_fake import FakeTensor, foreach_on_fakes
+from hpo_batch._torch.compat import inference_as_no_grad, kernels_replaced, run_composite
+from hpo_batch._torch.fake import FakeTensor, foreach_on_fakes
 from hpo_batch.patching import patched
 
 # For each hidden unit and time step: the gates, and the values that cuDNN keeps for backward.

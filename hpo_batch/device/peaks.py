@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_cuda import has_context
+from hpo_batch._torch.cuda import has_context
 
 Stats = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 import tenacity
 import torch
 
-from hpo_batch._torch_compat import sparse_parts, storage_id
-from hpo_batch._torch_distributed import is_offloaded, local_part
+from hpo_batch._torch.compat import sparse_parts, storage_id
+from hpo_batch._torch.distributed import is_offloaded, local_part
 
 # A neighbour may take the room that a parked model has left. To give up would lose the model.
 _until_there_is_room = tenacity.Retrying(

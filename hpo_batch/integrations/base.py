@@ -14,15 +14,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from hpo_batch.data.samplers import batch_sampler_of, longest_batch
 from hpo_batch.errors import Error, UsageError, warn
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
+from hpo_batch.step.accumulation import split_batch
+from hpo_batch.step.gradient_sync import Turn, turns_of
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import TooBig, check_with_validation
-from hpo_batch.workload.accumulation import split_batch
-from hpo_batch.workload.gradient_sync import Turn, turns_of
-from hpo_batch.workload.samplers import batch_sampler_of, longest_batch
-from hpo_batch.workload.workload import Workload
 
 # From a batch to its micro-batches, each with what to multiply its loss by.
 MicroBatches = Callable[[Any], list[Turn]]

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 import torch
 
 from hpo_batch import defaults
-from hpo_batch._torch_compat import allocator_settings
-from hpo_batch.device.emulation.gpu import EmulatedGpu
+from hpo_batch._torch.compat import allocator_settings
 from hpo_batch.errors import UsageError
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import caps_for
 from hpo_batch.memory.gpus import AMPERE, CONTEXT_BYTES, Gpu, find_gpu, usable_bytes
+from hpo_batch.predict.emulation.gpu import EmulatedGpu
 from hpo_batch.predict.predictor import Predictor
 from hpo_batch.probe.worker import open_worker, require_workload
 from hpo_batch.records import Bound, Breakdown, Task
+from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.units import GIB, format_bytes, parse_budget, positive_int
-from hpo_batch.workload.workload import Workload, has_validation
 
 _NOT_MEASURED = (
     "Nothing ran on a GPU, and the workspaces that cuDNN picks there are guessed. "

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from hpo_batch.device.emulation.gpu import StandInCpu
 from hpo_batch.errors import WorkerLost, WorkloadError
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.model import MemoryModel
+from hpo_batch.predict.emulation.gpu import StandInCpu
 from hpo_batch.probe.actions import Attempt, RunAttempt, RunTrace, ShortData
 from hpo_batch.probe.next_action import too_few_samples
 from hpo_batch.probe.traces import Traces

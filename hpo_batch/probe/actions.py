@@ -81,27 +81,6 @@ class Attempt:
     validation: "Attempt | None" = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """What smaller batches do to a loss or to validation's result. It looks at values, so it is never stored.
-
-    Attributes:
-        difference: How the result changes; empty if it was not seen to.
-        obstacle: Why nothing could be compared; empty if it could.
-        is_summed: The loss is a sum over samples, so micro-batches add up with no weights.
-        batch_norm: The class of a layer that takes its statistics from the batch; empty if there is none.
-    """
-
-    difference: str = ""
-    obstacle: str = ""
-    is_summed: bool = False
-    batch_norm: str = ""
-
-    @property
-    def is_same(self) -> bool:
-        return not (self.difference or self.obstacle)
-
-
 @dataclass(frozen=True)
 class ShortData:
     """The result of any action for which a data function had too few samples, as `X[:size]` may."""

@@ -13,26 +13,26 @@ from typing import IO, Any
 
 import torch
 
+from hpo_batch.data.batches import BatchSource, ShortBatch
+from hpo_batch.data.containers import copy_to, tensors_of
 from hpo_batch.device.base import Device, Run
 from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.probe.actions import Attempt, RunAttempt
 from hpo_batch.records import Failure, Reading
+from hpo_batch.rng import seed_generators, states_of
+from hpo_batch.step.accumulation import require_splittable, sample_count, split_batch
+from hpo_batch.step.counters import VariationWatch
+from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.growth import steps_to_the_epochs_end
+from hpo_batch.step.tasks import HostBatches, start_training, validation_steps
+from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
+from hpo_batch.step.user_loop import Step
 from hpo_batch.trace.known_values import checksum_of
 from hpo_batch.trace.tracer import no_collections
 from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
-from hpo_batch.workload.accumulation import require_splittable, sample_count, split_batch
-from hpo_batch.workload.batches import BatchSource, ShortBatch
-from hpo_batch.workload.containers import copy_to, tensors_of
-from hpo_batch.workload.counters import VariationWatch
-from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.growth import steps_to_the_epochs_end
-from hpo_batch.workload.loop import TrainingLoop, build_model, placed
-from hpo_batch.workload.rng import seed_generators, states_of
-from hpo_batch.workload.tasks import HostBatches, start_training, validation_steps
-from hpo_batch.workload.user_loop import Step
 
 # Another axis may have the batch's length by chance, so a batch of this size is tried too.
 _SECOND_SIZE_TO_SPLIT = 5

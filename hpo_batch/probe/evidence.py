@@ -4,18 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from hpo_batch.memory.curve import Curve
-from hpo_batch.probe.actions import (
-    Action,
-    Attempt,
-    Comparison,
-    RowKey,
-    RunAttempt,
-    RunComparison,
-    RunTrace,
-    ShortData,
-)
+from hpo_batch.probe.actions import Action, Attempt, RowKey, RunAttempt, RunComparison, RunTrace, ShortData
 from hpo_batch.probe.traces import Traces
-from hpo_batch.records import Environment, Failure, Observation, Outcome, Task
+from hpo_batch.records import Comparison, Environment, Failure, Observation, Outcome, Task
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace
 

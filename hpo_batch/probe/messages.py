@@ -3,9 +3,8 @@
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.excess import Excess
 from hpo_batch.micro_batches import chunk_size, describe_split
-from hpo_batch.probe.actions import Comparison
 from hpo_batch.probe.bracket import SearchResult
-from hpo_batch.records import Candidate
+from hpo_batch.records import Candidate, Comparison
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.units import format_budget, format_bytes, unit_for
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from hpo_batch._torch_compat import batch_norms
+from hpo_batch._torch.compat import batch_norms
 from hpo_batch.decision import Decision
 from hpo_batch.device.cpu import Cpu
 from hpo_batch.errors import UsageError, WorkloadError, tolerating
-from hpo_batch.probe.actions import Comparison, RunComparison
+from hpo_batch.probe.actions import RunComparison
 from hpo_batch.probe.evidence import Result
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import open_worker
-from hpo_batch.records import Candidate, Limit
+from hpo_batch.records import Candidate, Comparison, Limit
 from hpo_batch.scheduler import reservations
-from hpo_batch.workload.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
-from hpo_batch.workload.gradient_sync import backward_on_rank
-from hpo_batch.workload.redo import Redo
-from hpo_batch.workload.workload import Workload, has_validation
+from hpo_batch.step.accumulation import backward_in_chunks, sample_count, shares_of, split_batch
+from hpo_batch.step.gradient_sync import backward_on_rank
+from hpo_batch.step.redo import Redo
+from hpo_batch.step.workload import Workload, has_validation
 
 
 @dataclass(frozen=True, kw_only=True)

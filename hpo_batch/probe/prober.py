@@ -23,12 +23,12 @@ from hpo_batch.records import Limit, Origin
 from hpo_batch.scheduler import reservations
 from hpo_batch.scheduler.placement import Placement
 from hpo_batch.scheduler.rules import BudgetRules
+from hpo_batch.step.workload import Workload
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.store.store import Store
 from hpo_batch.units import parse_budget, positive_int
 from hpo_batch.worker.launch import stop_starting_early, warm_up_early
-from hpo_batch.workload.workload import Workload
 
 _NOBODY = Origin()
 

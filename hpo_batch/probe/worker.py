@@ -12,25 +12,22 @@ from typing import Any, TypeVar
 
 import torch
 
+from hpo_batch.comparison.split import compare_split
+from hpo_batch.comparison.subject import compare
+from hpo_batch.comparison.validation import compare_validation
+from hpo_batch.data.batches import ShortBatch, batch_source
 from hpo_batch.device.base import Device
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost
-from hpo_batch.probe.actions import (
-    Action,
-    Attempt,
-    Comparison,
-    RunAttempt,
-    RunComparison,
-    RunTrace,
-    ShortData,
-)
+from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunComparison, RunTrace, ShortData
 from hpo_batch.probe.attempt import Conditions, attempt
-from hpo_batch.probe.comparison import compare
 from hpo_batch.probe.evidence import Result, WorkloadInfo
-from hpo_batch.probe.split_comparison import compare_split
-from hpo_batch.probe.validation_comparison import compare_validation
 from hpo_batch.progress import progress
-from hpo_batch.records import Breakdown, Description, Failure, Task
+from hpo_batch.records import Breakdown, Comparison, Description, Failure, Task
+from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.tasks import Sources
+from hpo_batch.step.training_loop import UPDATES
+from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
 from hpo_batch.trace.result import Trace
 from hpo_batch.trace.tracer import base_size_of, trace
@@ -40,11 +37,6 @@ from hpo_batch.worker.launch import warm_up
 from hpo_batch.worker.payload_writer import PayloadWriter
 from hpo_batch.worker.runner import InlineRunner, ProcessRunner, TimedOut
 from hpo_batch.worker.scratch import scratch_file
-from hpo_batch.workload.batches import ShortBatch, batch_source
-from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import UPDATES
-from hpo_batch.workload.tasks import Sources
-from hpo_batch.workload.workload import Workload, has_validation
 
 MOST_SAMPLES_IN_A_BATCH = 65_536
 

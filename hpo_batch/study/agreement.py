@@ -15,10 +15,10 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.records import Origin
 from hpo_batch.scheduler import reservations
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.overruns import excess_of
 from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.trial_probe import admissions
-from hpo_batch.workload.workload import Workload
 
 _REASONS = (
     "outcome",

@@ -15,6 +15,7 @@ from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.probe.request import Request
 from hpo_batch.records import Origin
+from hpo_batch.step.workload import Workload
 from hpo_batch.study import internals, retry, trial_end
 from hpo_batch.study.agreement import Agreement
 from hpo_batch.study.attrs import INEXACT_SPLIT, OUTCOME, SIGNATURE
@@ -25,7 +26,6 @@ from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_
 from hpo_batch.study.trained_size import record_size
 from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
-from hpo_batch.workload.workload import Workload
 
 TooBig = Literal["prune", "shrink", "split", "inexact_split"]
 SPLITS = ("split", "inexact_split")

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial
 
 from hpo_batch.errors import DeviceBusy, UsageError, warn
 from hpo_batch.probe.prober import Prober
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.internals import PassesForHyperband, RunningTrial
 from hpo_batch.study.sampler import confirms_by
@@ -22,7 +23,6 @@ from hpo_batch.study.workload_fn import (
     from_pickled_state,
     to_pickled_state,
 )
-from hpo_batch.workload.workload import Workload
 
 # Beside Optuna's own line for the trial, which gives no reason, and silenced with it.
 _logger = optuna.logging.get_logger("optuna.hpo_batch")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from optuna import TrialPruned
 
-from hpo_batch._torch_distributed import collective_counts, timeout_of
+from hpo_batch._torch.distributed import collective_counts, timeout_of
 from hpo_batch.errors import DeviceBusy, DoesNotFit, Error
 from hpo_batch.study import internals
 

@@ -11,12 +11,12 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import RandomSampler
 
 from hpo_batch.errors import DeviceBusy
+from hpo_batch.step.workload import Workload
 from hpo_batch.study import history, retry
 from hpo_batch.study.internals import contains
 from hpo_batch.study.ranks import is_a_rank
 from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
-from hpo_batch.workload.workload import Workload
 
 # The first few draws are the wrapped sampler's. Where 85% of a space is too big, all fail in 0.6% of trials.
 _DRAWS_BY_SAMPLER = 4

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.errors import UsageError
 from hpo_batch.probe.prober import Prober
+from hpo_batch.step.workload import Workload
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import TrialReport
 from hpo_batch.study.history import InformedSampler
@@ -18,7 +19,6 @@ from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.resample import Resampler
 from hpo_batch.study.trial_probe import TrialProbes
 from hpo_batch.study.workload_fn import NotYetSuggested, WorkloadFn, from_pickled_state, to_pickled_state
-from hpo_batch.workload.workload import Workload
 
 
 class MemorySampler(InformedSampler):

@@ -6,10 +6,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from torch import nn
 from torch.utils.data import DataLoader
 
-from hpo_batch._torch_compat import batch_norms
+from hpo_batch._torch.compat import batch_norms
 from hpo_batch.errors import UsageError
+from hpo_batch.step.workload import Workload
 from hpo_batch.units import positive_int
-from hpo_batch.workload.workload import Workload
 
 
 def sizes_up_to(wanted: object, distribution: BaseDistribution, name: str) -> Sequence[int]:

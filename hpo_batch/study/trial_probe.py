@@ -22,6 +22,7 @@ from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import TraceMemo
 from hpo_batch.records import Origin
+from hpo_batch.step.workload import Workload
 from hpo_batch.store.exchange import Check, Grant
 from hpo_batch.study import history, trial_end, trial_log
 from hpo_batch.study.attrs import (
@@ -38,7 +39,6 @@ from hpo_batch.study.internals import RunningTrial, constraint_of
 from hpo_batch.study.overruns import TrainingWatch, allowing_for_excess, excess_of
 from hpo_batch.study.ranks import Ranks
 from hpo_batch.study.workload_fn import DraftTrial, WorkloadFn
-from hpo_batch.workload.workload import Workload
 
 # Refusals in a row that earn a warning: from a study's start, and later on.
 _REFUSALS_AT_START = 3

@@ -13,11 +13,11 @@ from torch import nn
 
 from hpo_batch.errors import UsageError
 from hpo_batch.probe.prober import Prober, checked_prober
+from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.internals import RunningTrial
 from hpo_batch.study.sizes import sizes_up_to
 from hpo_batch.units import positive_int
-from hpo_batch.workload.rng import preserve_rng_state
-from hpo_batch.workload.workload import Workload
 
 Draw = Callable[[str, BaseDistribution], Any]
 Verdict = TypeVar("Verdict")

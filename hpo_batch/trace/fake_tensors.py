@@ -10,18 +10,18 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from hpo_batch._torch_compat import UninitializedTensorMixin, own_tensors, storage_id, without_modes
-from hpo_batch._torch_fake import FakeTensor, FakeTensorMode, fake_parameter, fake_view, new_fake_mode
+from hpo_batch._torch.compat import UninitializedTensorMixin, own_tensors, storage_id, without_modes
+from hpo_batch._torch.fake import FakeTensor, FakeTensorMode, fake_parameter, fake_view, new_fake_mode
+from hpo_batch.data.batches import BatchSource
+from hpo_batch.data.containers import copy_to, map_tensors, shapes_of, tensors_of
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error
 from hpo_batch.patching import patched
+from hpo_batch.rng import own_generators, preserve_generators
+from hpo_batch.step.training_loop import build_model, optimizer_tensors
+from hpo_batch.step.workload import Workload
 from hpo_batch.trace.known_values import KnownValues, checksum_of, has_integers
 from hpo_batch.units import GIB, MIB
-from hpo_batch.workload.batches import BatchSource
-from hpo_batch.workload.containers import copy_to, map_tensors, shapes_of, tensors_of
-from hpo_batch.workload.loop import build_model, optimizer_tensors
-from hpo_batch.workload.rng import own_generators, preserve_generators
-from hpo_batch.workload.workload import Workload
 
 _LARGEST_REAL_BATCH = 64 * MIB
 _LARGEST_BATCH_FOR_ITS_VALUES = 2 * GIB

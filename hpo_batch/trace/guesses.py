@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import read_scalar, unique
+from hpo_batch._torch.compat import read_scalar, unique
 
 aten = torch.ops.aten
 CountTrue = Callable[[torch.Tensor], int]

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import storage_id, without_dispatch, written_arguments
-from hpo_batch._torch_fake import FakeTensor
+from hpo_batch._torch.compat import storage_id, without_dispatch, written_arguments
+from hpo_batch._torch.fake import FakeTensor
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import tensors_in
 from hpo_batch.errors import tolerating
 from hpo_batch.patching import patched
 from hpo_batch.trace.guesses import guess
 from hpo_batch.units import MIB
 from hpo_batch.worker.payload import memory_of
-from hpo_batch.workload.containers import tensors_of
 
 _MOST_BYTES = 64 * MIB
 _MOST_BYTES_OF_FLOATS = MIB  # lengths may be scaled as floats, and larger ones are activations

@@ -15,15 +15,15 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hpo_batch._torch_compat import is_in_backward, next_node_number, running_node_number
-from hpo_batch._torch_fake import FakeTensorMode
+from hpo_batch._torch.compat import is_in_backward, next_node_number, running_node_number
+from hpo_batch._torch.fake import FakeTensorMode
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import TraceTarget
+from hpo_batch.step.blocks import is_inside
+from hpo_batch.step.changes import Parts
+from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.trace.recorder import Recorder
-from hpo_batch.workload.blocks import is_inside
-from hpo_batch.workload.changes import Parts
-from hpo_batch.workload.containers import tensors_of
-from hpo_batch.workload.loop import TrainingLoop
 
 Phase = Literal["forward", "backward", "optimizer"]
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpo_batch._torch_compat import check_all_true, storage_id, unscale_gradients
-from hpo_batch._torch_fake import FakeTensor, device_of, fake_view, is_plain_fake, new_fake
+from hpo_batch._torch.compat import check_all_true, storage_id, unscale_gradients
+from hpo_batch._torch.fake import FakeTensor, device_of, fake_view, is_plain_fake, new_fake
 
 aten = torch.ops.aten
 _SCALARS = frozenset(

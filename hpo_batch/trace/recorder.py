@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import (
+from hpo_batch._torch.compat import (
     UncompiledMode,
     check_all_true,
     is_view,
@@ -21,8 +21,8 @@ from hpo_batch._torch_compat import (
     unscale_gradients,
     without_function_modes,
 )
-from hpo_batch._torch_distributed import is_sharded, local_part
-from hpo_batch._torch_fake import (
+from hpo_batch._torch.distributed import is_sharded, local_part
+from hpo_batch._torch.fake import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
@@ -35,12 +35,12 @@ from hpo_batch._torch_fake import (
 from hpo_batch.device.flags import read_flags
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
+from hpo_batch.step.fixed_draws import may_choose_a_path
 from hpo_batch.trace.guesses import guess
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
 from hpo_batch.trace.result import TraceTooLong
 from hpo_batch.trace.sequences import pack
-from hpo_batch.workload.fixed_draws import may_choose_a_path
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
 _DIGEST_VERSION = b"hpo-batch trace 1"

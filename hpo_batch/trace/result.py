@@ -9,9 +9,9 @@ from hpo_batch.memory.allocator import peak_live, without_optional
 from hpo_batch.records import Breakdown, Description
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
+    from hpo_batch.step.fixed_draws import Quantiles
     from hpo_batch.trace.labels import Labels
     from hpo_batch.trace.op_cache import SharedShortcuts
-    from hpo_batch.workload.fixed_draws import Quantiles
 
 _SCALAR_BYTES = 8
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hpo_batch._torch_compat import storage_id, without_modes
-from hpo_batch._torch_fake import FakeTensor, fake_parameter
+from hpo_batch._torch.compat import storage_id, without_modes
+from hpo_batch._torch.fake import FakeTensor, fake_parameter
 from hpo_batch.patching import patched
 from hpo_batch.sandbox.intercept import Wrapper, intercepted, intercepted_attribute, on_import
 from hpo_batch.trace.unknown_numbers import Unknown

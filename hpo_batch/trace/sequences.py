@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpo_batch._torch_compat import kernels_replaced, pad_packed_sequence, run_composite, without_dispatch
-from hpo_batch._torch_fake import FakeTensor
+from hpo_batch._torch.compat import kernels_replaced, pad_packed_sequence, run_composite, without_dispatch
+from hpo_batch._torch.fake import FakeTensor
 
 aten = torch.ops.aten
 _MEAN, _SUM = 1, 2

@@ -12,21 +12,30 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from hpo_batch._torch_compat import (
+from hpo_batch._torch.compat import (
     batch_norms,
     compiler_switched_off,
     without_dispatch,
     without_function_modes,
 )
-from hpo_batch._torch_distributed import watching_resizes
+from hpo_batch._torch.distributed import watching_resizes
+from hpo_batch.data.batches import BatchSource, ShortBatch
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.failures import classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description, Failure, Task
+from hpo_batch.rng import seed_generators
 from hpo_batch.sandbox.intercept import intercepted
 from hpo_batch.sandbox.refusals import raise_if_refused
+from hpo_batch.step.counters import VariationWatch
+from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.tasks import HostBatches, Sources, start_training, validation_steps
+from hpo_batch.step.training_loop import MOST_STEPS, TrainingLoop, placed
+from hpo_batch.step.user_loop import Step
+from hpo_batch.step.workload import Workload, functions_of
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.labels import LabellingRecorder
@@ -38,15 +47,6 @@ from hpo_batch.trace.sequences import sequence_kernels
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
 from hpo_batch.trace.unknown_numbers import NumberTracker
 from hpo_batch.worker.payload import FakeWeights, Payload, Samples
-from hpo_batch.workload.batches import BatchSource, ShortBatch
-from hpo_batch.workload.containers import tensors_of
-from hpo_batch.workload.counters import VariationWatch
-from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import MOST_STEPS, TrainingLoop, placed
-from hpo_batch.workload.rng import seed_generators
-from hpo_batch.workload.tasks import HostBatches, Sources, start_training, validation_steps
-from hpo_batch.workload.user_loop import Step
-from hpo_batch.workload.workload import Workload, functions_of
 
 # A step that has not updated by then never will on fake tensors. The user's own loop may accumulate longer.
 _MOST_TRACED_STEPS = 16

@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpo_batch._torch_fake import FakeTensor
+from hpo_batch._torch.fake import FakeTensor
 from hpo_batch.patching import patched
 from hpo_batch.trace.recorder import Recorder
+from hpo_batch.user_code import reachable
 from hpo_batch.worker.user_globals import home_of, is_users
-from hpo_batch.workload.references import reachable
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 from hpo_batch.errors import warn
+from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.training_loop import UPDATES
 from hpo_batch.trace.result import StepBytes, Trace
 from hpo_batch.units import KIB, format_bytes
-from hpo_batch.workload.fixed_draws import Quantiles
-from hpo_batch.workload.loop import UPDATES
 
 _LONGEST_PERIOD = 16
 # The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.

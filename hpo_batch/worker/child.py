@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import psutil
 
+from hpo_batch.data.batches import ShortBatch
 from hpo_batch.device.failures import classify
 from hpo_batch.device.flags import apply_flags, read_flags
 from hpo_batch.errors import Error, WorkloadError, tolerating
@@ -23,7 +24,6 @@ from hpo_batch.sandbox.lifecycle import remove_scratch, reporting_refusals, sand
 from hpo_batch.sandbox.trackers import describe_runs
 from hpo_batch.worker.launch import stop_starting_early
 from hpo_batch.worker.user_globals import frameworks_among, shadowed_frameworks
-from hpo_batch.workload.batches import ShortBatch
 
 
 class ForkedTooLate(Exception):

@@ -17,7 +17,7 @@ import sys
 import traceback
 from typing import NamedTuple
 
-from hpo_batch._torch_compat import LATE_IMPORTS
+from hpo_batch._torch.compat import LATE_IMPORTS
 from hpo_batch.errors import tolerating
 from hpo_batch.sandbox.lifecycle import prepare_for_workers, remove_scratch
 from hpo_batch.worker import child

@@ -17,19 +17,19 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hpo_batch._torch_distributed import as_first_rank
-from hpo_batch._torch_fake import FakeTensorMode, fake_parameter, fake_view, unset_fake_temporarily
+from hpo_batch._torch.distributed import as_first_rank
+from hpo_batch._torch.fake import FakeTensorMode, fake_parameter, fake_view, unset_fake_temporarily
+from hpo_batch.data.batches import BatchSource
+from hpo_batch.data.containers import map_tensors, tensors_of
 from hpo_batch.errors import Error, InvalidWorkload
 from hpo_batch.sandbox.lifecycle import from_the_real_files
 from hpo_batch.sandbox.refusals import raise_if_refused
+from hpo_batch.step.tasks import Sources
+from hpo_batch.step.workload import Workload
 from hpo_batch.worker.pickler import (
     StepUnpickler,
     TensorSpec,
 )
-from hpo_batch.workload.batches import BatchSource
-from hpo_batch.workload.containers import map_tensors, tensors_of
-from hpo_batch.workload.tasks import Sources
-from hpo_batch.workload.workload import Workload
 
 FIX = 'Leave it out of the workload, or pass isolation="inline" to hb.Prober to probe a copy in this process.'
 

@@ -12,14 +12,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hpo_batch._torch_compat import (
+from hpo_batch._torch.compat import (
     global_hooks,
     storage_id,
 )
-from hpo_batch._torch_distributed import is_gloo_on_gpus
+from hpo_batch._torch.distributed import is_gloo_on_gpus
+from hpo_batch.data.batches import BatchSource, DatasetSource
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import storages_of
 from hpo_batch.errors import InvalidWorkload
+from hpo_batch.step.parallel import FSDP
+from hpo_batch.step.tasks import Sources
+from hpo_batch.step.training_loop import optimizer_tensors
+from hpo_batch.step.workload import Workload, optimizer_instances
+from hpo_batch.user_code import reachable
 from hpo_batch.worker.payload import FIX, Payload, Samples, StorageSpec, memory_of
 from hpo_batch.worker.pickler import (
     StepPickler,
@@ -27,12 +33,6 @@ from hpo_batch.worker.pickler import (
     Unsendable,
     is_plain,
 )
-from hpo_batch.workload.batches import BatchSource, DatasetSource
-from hpo_batch.workload.loop import optimizer_tensors
-from hpo_batch.workload.parallel import FSDP
-from hpo_batch.workload.references import reachable
-from hpo_batch.workload.tasks import Sources
-from hpo_batch.workload.workload import Workload, optimizer_instances
 
 logger = logging.getLogger(__name__)
 

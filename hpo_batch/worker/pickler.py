@@ -14,10 +14,10 @@ import cloudpickle
 import torch
 from torch import nn
 
-from hpo_batch import _torch_compat
+from hpo_batch._torch import compat as _torch_compat
+from hpo_batch.user_code import closure_of, home_of, is_users
 from hpo_batch.worker.reducers import reduce_special
 from hpo_batch.worker.user_globals import UserCode, is_current
-from hpo_batch.workload.references import closure_of, home_of, is_users
 
 CachedFunction: Any = type(cache(int))
 

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from hpo_batch import _torch_compat
+from hpo_batch._torch import compat as _torch_compat
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.sandbox.open_files import reduce_open_file
 from hpo_batch.sandbox.trackers import reduce_logger

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 
 from hpo_batch.errors import WorkerLost
+from hpo_batch.rng import preserve_rng_state
 from hpo_batch.sandbox.lifecycle import sandboxed_thread
+from hpo_batch.user_code import home_of, is_users
 from hpo_batch.worker.child import ForkedTooLate, Program
 from hpo_batch.worker.launch import Process, import_ahead, launch, not_started, stop_forking, tail_of
 from hpo_batch.worker.payload import Payload
 from hpo_batch.worker.pickler import CachedFunction
 from hpo_batch.worker.scratch import scratch_log
-from hpo_batch.workload.references import home_of, is_users
-from hpo_batch.workload.rng import preserve_rng_state
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from hpo_batch.workload.references import FRAMEWORKS, codes_in, home_of, is_users, names_in
+from hpo_batch.user_code import FRAMEWORKS, codes_in, home_of, is_users, names_in
 
 _SCALARS = (bool, int, float, str, type(None))
 

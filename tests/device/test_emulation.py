@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.memory.gpus import find_gpu
+from hpo_batch.predict.emulation.gpu import EmulatedGpu
 
 
 class Operations(TorchDispatchMode):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hpo_batch as hb
-from hpo_batch._torch_distributed import as_first_rank
+from hpo_batch._torch.distributed import as_first_rank
 from hpo_batch.device import nccl
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.memory.gpus import NCCL_BYTES

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hpo_batch as hb
-from hpo_batch._torch_distributed import as_first_rank
+from hpo_batch._torch.distributed import as_first_rank
 from hpo_batch.device import nccl
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.memory.gpus import NCCL_BYTES

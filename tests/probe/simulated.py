@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hpo_batch.probe.actions import Attempt, Comparison, RunAttempt, RunTrace, ShortData
+from hpo_batch.probe.actions import Attempt, RunAttempt, RunTrace, ShortData
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, WorkloadInfo
 from hpo_batch.probe.next_action import next_action
 from hpo_batch.probe.step_errors import rows_to_share
 from hpo_batch.probe.traces import Traces
-from hpo_batch.records import Breakdown, Description, Environment, Failure, Reading, Task
+from hpo_batch.records import Breakdown, Comparison, Description, Environment, Failure, Reading, Task
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace

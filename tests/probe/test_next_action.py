@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpo_batch.errors import InvalidWorkload, WorkerLost, WorkloadError
-from hpo_batch.probe.actions import Comparison
 from hpo_batch.probe.request import Request
-from hpo_batch.records import Failure
+from hpo_batch.records import Comparison, Failure
 from tests.probe.simulated import ALLOWED, Device
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)

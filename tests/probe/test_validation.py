@@ -58,7 +58,7 @@ def test_a_loaders_size_is_checked_lowered_or_refused():
 
 @pytest.mark.parametrize("seconds_of_real_steps", [0, 5])
 def test_what_piles_up_is_counted_to_the_epochs_end(monkeypatch, seconds_of_real_steps):
-    monkeypatch.setattr("hpo_batch.workload.growth._SECONDS_OF_REAL_STEPS", seconds_of_real_steps)
+    monkeypatch.setattr("hpo_batch.step.growth._SECONDS_OF_REAL_STEPS", seconds_of_real_steps)
 
     def build():
         return mlp(16, 256, 40)  # 5 MiB of outputs over the epoch

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import hpo_batch as hb
 from hpo_batch.device.cpu import Cpu
 from hpo_batch.memory.allocator import peak_live
+from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.probe.worker import open_worker
 from hpo_batch.records import Task
-from hpo_batch.trace.peak import Peak
 from tests.models import language_model, mlp, workload
 
 

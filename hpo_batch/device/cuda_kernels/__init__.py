@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch._torch_compat import allocator_settings
+from hpo_batch._torch.compat import allocator_settings
 from hpo_batch.device.cuda_kernels import attention, indexing, layers, reductions
 from hpo_batch.device.cuda_kernels.call import KernelCall
 from hpo_batch.device.storages import tensors_in

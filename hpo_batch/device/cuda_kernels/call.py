@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hpo_batch._torch_compat import is_in_backward
+from hpo_batch._torch.compat import is_in_backward
 from hpo_batch.device.trace_target import KernelMemory
 
 if TYPE_CHECKING:

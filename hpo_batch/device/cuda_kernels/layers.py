@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hpo_batch._torch_compat import is_in_backward
+from hpo_batch._torch.compat import is_in_backward
 from hpo_batch.device import cpu_kernels
 from hpo_batch.device.cuda_kernels.call import FLOAT_BYTES, KernelCall, Rule, parts
 from hpo_batch.device.cuda_kernels.reductions import staged_sums, staging_bytes

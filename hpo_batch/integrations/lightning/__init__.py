@@ -15,9 +15,9 @@ from hpo_batch.integrations.lightning.runner import package_of
 from hpo_batch.integrations.lightning.setup import set_up
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import TooBig
 from hpo_batch.study.ranks import together
-from hpo_batch.workload.workload import Workload
 
 __all__ = ["check", "workload"]
 

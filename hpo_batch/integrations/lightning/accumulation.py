@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.integrations.base import MicroBatches
 from hpo_batch.integrations.lightning.runner import package_of
-from hpo_batch.workload.containers import tensors_of
-from hpo_batch.workload.gradient_sync import syncing
+from hpo_batch.step.gradient_sync import syncing
 
 
 def move_only(trainer: Any, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:

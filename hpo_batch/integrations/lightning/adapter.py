@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from hpo_batch._torch_compat import loader_copy
+from hpo_batch._torch.compat import loader_copy
 from hpo_batch.errors import UsageError
 from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
 from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
@@ -19,8 +19,8 @@ from hpo_batch.integrations.patches import Patches
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.patching import patched
 from hpo_batch.probe.plan import Plan
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import SPLITS, TooBig
-from hpo_batch.workload.workload import Workload
 
 
 class LightningAdapter(Adapter):

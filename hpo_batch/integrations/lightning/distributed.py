@@ -12,9 +12,9 @@ import torch.distributed as dist
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.errors import InvalidWorkload, warn
 from hpo_batch.integrations.patches import Patches
+from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.parallel import DDP
 from hpo_batch.units import format_bytes
-from hpo_batch.workload.parallel import DDP
-from hpo_batch.workload.rng import preserve_rng_state
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from hpo_batch.data.containers import map_tensors
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.integrations.lightning.distributed import Rank
 from hpo_batch.patching import patched
-from hpo_batch.workload.containers import map_tensors
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}

@@ -13,14 +13,14 @@ from optuna.trial import BaseTrial
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from hpo_batch._torch_compat import loader_copy, uncompiled
+from hpo_batch._torch.compat import loader_copy, uncompiled
+from hpo_batch.data.state import preserve_state
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error, InvalidWorkload, UsageError, WorkloadError, warn
 from hpo_batch.integrations.lightning.runner import Runner, TrainerSettings, overrides, package_of
+from hpo_batch.step.training_loop import model_tensors
 from hpo_batch.units import format_bytes
-from hpo_batch.workload.loop import model_tensors
-from hpo_batch.workload.references import reachable
-from hpo_batch.workload.state import preserve_state
+from hpo_batch.user_code import reachable
 
 _BUILDING_HOOKS = ("prepare_data", "setup", "configure_model")
 # Pruning keeps a mask and the masked weights, and for the lottery ticket the first weights too.

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hpo_batch._torch_compat import uncompiled
+from hpo_batch._torch.compat import uncompiled
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.integrations.lightning.accumulation import per_sample
 from hpo_batch.integrations.lightning.runner import Runner, overrides
 from hpo_batch.integrations.lightning.setup import Fit
-from hpo_batch.workload.accumulation import sample_count
-from hpo_batch.workload.containers import tensors_of
-from hpo_batch.workload.loop import model_tensors
+from hpo_batch.step.accumulation import sample_count
+from hpo_batch.step.training_loop import model_tensors
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORKS = ("builtins", "lightning", "lightning_fabric", "pytorch_lightning", "torch")

@@ -13,13 +13,13 @@ from hpo_batch.integrations.base import admit, prober_for, require
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
+from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.attrs import LOWERED_PARAMS
 from hpo_batch.study.check import TooBig
 from hpo_batch.study.guard import guard
 from hpo_batch.study.internals import own_trial
 from hpo_batch.study.ranks import together
-from hpo_batch.workload.rng import preserve_rng_state
-from hpo_batch.workload.workload import Workload
 
 # Earlier releases apply a trial's hp_space before they build its model.
 require("transformers", "transformers", oldest=(5, 3))

@@ -24,10 +24,10 @@ from hpo_batch.integrations.transformers.distributed import parallel_of
 from hpo_batch.integrations.transformers.evaluation import Evaluation, batches_kept
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
+from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.gradient_sync import syncing
+from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import SPLITS, TooBig
-from hpo_batch.workload.gradient_sync import syncing
-from hpo_batch.workload.rng import preserve_rng_state
-from hpo_batch.workload.workload import Workload
 
 _PAIR_COLLATOR = "DataCollatorForPreference"  # of trl's DPO and reward trainers
 _LEFT_BEHIND = (

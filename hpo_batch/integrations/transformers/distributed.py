@@ -9,7 +9,7 @@ from torch import nn
 from transformers import Trainer
 
 from hpo_batch.patching import patched
-from hpo_batch.workload.parallel import DDP, FSDP, Parallel
+from hpo_batch.step.parallel import DDP, FSDP, Parallel
 
 
 def parallel_of(trainer: Trainer, twin: Trainer) -> Parallel | None:

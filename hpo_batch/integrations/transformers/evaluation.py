@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
-from hpo_batch.workload.containers import map_tensors, tensors_of
+from hpo_batch.data.containers import map_tensors, tensors_of
 
 # Concatenating needs a second copy. On a GPU a third: the next batch may pin the segment of the one before.
 _MORE_COPIES_TO_CONCATENATE = {"cpu": 1, "cuda": 2}

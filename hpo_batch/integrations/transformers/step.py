@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from transformers import Trainer, get_constant_schedule
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.integrations.transformers.evaluation import Evaluation
 from hpo_batch.patching import patched
-from hpo_batch.workload.accumulation import sample_count
-from hpo_batch.workload.containers import tensors_of
+from hpo_batch.step.accumulation import sample_count
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _IGNORED_LABEL = -100

@@ -1,16 +1,16 @@
 """Say where a batch's memory goes, and what each change to the training would give."""
 
+from hpo_batch.data.batches import ShortBatch
 from hpo_batch.errors import InvalidWorkload, UsageError
 from hpo_batch.memory.gpus import find_gpu
 from hpo_batch.predict.explain.options import LeftOut, Options
+from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.predict.explain.result import Explanation, Option
 from hpo_batch.predict.explain.sizer import open_sizer
 from hpo_batch.probe.worker import require_workload
 from hpo_batch.records import Change, Task
-from hpo_batch.trace.peak import Peak
+from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.units import positive_int
-from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.workload import Workload, has_validation
 
 __all__ = ["Explanation", "explain"]
 

@@ -8,12 +8,12 @@ import torch
 
 from hpo_batch.memory.gpus import AMPERE, GPUS, Gpu
 from hpo_batch.predict.estimate import budget_on
+from hpo_batch.predict.explain.peak import Moment, Peak
 from hpo_batch.predict.explain.sizer import open_sizer
 from hpo_batch.probe.worker import TraceMemo
 from hpo_batch.records import Task
-from hpo_batch.trace.peak import Moment, Peak
+from hpo_batch.step.workload import Workload
 from hpo_batch.trace.result import Trace
-from hpo_batch.workload.workload import Workload
 
 MOST_RANKS = 64
 # Workspaces aside, a step needs at least this share of what it needs on another GPU. Kernels pad differently.

@@ -8,25 +8,25 @@ from functools import cached_property, partial
 
 import torch
 
+from hpo_batch.data.batches import ShortBatch
 from hpo_batch.errors import InvalidWorkload, WorkloadError, tolerating
 from hpo_batch.memory.gpus import AMPERE, Gpu
 from hpo_batch.micro_batches import chunk_size, describe_split
 from hpo_batch.predict.explain.hardware import MOST_RANKS, fewest_ranks, smallest_gpu
+from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.predict.explain.result import Option
 from hpo_batch.predict.explain.sizer import Sized, Sizer, open_sizer
 from hpo_batch.probe.worker import TraceMemo, logger
 from hpo_batch.records import Change, Task
+from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.accumulation import require_splittable
+from hpo_batch.step.blocks import is_inside, is_of_kind
+from hpo_batch.step.changes import Parts, trainer_step_of
+from hpo_batch.step.parallel import FSDP
+from hpo_batch.step.workload import Workload
 from hpo_batch.trace.labels import Labels
-from hpo_batch.trace.peak import Peak
 from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
-from hpo_batch.workload.accumulation import require_splittable
-from hpo_batch.workload.batches import ShortBatch
-from hpo_batch.workload.blocks import is_inside, is_of_kind
-from hpo_batch.workload.changes import Parts, trainer_step_of
-from hpo_batch.workload.parallel import FSDP
-from hpo_batch.workload.rng import preserve_rng_state
-from hpo_batch.workload.workload import Workload
 
 _RANKS_IN_A_NODE = 8
 _SIZES_TO_SLICE = (2, 3)  # another axis may have one of these lengths by chance

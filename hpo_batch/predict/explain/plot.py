@@ -5,7 +5,7 @@ from itertools import groupby
 
 from matplotlib.figure import Figure
 
-from hpo_batch.trace.peak import Moment
+from hpo_batch.predict.explain.peak import Moment
 from hpo_batch.units import format_bytes, unit_for
 
 # From the bottom up, so that what lasts lies under what comes and goes.

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from hpo_batch import defaults
-from hpo_batch.device.emulation.gpu import EmulatedGpu
 from hpo_batch.formatting import short_device
 from hpo_batch.memory.gpus import Gpu
+from hpo_batch.predict.emulation.gpu import EmulatedGpu
 from hpo_batch.predict.estimate import budget_on, caps_on_any_gpu
 from hpo_batch.predict.predictor import Predictor
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import TraceMemo, Worker, open_worker
 from hpo_batch.records import Candidate, Task
-from hpo_batch.workload.workload import Workload
+from hpo_batch.step.workload import Workload
 
 
 class Sized(NamedTuple):

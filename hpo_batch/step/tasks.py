@@ -1,0 +1,70 @@
+"""The steps that show a task's memory. Traces and real attempts both run them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+
+from hpo_batch.data.batches import BatchSource
+from hpo_batch.data.containers import tensors_of
+from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
+from hpo_batch.records import Task
+from hpo_batch.step.changes import changed
+from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.training_loop import UPDATES, TrainingLoop
+from hpo_batch.step.user_loop import ShortLoader, Step
+
+
+class Sources(NamedTuple):
+    """Without `eval_data`, the two are one."""
+
+    training: BatchSource
+    validation: BatchSource
+
+
+@dataclass(frozen=True)
+class HostBatches:
+    """The worst-case batches of a loader. They are made ahead, so that a measurement can leave them out."""
+
+    batch_size: int
+    by_size: Mapping[int, Sequence[Any]]
+    sample_count: int | None
+
+    @property
+    def full(self) -> Sequence[Any]:
+        return self.by_size[self.batch_size]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_of([list(batches) for batches in self.by_size.values()])
+
+    def loader(self, steps: Iterable[Step], end_step: Callable[[], None]) -> ShortLoader:
+        return ShortLoader(steps, self.batch_size, self.sample_count, end_step)
+
+
+def start_training(
+    loop: TrainingLoop,
+    task: Task,
+    size: int,
+    batches: HostBatches,
+    quantiles: Quantiles,
+    end_step: Callable[[], None],
+    then: Iterable[Step] = (),
+    updates: int = UPDATES,
+) -> ShortLoader:
+    """Run a new model's first updates, and `then` more steps of the same epoch."""
+    if task.mode == "eval":  # one update leaves the optimizer's state and the gradients
+        first = loop.first_steps(batches.full, updates=1)
+    else:
+        first = loop.first_steps(batches.full, quantiles, updates)
+    loader = batches.loader(chain(first, then), end_step)
+    with changed(loop, task.change):
+        loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
+    return loader
+
+
+def validation_steps(batches: HostBatches) -> Iterator[Step]:
+    """Each worst-case batch, and the first of them last, several times."""
+    first, *others = batches.full
+    return map(Step, [*others, *[first] * REPEATS_OF_A_VALIDATION_BATCH])
