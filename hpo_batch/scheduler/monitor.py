@@ -53,6 +53,9 @@ class _Monitor:
                 if idle_s or not gpus or now - own.last_active > policy.BETWEEN_TRIALS_S:
                     self.thread, self.devices = None, {}
                     return False
+            for check in list(own.entries.values()):
+                if not check.is_training and policy.has_lapsed(check, idle_s, entries):
+                    del own.entries[check.id]
             held = [(hold, own.entries.get(hold.key)) for hold in reservations.holds()]
         for hold, entry in held:
             if entry and policy.is_waited_for(entry, entries):

@@ -20,6 +20,7 @@ class Entry:
         label: The trial, for messages.
         context_bytes: A CUDA context that its process has yet to make, and that will outlast the trial.
         wants: While it waits, the bytes that it asks of each device that would do.
+        in_worker: Its bytes are those of a worker process, which has a time limit.
         is_alone: It will cap its process's allocator, so it cannot share a GPU with another thread.
     """
 
@@ -33,6 +34,7 @@ class Entry:
     context_bytes: int = 0
     wants: Mapping[str, int] = field(default_factory=dict)
     is_training: bool = False
+    in_worker: bool = False
     is_alone: bool = False
 
 
@@ -116,8 +118,8 @@ def blockers(
 
 
 def has_lapsed(entry: Entry, idle_s: float, entries: Sequence[Entry]) -> bool:
-    """Whether a reservation ends because its process is idle."""
-    return entry.is_training and idle_s >= IDLE_S and is_waited_for(entry, entries)
+    """Whether a reservation, or a check that runs its steps inline, loses its bytes for being idle."""
+    return not (entry.in_worker or entry.wants) and idle_s >= IDLE_S and is_waited_for(entry, entries)
 
 
 def is_waited_for(entry: Entry, entries: Sequence[Entry]) -> bool:

@@ -22,7 +22,7 @@ logger = logging.getLogger("hpo_batch.probe")
 
 LONGEST_WAIT_FOR_OTHERS_S = 60
 _POLL_S, _LONGEST_PAUSE_S = 0.1, 2.0
-_WAIT_WORTH_TELLING_S = 1
+_WAIT_WORTH_TELLING_S, _MOST_NAMED = 1, 3
 # The driver frees the memory of a process that has died only after a moment.
 _TEARDOWN_S = 3.0
 
@@ -86,6 +86,7 @@ class Waiter:
         started, is_waiting = time.monotonic(), False
         if not in_worker:
             self._end_worker(wanted)
+        self.entry = replace(self.entry, in_worker=in_worker)
         while True:
             waited_s = time.monotonic() - started
             with liveness.own_work(), ledger.editing():
@@ -241,7 +242,7 @@ class Waiter:
         self._has_told, device = True, next(iter(wanted))
         with ledger.editing():
             whom = _behind(blockers, ledger.processes())
-        is_news = not _named.issuperset(blocker.process for blocker in blockers)
+        is_news = _named.isdisjoint(blocker.process for blocker in blockers)
         _named.update(blocker.process for blocker in blockers)
         size = format_bytes(wanted[device] or device.worker_bytes)
         message = f"hpo-batch is waiting for {size} on {_names(wanted)}, behind {whom}."
@@ -255,4 +256,6 @@ def _names(devices: Collection[Device]) -> str:
 def _behind(blockers: list[Entry], processes: list[Process]) -> str:
     pids = {process.id: process.pid for process in processes}
     names = (f"{each.label or 'a check'} in process {pids.get(each.process, '?')}" for each in blockers)
-    return " and ".join(dict.fromkeys(names))
+    listed = list(dict.fromkeys(names))
+    more = f" and {len(listed) - _MOST_NAMED} more" if len(listed) > _MOST_NAMED else ""
+    return ", ".join(listed[:_MOST_NAMED]) + more

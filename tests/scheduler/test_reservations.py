@@ -4,7 +4,9 @@ import logging
 import multiprocessing
 import os
 import pickle
+import queue
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +17,14 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FixedTrial, TrialState
 
 import hpo_batch as hb
+from hpo_batch.device.cpu import Cpu
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.scheduler import ledger, monitor, policy
+from hpo_batch.scheduler.placement import Placement
+from hpo_batch.scheduler.rules import BudgetRules
+from hpo_batch.units import Budget
 from tests import fork_server
-from tests.models import MIB, workload
+from tests.models import MIB, failing_above, workload
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::optuna.exceptions.ExperimentalWarning", "ignore::FutureWarning"
@@ -185,6 +191,30 @@ def test_a_thread_waits_for_a_trial_that_trains_and_says_so_once(monkeypatch, ca
         assert second.result(PATIENCE_S).batch_size == first.batch_size
     (message,) = (each for each in caplog.messages if "waiting" in each)
     assert f"behind trial 0 of study 'busy' in process {os.getpid()}" in message
+
+
+def test_nobody_waits_for_an_inline_check_that_stands_at_a_breakpoint(monkeypatch):
+    monkeypatch.setattr(policy, "IDLE_S", 1)
+    stands, breakpoint_ = queue.SimpleQueue(), threading.Lock()
+
+    def stand():
+        stands.put(None)
+        with breakpoint_:
+            pass
+
+    with ThreadPoolExecutor(1) as pool, breakpoint_:
+        stuck = pool.submit(prober("9MiB").probe, failing_above(0, stand))
+        stands.get(timeout=PATIENCE_S)
+        reserved = reserved_bytes()
+        with Placement(
+            [Cpu()],
+            BudgetRules(given=Budget(9 * MIB), margin=0),
+            held=[],
+            stop_worker=bool,
+            timeout_s=PATIENCE_S,
+        ) as other:
+            assert other.hold(other.choose(), reserved, is_sure=True)
+            assert reserved_bytes() == reserved > 5 * MIB and not stuck.done()
 
 
 def test_a_trial_that_another_process_has_told_is_not_waited_for(tmp_path, monkeypatch):

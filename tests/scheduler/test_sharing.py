@@ -4,6 +4,8 @@ import logging
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -337,3 +339,26 @@ def test_a_stopped_waiter_loses_its_place_and_a_stopped_holder_counts_as_a_stran
     os.kill(holder.process.pid, signal.SIGSTOP)
     with pytest.warns(HpoBatchWarning, match="Other processes hold"):
         assert train(TOO_LARGE)[0] < 4000
+
+
+def keep_training(how):
+    """Next to none of the CPU time is this process's own."""
+    policy.IDLE_S = 1.5
+    if how == "in a child":
+        subprocess.run(
+            [sys.executable, "-c", "import time\nend = time.time() + 5\nwhile time.time() < end: pass"],
+            check=True,
+        )
+    for _ in range(50 if how == "by allocations" else 0):
+        torch.empty(1, device="cuda")
+        time.sleep(0.1)
+    return any(entry.is_training for entry in ledger.processes()[0].entries.values())
+
+
+@pytest.mark.parametrize("how", ["by allocations", "in a child"])
+def test_a_training_that_uses_little_cpu_time_keeps_its_reservation(start, how):
+    holder, waiter = start(2)
+    holder.send(train, 3000).answer()
+    holder.send(keep_training, how)
+    waiter.send(train, 5000).until_it_waits()
+    assert holder.answer()
