@@ -204,5 +204,7 @@ _HANDLERS: dict[str, dict[str, Function]] = {
     "torch.utils.cpp_extension": {"load": unconfined, "load_inline": unconfined},
     "huggingface_hub.file_download": {"hf_hub_download": unconfined},
     "huggingface_hub._snapshot_download": {"snapshot_download": unconfined},
+    "mlflow.artifacts": {"download_artifacts": unconfined},
+    "mlflow.pytorch": {"load_model": unconfined},
     "datasets.load": {"load_dataset": unconfined},
 }

@@ -80,6 +80,7 @@ def divert_open_files(shared: list[Any], stack: ExitStack) -> None:
     opened = psutil.Process().open_files()
     paths = {file.fd: file.path for file in opened if file.fd > 2 and getattr(file, "mode", "w") != "r"}
     stack.enter_context(intercepted(os.write, when_sandboxed(partial(_write_to_descriptor, paths))))
+    _known_files.update(filter(_is_writable_file, shared))
     for file in _file_objects(paths):
         copy = cache(partial(_open_copy, _opening(file)[1], stack))
         for name in _METHODS:
@@ -116,13 +117,8 @@ def _is_writable_file(obj: Any) -> bool:
     if type(obj) not in _FILES:
         return False
     try:
-        return (
-            obj.writable()
-            and type(obj).fileno(obj) > 2
-            and isinstance(obj.name, str)
-            and os.path.isfile(_path_of(obj))
-        )
-    except (ValueError, AttributeError):  # it is closed, or in memory
+        return obj.writable() and type(obj).fileno(obj) > 2 and os.path.isfile(_path_of(obj))
+    except (ValueError, TypeError):  # it is closed, in memory, or has no name
         return False
 
 

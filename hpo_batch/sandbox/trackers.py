@@ -27,7 +27,7 @@ _REPORTERS = {
     "wandb": "init login log save watch unwatch log_artifact log_model alert define_metric finish",
     "wandb.sdk.wandb_config:Config": "__setitem__ update setdefaults",
     "wandb.sdk.wandb_summary:SummaryDict": "__setitem__ __delitem__ update",
-    "mlflow": "start_run active_run last_active_run end_run set_experiment set_tracking_uri autolog set_tag "
+    "mlflow": "start_run active_run last_active_run end_run set_experiment autolog set_tag "
     "set_tags log_metric log_metrics log_param log_params log_artifact log_artifacts log_dict log_text "
     "log_figure log_image log_table log_input get_artifact_uri",
     "mlflow.pytorch": "log_model log_state_dict autolog",

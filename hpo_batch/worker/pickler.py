@@ -170,7 +170,8 @@ class StepUnpickler(pickle.Unpickler):
 
     def publish_main(self) -> None:
         """Put the script's classes into the worker's `__main__`, where pickle looks when a loop saves one."""
-        for item in self.memo.copy().values():  # type: ignore[attr-defined]
+        memo: dict[int, Any] = self.memo.copy()
+        for item in memo.values():
             is_scripts = issubclass(type(item), type) and item.__module__ == "__main__"
             if is_scripts and "." not in item.__qualname__:
                 setattr(sys.modules["__main__"], item.__qualname__, item)

@@ -207,14 +207,6 @@ def in_the_background(folder, model):
 WAYS = [
     *(by_path, through_a_link, into_an_open_file, atomically, from_a_temporary_folder, only_the_newest),
     *(as_a_copy, by_turning_over_a_folder, with_timm, as_a_distributed_checkpoint, with_safetensors),
-    *(
-        as_pretrained,
-        with_pickle,
-        with_numpy,
-        with_sqlite,
-        with_pandas,
-        as_a_log,
-        as_an_archive,
-        in_the_background,
-    ),
+    *(as_pretrained, with_pickle, with_numpy, with_sqlite, with_pandas, as_a_log, as_an_archive),
+    in_the_background,
 ]

@@ -9,8 +9,11 @@ import signal
 import sqlite3
 import subprocess
 import tempfile
+import threading
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
@@ -135,6 +138,38 @@ def test_a_model_is_downloaded_into_any_cache(folder, isolation, tmp_path):
 
     assert hb.Prober(budget="8MiB", isolation=isolation).probe(workload(build), up_to=8).attempts == (8,)
     assert os.listdir(folder / "models") == ["remote.pt"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200)
+        for name, value in {"X-Repo-Commit": "a" * 40, "ETag": "b" * 40, "Content-Length": "2"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(b"16")
+
+
+def test_a_file_is_downloaded_from_a_hugging_face_hub(folder, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("DO_NOT_TRACK", "1")
+
+    def build():
+        from huggingface_hub import hf_hub_download
+
+        path = hf_hub_download(
+            "lab/net", "width.txt", cache_dir=folder / "hub", endpoint=address, token=False
+        )
+        return mlp(int(Path(path).read_text()), 4)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        assert hb.Prober(budget="8MiB").probe(workload(build), up_to=8).attempts == (8,)
+        server.shutdown()
+    assert [path.read_text() for path in folder.glob("hub/*/snapshots/*/width.txt")] == ["16"]
 
 
 def test_devices_shared_memory_and_temporary_files_work(isolation):

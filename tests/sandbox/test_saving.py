@@ -250,3 +250,19 @@ def test_a_whole_model_of_the_scripts_own_class_is_saved(folder, isolation, monk
     before, work = hashes(folder), workload(script.Net(16, 4), train=partial(epoch, script.save))
     assert hb.Prober(budget="8MiB", isolation=isolation).probe(work, up_to=8).attempts == (8,)
     assert hashes(folder) == before
+
+
+@pytest.mark.null_gpu(mib=2048, shared=True)
+def test_tensors_on_a_gpu_are_saved(folders):
+    def train(model, loader, optimizer):
+        batches = ([part.cuda() for part in batch] for batch in loader)
+        epoch(
+            lambda model: [save(folders / save.__name__, model) for save in ways], model, batches, optimizer
+        )
+
+    ways = [
+        save for save in WAYS if save.__name__ in ("by_path", "atomically", "with_safetensors", "with_timm")
+    ]
+    before, work = hashes(folders), workload(mlp(16, 4), train=train)
+    assert [hb.Prober(budget="64MiB").probe(work, up_to=8).attempts for _ in range(2)] == [(8,), ()]
+    assert hashes(folders) == before

@@ -166,6 +166,18 @@ def test_wandb_gets_only_the_real_training(tmp_path, offline):
     assert "from_training" in written and "from_the_probe" not in written and "gradients/" not in written
 
 
+def test_a_run_that_the_loop_starts_is_never_made(tmp_path, offline):
+    def report(loss):
+        import wandb
+
+        with wandb.init(mode="offline", config={"views": 3}) as run:
+            wandb.log({"loss": loss})
+            assert wandb.config.views == run.config["views"] == 3
+
+    assert attempts_with(report, "process") == (8,)
+    assert not (tmp_path / "wandb").exists()
+
+
 def test_mlflow_gets_only_the_real_training(tmp_path, offline, isolation):
     import mlflow
     from mlflow import log_metric
