@@ -219,7 +219,7 @@ class Placement:
         return Share(
             token=hold.token,
             device_id=device.identity(),
-            reserved_bytes=device.worker_bytes + beside_bytes + own_bytes,
+            reserved_bytes=min(device.worker_bytes + beside_bytes + own_bytes, device.capacity_bytes()),
             cap_bytes=cap_bytes,
             held_bytes=held_bytes,
             waited_s=self._waiter.waited_s,

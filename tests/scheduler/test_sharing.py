@@ -293,6 +293,7 @@ def test_reserved_bytes_covers_what_the_driver_sees_of_a_training():
         loss(work.model.cuda(), work.data(1000).cuda()).backward()
         assert plan.reserved_bytes / 2 < 8 * GIB - torch.cuda.mem_get_info()[0] <= plan.reserved_bytes
     assert truth.free_bytes() > free_bytes - GIB
+    assert 7 * GIB < check(TOO_LARGE).reserved_bytes <= 8 * GIB
 
 
 def test_a_later_check_does_not_cap_an_earlier_model():
