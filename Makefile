@@ -43,9 +43,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `scripts` needs the benchmarks extra, and `estimate_published` other people's tables: see docs/benchmarks.md.
 benchmarks: $(VENV)/.dev
-	for name in accuracy speed repeats estimate_speed demo ordinary_steps ranks hits scaling split waste overhead lookup queries; do \
-		$(PY) -m benchmarks.$$name || exit 1; \
+	for name in accuracy speed waste ranks estimate_h100; do $(PY) -m benchmarks.$$name || exit 1; done
+	for name in cuda_safety undescribed; do \
+		$(PY) -m tests.null_gpu --mib 8192 $(PY) -m benchmarks.$$name || exit 1; \
 	done
 
 benchmark-gpu: $(VENV)/.dev

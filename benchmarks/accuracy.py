@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 import hpo_batch as hb
-from benchmarks.workloads import WORKLOADS
 from hpo_batch.units import parse_budget
 from tests.oracle import training_peak
+from tests.workloads.cpu import WORKLOADS
 
 
 def main():

@@ -17,8 +17,8 @@ from functools import partial
 import hpo_batch as hb
 from benchmarks import cuda_loops
 from benchmarks.cuda_loops import clear_gpu, runs
-from benchmarks.cuda_workloads import CASES
 from tests import null_gpu
+from tests.workloads.cuda import CASES
 
 LIGHTNING = ("mlp_bf16", "resnet_fp32", "encoder_bf16", "gpt2_fp16")
 TRAINER = ("bert_fp32", "gpt2_bf16", "llama_fp16")

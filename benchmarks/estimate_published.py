@@ -18,8 +18,8 @@ from torch import nn
 from torch.nn import functional
 
 import hpo_batch as hb
-from benchmarks.cuda_workloads import classify, features, tokens
 from hpo_batch.units import MIB
+from tests.workloads.cuda import classify, features, tokens
 
 IMAGE = (3, 86, 86)
 LORA_RANK = 16

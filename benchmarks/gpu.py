@@ -19,11 +19,11 @@ import torch
 
 import hpo_batch as hb
 from benchmarks.finders import lightning_binary_search
-from benchmarks.gpu_workloads import CASES
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import GIB, MIB, format_bytes
 from tests import null_gpu
 from tests.gpu import recording, truth
+from tests.workloads.full_size import CASES
 
 BUDGETS, SMALL_BUDGETS = (8 * GIB, 24 * GIB), (512 * MIB,)
 STEPS = 100

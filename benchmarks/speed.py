@@ -12,16 +12,17 @@ from statistics import median
 import torch
 
 import hpo_batch as hb
-from benchmarks import finders, workloads
+from benchmarks import finders
 from benchmarks.clock import timed
+from tests.workloads import cpu
 
 # A binary search takes more rounds the larger the limit is, so each model is run with two kinds of limit.
 CASES = {
-    "resnet18-64px-512MiB": workloads.Case(partial(workloads.resnet18, side=64), "512MiB"),
-    "resnet18-64px": workloads.Case(partial(workloads.resnet18, side=64), "1GiB"),
-    "gpt2-4-layers": workloads.Case(partial(workloads.gpt2, layers=4, width=256, length=16), "2GiB"),
-    "resnet18-224px": workloads.Case(partial(workloads.resnet18, side=224), "1GiB"),
-    "gpt2-12-layers": workloads.Case(partial(workloads.gpt2, layers=12, width=768, length=64), "3GiB"),
+    "resnet18-64px-512MiB": cpu.Case(partial(cpu.resnet18, side=64), "512MiB"),
+    "resnet18-64px": cpu.Case(partial(cpu.resnet18, side=64), "1GiB"),
+    "gpt2-4-layers": cpu.Case(partial(cpu.gpt2, layers=4, width=256, length=16), "2GiB"),
+    "resnet18-224px": cpu.Case(partial(cpu.resnet18, side=224), "1GiB"),
+    "gpt2-12-layers": cpu.Case(partial(cpu.gpt2, layers=12, width=768, length=64), "3GiB"),
 }
 
 
@@ -78,7 +79,7 @@ def main():
     # The fork server starts once in a process, as Lightning is imported once. Neither is in the ratios.
     with tempfile.TemporaryDirectory() as folder:
         prober = hb.Prober(store=f"{folder}/store.db", device="cpu", budget="1GiB")
-        for work in (workloads.gpt2(layers=1, width=64, length=2), workloads.resnet18(side=8)):
+        for work in (cpu.gpt2(layers=1, width=64, length=2), cpu.resnet18(side=8)):
             prober.probe(work, 2)
     for name in options.names or CASES:
         report(name, [race(CASES[name]) for _ in range(options.rounds)])

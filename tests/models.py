@@ -70,3 +70,19 @@ def language_model(model=LanguageModel, **options):
     if not options.keys() & {"step", "train"}:
         options.setdefault("loss", predict_tokens)
     return workload(model, lambda size: torch.randint(8, (size, 16)), **options)
+
+
+def uneven_tokens():
+    """A mean over tokens, of which each sample has another number."""
+
+    def batch(size):
+        tokens = torch.randint(50, (size, 12))
+        return tokens, tokens.masked_fill(torch.arange(12) > torch.randint(12, (size, 1)), -100)
+
+    return hb.Workload(
+        nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 50)),
+        batch,
+        loss=lambda model, batch: F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten()),
+        optimizer=torch.optim.Adam,
+        weight=lambda batch: (batch[1] != -100).sum(),
+    )

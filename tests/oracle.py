@@ -89,3 +89,12 @@ def train(work, batch_size, steps=4, plan=None):
 def training_peak(work, batch_size, steps=4, plan=None):
     """The peak bytes of real training at a batch size. The workload's optimizer must be a function."""
     return peak_of(lambda: train(work, batch_size, steps, plan))
+
+
+def gradient_error(work, plan, batch):
+    """The distance between the two gradients, over the length of the whole batch's."""
+    whole, chunked = copy.deepcopy(work.model), copy.deepcopy(work.model)
+    work.loss(whole, batch).backward()
+    plan.backward(chunked, batch)
+    expected, got = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (whole, chunked))
+    return float((got - expected).norm() / expected.norm())

@@ -8,11 +8,11 @@ import statistics
 
 import pytest
 
-from benchmarks.gpu_workloads import CASES
 from hpo_batch.device.failures import classify
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import MIB
 from tests.gpu import recording, truth
+from tests.workloads.full_size import CASES
 
 ON_THE_SPOT = pytest.param(None, marks=pytest.mark.null_gpu(shared=True, conv_ws=1), id="on the spot")
 

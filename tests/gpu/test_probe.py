@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from benchmarks.gpu_workloads import CASES, copies
-from benchmarks.workloads import SGD, classifier, classify, mlp
 from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import GIB, MIB
 from tests import null_gpu
 from tests.gpu import truth
 from tests.gpu.neighbour import Neighbour
+from tests.workloads.cpu import SGD, classifier, classify, mlp
+from tests.workloads.full_size import CASES, copies
 
 pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True, imports=["transformers.modeling_utils"])
 

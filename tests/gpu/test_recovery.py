@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import hpo_batch as hb
-from benchmarks.gpu_workloads import copies
-from benchmarks.workloads import SGD, classifier, classify, mlp
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.units import MIB, parse_budget
 from tests import null_gpu
 from tests.gpu import truth
+from tests.workloads.cpu import SGD, classifier, classify, mlp
+from tests.workloads.full_size import copies
 
 pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)
 BUDGET = 512 * MIB

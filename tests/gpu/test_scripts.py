@@ -1,9 +1,12 @@
 """What a user runs first, on `cuda`: the demo's study, the manual's examples and the GPU benchmark."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import hpo_batch as hb
-from benchmarks import gpu as benchmark
 from studies import digits
 from tests import manual, null_gpu
 
@@ -37,20 +40,18 @@ def test_the_demo_learns():
     assert digits.main(["--short"]).best_trial.user_attrs["accuracy"] > 0.2
 
 
-@pytest.mark.null_gpu(shared=False)  # it measures what the process holds
-def test_the_benchmark_meets_its_targets_and_says_where_it_ran(capsys):
-    has_missed = benchmark.main(["--small", "resnet50"])
-    printed = capsys.readouterr().out
-    assert not has_missed, printed
-    assert ("This is the null GPU" in printed) == null_gpu.active()
+def run_benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--small", "resnet50", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-def test_the_benchmark_records_only_a_real_gpu(tmp_path, capsys):
-    folder = tmp_path / "recordings"
-    if null_gpu.active():
-        with pytest.raises(SystemExit):
-            benchmark.main(["--record", str(folder)])
-        assert "this is the null GPU" in capsys.readouterr().err
-    else:
-        benchmark.main(["--record", str(folder), "--small", "resnet50"])
-    assert len(list(folder.glob("*.json.gz"))) == (0 if null_gpu.active() else 1)
+def test_the_benchmark_meets_its_targets_and_says_where_it_ran():
+    ended = run_benchmark()
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert ("This is the null GPU" in ended.stdout) == null_gpu.active()
+
+
+def test_the_benchmark_records_only_a_real_gpu(tmp_path):
+    ended = run_benchmark("--record", tmp_path)
+    assert ("this is the null GPU" in ended.stderr) == null_gpu.active()
+    assert len(list(tmp_path.glob("*.json.gz"))) == (0 if null_gpu.active() else 1)

@@ -1,4 +1,4 @@
-"""Both trainers on real ranks with unequal budgets. `benchmarks/ranks_trainers.py` has FSDP, on a GPU."""
+"""Both trainers on real ranks with unequal budgets."""
 
 import lightning.pytorch as pl
 import optuna

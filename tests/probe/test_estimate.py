@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
-from benchmarks import estimate_null_gpu
-from benchmarks.cuda_workloads import ADAM, Case
 from hpo_batch.units import GIB, MIB
 from tests.oracle import training_peak
+from tests.workloads import cuda
+from tests.workloads.cuda import ADAM, Case
 
 
 def mlp():
@@ -51,13 +51,13 @@ def test_the_figures_of_an_estimate_agree():
 @pytest.mark.null_gpu(gpu="A100")
 def test_the_figures_are_those_of_a_plain_loop_at_sizes_that_were_never_traced():
     case = Case("mlp", mlp, lambda n: (torch.zeros(n, 64, 8),), lambda m, b: m(b[0]).mean(), ADAM, None)
-    guess = hb.estimate(estimate_null_gpu.workload(case), "A100", "4GiB")
+    guess = hb.estimate(cuda.workload(case), "A100", "4GiB")
     for size in (10, 1100, 5000):
-        allocated, reserved = estimate_null_gpu.real_peaks(case, size, 4 * GIB)
+        allocated, reserved = cuda.real_peaks(case, size, 4 * GIB)
         assert guess.allocated_at(size) == pytest.approx(allocated, rel=0.03)
         assert guess.bytes_at(size) == pytest.approx(reserved, rel=0.03)
-    assert estimate_null_gpu.real_peaks(case, guess.max_batch, 4 * GIB)
-    assert not estimate_null_gpu.real_peaks(case, int(guess.max_batch * 1.02), 4 * GIB)
+    assert cuda.real_peaks(case, guess.max_batch, 4 * GIB)
+    assert not cuda.real_peaks(case, int(guess.max_batch * 1.02), 4 * GIB)
 
 
 def test_a_gpu_leaves_room_for_a_context_and_the_margin():

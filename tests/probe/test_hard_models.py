@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import hpo_batch as hb
-from benchmarks.workloads import WORKLOADS
 from tests.models import MIB, classify, labelled, mlp, workload
 from tests.oracle import training_peak
 from tests.sandbox.escape import really_write
+from tests.workloads.cpu import WORKLOADS
 
 # The benchmark's workloads under smaller budgets, in MiB.
 EXACT = {

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hpo_batch as hb
-from benchmarks import ordinary_steps
 from tests import null_gpu
 from tests.models import MIB, classify, workload
+from tests.workloads import steps
 
 
 @functools.cache
@@ -28,6 +28,12 @@ def in_a_library():
     return functools.table
 
 
+def asked(probe):
+    """The limit, the real attempts, and the CUDA contexts that they made."""
+    before, limit = null_gpu.contexts_made(), probe()
+    return limit.max_batch, len(limit.attempts), null_gpu.contexts_made() - before
+
+
 @pytest.mark.parametrize("first_use", [cached_table, tuned_once, in_a_library])
 def test_what_a_step_makes_only_once_is_measured(first_use):
     def loss(model, batch):
@@ -43,10 +49,10 @@ def test_what_a_step_makes_only_once_is_measured(first_use):
     [("with_validation", 0), ("packed_sequences", 0), ("ctc_loss", 0), ("few_samples_that_branch", 1)],
 )
 def test_each_attempt_makes_one_context_beside_the_tracers(name, attempts_again):
-    probe = functools.partial(hb.Prober(budget="64MiB").probe, getattr(ordinary_steps, name)())
-    limit, attempts, contexts = ordinary_steps.asked(probe)
+    probe = functools.partial(hb.Prober(budget="64MiB").probe, getattr(steps, name)())
+    limit, attempts, contexts = asked(probe)
     assert limit > 0 and contexts <= 2 * attempts
-    assert ordinary_steps.asked(probe) == (limit, attempts_again, 1 + attempts_again)
+    assert asked(probe) == (limit, attempts_again, 1 + attempts_again)
 
 
 @pytest.mark.null_gpu(mib=2048, shared=True)

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
 import hpo_batch as hb
-from benchmarks.split import gradient_error, uneven_tokens
 from hpo_batch.micro_batches import chunk_size, chunk_sizes
 from hpo_batch.step.accumulation import split_batch
-from tests.models import ADAM, MIB, classify, labelled, mlp, workload
-from tests.oracle import training_peak
+from tests.models import ADAM, MIB, classify, labelled, mlp, uneven_tokens, workload
+from tests.oracle import gradient_error, training_peak
 
 
 def split(work, batch_size, budget="1MiB"):

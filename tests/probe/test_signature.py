@@ -11,9 +11,58 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import hpo_batch as hb
-from benchmarks.hits import SAME, TWINS, encoder
 from tests.models import MIB, classify, mlp, workload
 from tests.oracle import training_peak
+
+TWINS = {
+    "heads": {"heads": 4},
+    "length": {"length": 24},
+    "optimizer": {"optimizer": torch.optim.RMSprop},
+    "frozen layers": {"frozen": True},
+    "an unused buffer": {"buffer": 1000},
+    "chunk size": {"chunk": 16},
+    "autocast": {"autocast": torch.bfloat16},
+    "dropout": {"dropout": 0.0},
+}
+SAME = {
+    "seed": {"seed": 1},
+    "learning rate": {"lr": 0.5},
+    "dropout rate": {"dropout": 0.3},
+    "name": {"name": "x"},
+}
+
+
+def encoder(
+    *,
+    heads=1,
+    length=16,
+    optimizer=torch.optim.Adam,
+    frozen=False,
+    buffer=0,
+    chunk=1024,
+    dropout=0.1,
+    seed=0,
+    lr=1e-3,
+    **options,
+):
+    torch.manual_seed(seed)
+    model = nn.TransformerEncoderLayer(32, heads, 64, dropout, batch_first=True)
+    model.linear1.requires_grad_(not frozen)
+    if buffer:
+        model.register_buffer("unused", torch.zeros(buffer))
+
+    def loss(model, batch):
+        return sum(
+            checkpoint(model, part, use_reentrant=False).square().mean() for part in batch.split(chunk)
+        )
+
+    return hb.Workload(
+        model,
+        lambda size: torch.randn(size, length, 32),
+        loss=loss,
+        optimizer=lambda parameters: optimizer(parameters, lr=lr),
+        **options,
+    )
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import hpo_batch as hb
-from benchmarks.split import gradient_error, uneven_tokens
 from hpo_batch.errors import HpoBatchWarning
-from tests.models import classify, labelled, mlp, workload
+from tests.models import classify, labelled, mlp, uneven_tokens, workload
+from tests.oracle import gradient_error
 
 SIZE = 512
 

@@ -10,12 +10,11 @@ from functools import partial
 import pytest
 
 import hpo_batch as hb
-from benchmarks import big_store
 from hpo_batch.store import jsonl, results, schema, upsert
 from hpo_batch.units import MIB
 from tests.store import lab
 from tests.store.lab import RESNET, probed, save
-from tests.store.reports import A100, T4, curve, stored
+from tests.store.reports import A100, T4, curve, measured, observation, stored
 
 TABLES = (*upsert.DATA_TABLES, schema.parameters, schema.results)
 ENDLESS_CURVE = replace(curve(), events=(0,) * 20_000, anchors=tuple((n, 1) for n in range(1, 20_000)))
@@ -272,9 +271,11 @@ def test_an_export_is_one_snapshot_of_a_busy_server(server, target):
 def test_an_export_holds_no_more_in_memory_for_a_larger_store(tmp_path):
     peaks = []
     for observations in (1500, 6000):
-        big_store.fill(tmp_path / f"{observations}.db", observations)
+        store = hb.Store(tmp_path / f"{observations}.db")
+        for model in range(observations // 50):
+            save(store, measured(*map(observation, range(1, 51)), signature=f"{model:064x}"))
         tracemalloc.start()
-        hb.Store(tmp_path / f"{observations}.db").export(tmp_path / "out.jsonl")
+        store.export(tmp_path / "out.jsonl")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]

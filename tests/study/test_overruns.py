@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import hpo_batch as hb
-from benchmarks import undescribed
-from benchmarks.undescribed import build, data, loss
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.units import MIB
 from tests.study.space import outcomes
+from tests.workloads import undescribed
+from tests.workloads.undescribed import build, data, loss
 
 pytestmark = [pytest.mark.null_gpu(mib=4096), pytest.mark.filterwarnings("ignore:Trial . needed")]
 PEAK = "hpo_batch:peak_bytes"

@@ -9,14 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import hpo_batch as hb
-from benchmarks.cuda_workloads import ADAM, CASES, Case
-from benchmarks.estimate_null_gpu import train, workload
 from hpo_batch.device.cuda import Cuda
 from hpo_batch.memory.gpus import find_gpu
 from hpo_batch.predict.emulation.gpu import EmulatedGpu
 from hpo_batch.units import MIB
 from tests import null_gpu
 from tests.trace.traces import trace_of
+from tests.workloads.cuda import ADAM, CASES, Case, train, workload
 
 pytestmark = pytest.mark.null_gpu(gpu="A100", shared=True)
 

@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_s
 from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
-from benchmarks import ordinary_steps
 from hpo_batch.memory.allocator import peak_live
 from tests.models import MIB, classify, mlp, workload
 from tests.oracle import training_peak
 from tests.trace.traces import trace_of
+from tests.workloads.steps import ctc_loss
 
 
 def probe(work, up_to=None):
@@ -48,9 +48,7 @@ def ctc_with_lists():
     return workload(mlp(16, 1024), loss=loss)
 
 
-@pytest.mark.parametrize(
-    "build", [packed_in_any_order, ordinary_steps.ctc_loss, packed_by_the_loader, ctc_with_lists]
-)
+@pytest.mark.parametrize("build", [packed_in_any_order, ctc_loss, packed_by_the_loader, ctc_with_lists])
 def test_sequences_are_sized_safely_and_then_hit(build):
     limit, again = probe(build()), probe(build())
     assert (again.max_batch, again.attempts) == (limit.max_batch, ())

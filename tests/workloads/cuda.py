@@ -1,8 +1,9 @@
-"""Workloads for the CUDA benchmarks: common architectures at their usual widths, with few layers.
+"""Common architectures at their usual widths, with few layers, and a plain loop that trains them on CUDA.
 
-Nothing here uses `hpo_batch`, so that a plain loop can run them as an oracle.
+Only `workload` uses `hpo_batch`, so that the loop can serve as an oracle.
 """
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import hpo_batch as hb
+from tests.models import ADAM, classify
+
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
-ADAM = partial(torch.optim.Adam, lr=1e-3)
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 FUSED_ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,6 +32,38 @@ class Case:
     loss: Callable[[nn.Module, tuple], torch.Tensor]  # (model, batch) -> loss. It calls the model once.
     optimizer: Callable  # parameters -> optimizer
     autocast: torch.dtype | None
+
+
+def train(case, size):
+    model = case.model().cuda()
+    optimizer = case.optimizer(model.parameters())
+    for _ in range(3):
+        batch = [tensor.cuda() for tensor in case.data(size)]
+        with torch.autocast("cuda", case.autocast, enabled=case.autocast is not None):
+            loss = case.loss(model, batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def real_peaks(case, size, cap_bytes):
+    """The most bytes that are allocated and reserved, or None if the loop runs out of memory."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        train(case, size)
+    except torch.OutOfMemoryError:
+        return None
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def workload(case):
+    """`train` lets the model's outputs go."""
+    options = {"loss": case.loss, "optimizer": case.optimizer, "autocast": case.autocast}
+    return hb.Workload(case.model, case.data, keeps_outputs=False, **options)
 
 
 def features(shape, size):
@@ -49,10 +84,6 @@ def labelled_tokens(length, size):
 
 def token_pairs(source, target, size):
     return *tokens(source, size), *tokens(target, size)
-
-
-def classify(model, batch):
-    return functional.cross_entropy(model(batch[0]), batch[1])
 
 
 def own_loss(model, batch):

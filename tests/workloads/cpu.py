@@ -1,9 +1,8 @@
-"""The workloads of the accuracy benchmark, each with a budget that a CPU fills in seconds."""
+"""Architectures and kinds of step, each with a budget that a CPU fills in seconds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hpo_batch as hb
+from tests.models import classify, mlp
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 SGD = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
@@ -41,21 +41,12 @@ def tokens(length, vocabulary):
     return lambda size: torch.randint(vocabulary, (size, length))
 
 
-def classify(model, batch):
-    return F.cross_entropy(model(batch[0]), batch[1])
-
-
 def classify_pixels(model, batch):
     return model(pixel_values=batch[0], labels=batch[1]).loss
 
 
 def predict_tokens(model, batch):
     return model(input_ids=batch, labels=batch).loss
-
-
-def mlp(*widths):
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
 
 
 def classifier(model, data, optimizer=ADAMW, **options):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from benchmarks import workloads
-from benchmarks.workloads import ADAMW, SGD, classifier, classify_pixels, predict_tokens
+from tests.models import mlp
+from tests.workloads.cpu import ADAMW, SGD, Recurrent, UNet, classifier, classify_pixels, predict_tokens
 
 
 @dataclass(frozen=True)
@@ -77,21 +77,19 @@ def bert(is_small):
 
 
 def lstm(is_small):
-    return classifier(
-        workloads.Recurrent(nn.LSTM), copies(torch.randn(20 if is_small else 256, 32), torch.tensor(1))
-    )
+    return classifier(Recurrent(nn.LSTM), copies(torch.randn(20 if is_small else 256, 32), torch.tensor(1)))
 
 
 def unet(is_small):
     side = 32 if is_small else 256
-    return classifier(workloads.UNet(), copies(torch.randn(3, side, side), torch.randint(5, (side, side))))
+    return classifier(UNet(), copies(torch.randn(3, side, side), torch.randint(5, (side, side))))
 
 
 def compiled_mlp(is_small):
     width, length = (32, 64) if is_small else (512, 256)
 
     def model():
-        layers = nn.Sequential(workloads.mlp(width, 4 * width, 4 * width, 10), nn.Flatten())
+        layers = nn.Sequential(mlp(width, 4 * width, 4 * width, 10), nn.Flatten())
         # Inductor takes half a minute, however small the model.
         return torch.compile(layers, backend="aot_eager" if is_small else "inductor", dynamic=True)
 
