@@ -19,7 +19,7 @@ import torch
 
 import hpo_batch as hb
 from benchmarks.finders import lightning_binary_search
-from hpo_batch.memory.gpus import CONTEXT_BYTES
+from hpo_batch.memory.gpus import likely_context_bytes
 from hpo_batch.units import GIB, MIB, format_bytes
 from tests import null_gpu
 from tests.gpu import recording, truth
@@ -138,9 +138,9 @@ def verdicts(runs, traces, costs):
     yield "error of the estimate, median", f"{error:.1%}", "5%", error <= 0.05
     held = max(one.held_bytes for one in runs)
     yield "memory held after a probe", format_bytes(held), "0", not held
-    context = costs["context_bytes"]
-    is_met = context <= CONTEXT_BYTES if is_real else None
-    yield "a context after real steps", format_bytes(context), format_bytes(CONTEXT_BYTES), is_met
+    context, allowed = costs["context_bytes"], likely_context_bytes(torch.cuda.get_device_capability())
+    is_met = context <= allowed if is_real else None
+    yield "a context after real steps", format_bytes(context), format_bytes(allowed), is_met
 
 
 def parse_arguments(argv):
@@ -165,7 +165,7 @@ def main(argv=None):
     gpu = recording.gpu_replies()
     print("{name}, driver {driver}, torch {torch}, CUDA {cuda}, cuDNN {cudnn}".format(**gpu))
     if null_gpu.active():
-        print("This is the null GPU, not a real one: times, contexts and cuDNN's workspaces are invented.")
+        print("This is the null GPU, not a real one: times mean nothing, and contexts are constants.")
     measured = recording.costs_and_failures()
     for name, value in measured["costs"].items():
         print(f"{name:28}{format_bytes(value) if name.endswith('bytes') else f'{value:.2f}':>10}")

@@ -1,6 +1,6 @@
 """Make fake tensors take the paths that real ones take on a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 
 from hpo_batch._torch.compat import inference_as_no_grad, kernels_replaced, run_composite
-from hpo_batch._torch.fake import FakeTensor, foreach_on_fakes
+from hpo_batch._torch.fake import foreach_on_fakes
+from hpo_batch.device.cuda_kernels.recurrent import KINDS, run_recurrent
 from hpo_batch.patching import patched
-
-# For each hidden unit and time step: the gates, and the values that cuDNN keeps for backward.
-_RECURRENT = {"lstm": (4, 6), "gru": (3, 6), "rnn_tanh": (1, 2), "rnn_relu": (1, 2)}
 
 
 @contextmanager
 def like_real_tensors(device_type: str) -> Iterator[None]:
     """Mend the choices that torch makes otherwise for a fake tensor than for one on a GPU."""
     kernels: dict[str, Any] = {
-        f"{kind}.{form}": partial(_recurrent, kind, form) for kind in _RECURRENT for form in ("input", "data")
+        f"{kind}.{form}": partial(run_recurrent, kind, form) for kind in KINDS for form in ("input", "data")
     }
     kernels["linear"] = _linear
     with (
@@ -41,57 +39,6 @@ def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if bias is None or tensor.layout is not torch.strided or tensor.ndim <= 2 or tensor.is_contiguous():
         return run_composite(torch.ops.aten.linear.default, tensor, weight, bias)
     return torch.matmul(tensor, weight.t()).add_(bias)
-
-
-def _recurrent(kind: str, form: str, *args: Any) -> Any:
-    """cuDNN's recurrent kernels have no fake backward, and their fake forward leaves the reserve out."""
-    if not (isinstance(args[0], FakeTensor) and torch.backends.cudnn.enabled):
-        return run_composite(getattr(getattr(torch.ops.aten, kind), form), *args)
-    if form == "input":
-        steps, hidden, weights, _, layers, dropout, is_training, is_two_way, is_batch_first = args
-    else:
-        steps, _, hidden, weights, _, layers, dropout, is_training, is_two_way = args
-        is_batch_first = False
-    states = list(hidden) if kind == "lstm" else [hidden]
-    inputs = [steps.transpose(0, 1) if is_batch_first else steps, *states, *weights]
-    if torch.is_autocast_enabled(steps.device.type):
-        inputs = [tensor.to(torch.get_autocast_dtype(steps.device.type)) for tensor in inputs]
-    gates, kept = _RECURRENT[kind]
-    units = steps.shape[:-1].numel() * states[-1].shape[-1] * (1 + is_two_way)
-    masks = layers - 1 if dropout and is_training else 0
-    reserve = units * (kept * layers + masks) if is_training else 0
-    sizes = (len(states), 1 + is_two_way, reserve, units * gates)
-    output, *last = _CudnnRecurrent.apply(sizes, *inputs)
-    return output.transpose(0, 1) if is_batch_first else output, *last
-
-
-class _CudnnRecurrent(torch.autograd.Function):
-    """Allocates as cuDNN's forward and backward do, and computes nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, sizes: Sequence[int], steps: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        ctx.state_count, directions, reserve, ctx.scratch = sizes
-        dense = steps.contiguous()
-        output = dense.new_empty(*steps.shape[:-1], others[0].shape[-1] * directions)
-        last = [state.new_empty(state.shape) for state in others[: ctx.state_count]]
-        workspace = dense.new_empty(ctx.scratch)
-        ctx.save_for_backward(output, workspace.new_empty(reserve), steps, *others)
-        return output, *last
-
-    @staticmethod
-    def backward(ctx: Any, of_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        """One call gives the gradients of the inputs, and a second those of the weights, in one buffer."""
-        _output, _reserve, steps, *others = ctx.saved_tensors
-        states, weights = others[: ctx.state_count], others[ctx.state_count :]
-        copies = steps.contiguous(), of_output.contiguous()
-        of_inputs = [tensor.new_empty(tensor.shape) for tensor in (steps, *states)]
-        steps.new_empty(ctx.scratch)
-        del copies
-        dense = steps.contiguous()
-        lengths = [weight.numel() for weight in weights]
-        of_weights = dense.new_empty(sum(lengths)).split(lengths)
-        dense.new_empty(ctx.scratch)
-        return None, *of_inputs, *(part.view_as(w) for part, w in zip(of_weights, weights, strict=True))
 
 
 def _in_place(*_: object, **__: object) -> None:

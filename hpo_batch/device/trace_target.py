@@ -23,6 +23,10 @@ class KernelMemory(ABC):
         """Allocate results now. `true_bytes` is for one whose fake has a storage of the wrong size."""
 
     @abstractmethod
+    def library_buffer(self, result: Tensor, size_bytes: int) -> None:
+        """Allocate a result whose size a library chooses. The signature has the size of the fake."""
+
+    @abstractmethod
     def overwrite(self, argument: Tensor, result: Tensor) -> None:
         """Let a result take an argument's place, if the argument is freed before the next operation."""
 

@@ -9,16 +9,19 @@ from hpo_batch import defaults
 from hpo_batch.errors import UsageError
 from hpo_batch.units import MIB
 
-# A CUDA context lies outside the allocator. Reported sizes run from under 300 MiB to about this.
+# A CUDA context lies outside the allocator. Before Hopper, reported sizes run from under 300 MiB to this.
 CONTEXT_BYTES = 640 * MIB
-# So does NCCL. A group is reported to take up to 690 MB, and its first collective 512 MiB more.
+_HOPPER_CONTEXT_BYTES = 864 * MIB  # an H100's took 766 to 846 MiB
+# So does NCCL. A group of one took 562 MiB on an H100, and a first collective is reported to add 512 MiB.
 NCCL_BYTES = 1280 * MIB
 VOLTA = (7, 0)  # the first capability with tensor cores
 AMPERE = (8, 0)  # the first capability with bfloat16 and flash attention
+HOPPER = (9, 0)
 
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d{1,9}) ?g(?:i?b)?(?![a-z\d.])")
 _SAYS_NOTHING = re.compile(
     r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|gpu|pcie|(?:sxm|hbm)\d?e?|[^a-z\d]"
+    r"|blackwell|server|workstation|max-q|edition|(?<=sxm\d )ac"
 )
 
 
@@ -53,28 +56,51 @@ GPUS: tuple[Gpu, ...] = tuple(
         ("A40", 48, 44.3, (8, 6), 84),
         ("A100-40GB", 40, 39.4, (8, 0), 108),
         ("A100-80GB", 80, 79.1, (8, 0), 108),
+        ("A800-40GB", 40, 39.4, (8, 0), 108),
+        ("A800-80GB", 80, 79.1, (8, 0), 108),
         ("L4", 24, 22.0, (8, 9), 58),
         ("L40", 48, 44.3, (8, 9), 142),
         ("L40S", 48, 44.3, (8, 9), 142),
+        ("H20", 96, 95.0, (9, 0), 78),
         ("H100", 80, 79.1, (9, 0), 132),
         ("H100 NVL", 94, 93.0, (9, 0), 132),
         ("H200", 141, 139.7, (9, 0), 132),
+        ("H200 NVL", 141, 139.7, (9, 0), 132),
+        ("H800", 80, 79.1, (9, 0), 132),
+        ("GH200-96GB", 96, 94.5, (9, 0), 132),
+        ("GH200-144GB", 144, 142.5, (9, 0), 132),
         ("B200", 180, 178.3, (10, 0), 148),
+        ("B300", 288, 267.6, (10, 3), 148),
+        ("GB200", 186, 184.0, (10, 0), 152),
+        ("GB10", 128, 119.6, (12, 1), 48),
+        ("GTX 1080 Ti", 11, 10.9, (6, 1), 28),
         ("RTX 2080 Ti", 11, 10.6, (7, 5), 68),
         ("RTX 3060", 12, 11.7, (8, 6), 28),
+        ("RTX 3060 Ti", 8, 7.7, (8, 6), 38),
         ("RTX 3070", 8, 7.7, (8, 6), 46),
+        ("RTX 3070 Ti", 8, 7.7, (8, 6), 48),
         ("RTX 3080", 10, 9.7, (8, 6), 68),
+        ("RTX 3080 Ti", 12, 11.6, (8, 6), 80),
         ("RTX 3090", 24, 23.6, (8, 6), 82),
+        ("RTX 3090 Ti", 24, 23.6, (8, 6), 84),
         ("RTX 4060", 8, 7.7, (8, 9), 24),
+        ("RTX 4060 Ti-8GB", 8, 7.6, (8, 9), 34),
+        ("RTX 4060 Ti-16GB", 16, 15.6, (8, 9), 34),
         ("RTX 4070", 12, 11.6, (8, 9), 46),
+        ("RTX 4070 Ti", 12, 11.6, (8, 9), 60),
+        ("RTX 4070 Ti SUPER", 16, 15.6, (8, 9), 66),
         ("RTX 4080", 16, 15.6, (8, 9), 76),
         ("RTX 4090", 24, 23.5, (8, 9), 128),
+        ("RTX 5060 Ti-8GB", 8, 7.5, (12, 0), 36),
+        ("RTX 5060 Ti-16GB", 16, 15.4, (12, 0), 36),
+        ("RTX 5070 Ti", 16, 15.4, (12, 0), 70),
         ("RTX 5080", 16, 15.4, (12, 0), 84),
         ("RTX 5090", 32, 31.3, (12, 0), 170),
         ("RTX A4000", 16, 15.6, (8, 6), 48),
         ("RTX A5000", 24, 23.6, (8, 6), 64),
         ("RTX A6000", 48, 47.4, (8, 6), 84),
         ("RTX 6000 Ada", 48, 47.4, (8, 9), 142),
+        ("RTX PRO 6000", 96, 94.9, (12, 0), 188),
     )
 )
 
@@ -118,6 +144,11 @@ def with_its_memory(device: str) -> str:
     return f"{device} {found.label_gb}GB" if found else device
 
 
+def likely_context_bytes(capability: tuple[int, int]) -> int:
+    """What to leave for a process's CUDA context until a worker has measured a larger one."""
+    return _HOPPER_CONTEXT_BYTES if capability >= HOPPER else CONTEXT_BYTES
+
+
 def has_large_shared_memory(capability: tuple[int, int]) -> bool:
     """Whether it is a data centre's chip since Ampere, on which attention's kernels take larger tiles."""
     return capability == AMPERE or capability[0] in (9, 10)
@@ -134,6 +165,8 @@ def usable_bytes(capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
 
 def _in_catalogue(name: str) -> Gpu | None:
     model, label_gb = _parse(name)
+    if (model, label_gb) in (("gh200", 120), ("gh200", 480)):  # the driver names the memory of its CPU
+        label_gb = 96
     found = [
         gpu
         for gpu in GPUS

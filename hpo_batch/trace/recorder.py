@@ -144,6 +144,10 @@ class Recorder(UncompiledMode, KernelMemory):
     def results(self, *tensors: torch.Tensor | None, true_bytes: int | None = None) -> None:
         self.count(tensors_in(tensors), true_bytes)
 
+    def library_buffer(self, result: torch.Tensor, size_bytes: int) -> None:
+        self.results(result)
+        self.events[-1] = size_bytes
+
     def scratch(self, size_bytes: int, *, optional: bool = False) -> int:
         number = self.allocate(size_bytes, in_signature=self._target.scratch_in_signature)
         self._scratch.add(number)

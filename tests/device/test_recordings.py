@@ -7,9 +7,12 @@ import json
 import statistics
 
 import pytest
+import torch
+from torch import nn
 
+from benchmarks import estimate_h100
 from hpo_batch.device.failures import classify
-from hpo_batch.memory.gpus import CONTEXT_BYTES
+from hpo_batch.memory.gpus import find_gpu, likely_context_bytes
 from hpo_batch.units import MIB
 from tests.gpu import recording, truth
 from tests.workloads.full_size import CASES
@@ -43,6 +46,12 @@ def test_the_allocator_model_meets_the_same_peak_and_the_same_oom(recorded):
     traces = recorded["traces"]
     assert any(trace["refused"] for trace in traces) and any(trace["retries"] for trace in traces)
     assert [trace["case"] for trace in traces if not recording.is_modelled(trace)] == []
+    # The product assumes rising addresses. On the H100 that is exact on five traces, and 16 MiB off on one.
+    for trace in traces:
+        assert recording.replayed(trace, 1) == (
+            pytest.approx(trace["peak_bytes"], rel=0.005),
+            trace["refused"],
+        )
 
 
 def test_real_exceptions_are_told_apart(recorded):
@@ -56,8 +65,41 @@ def test_nvml_knew_the_gpu_and_agreed_with_cuda(recorded):
     assert gpu["nvml"]["free_bytes"] == pytest.approx(gpu["free_bytes"], abs=64 * MIB)
 
 
-def test_a_context_is_no_larger_than_we_allow(recorded):
-    assert 0 < recorded["costs"]["context_bytes"] <= CONTEXT_BYTES
+def test_a_context_is_no_larger_than_we_allow_before_one_is_measured(recorded):
+    gpu = find_gpu(recorded["gpu"]["name"].removeprefix("Null "))
+    assert 0 < recorded["costs"]["context_bytes"] <= likely_context_bytes(gpu.capability)
+
+
+def test_nor_was_any_of_the_h100s():
+    largest_mib = max(row["after_steps_mib"] for row in estimate_h100.measured("contexts"))
+    assert largest_mib * MIB <= likely_context_bytes(find_gpu("H100").capability)
+
+
+@pytest.mark.parametrize(
+    "case", ["lstm", "fourier", "small_cnn", "generator", "temporal_convolutions", "pde", "recommender"]
+)
+def test_allocated_bytes_are_those_of_the_h100(case):
+    assert max(map(abs, estimate_h100.peak_errors(case).values())) <= 0.02
+
+
+def test_recurrent_layers_take_what_they_took_on_the_h100():
+    errors = map(estimate_h100.layer_errors, estimate_h100.measured("recurrent_layers"))
+    training, inference = (sorted(map(abs, found)) for found in zip(*errors, strict=True))
+    assert statistics.median(training) <= 0.005 and training[-5] <= 0.05 and training[-1] <= 0.1
+    assert inference[-1] <= 0.02
+
+
+@pytest.mark.null_gpu(gpu="H100")
+def test_the_null_h100_has_the_real_ones_context_and_workspaces():
+    real = recording.load(next(recording.FOLDER.glob("nvidia-h100-*")))["costs"]
+    lstm, convolution = nn.LSTM(256, 256, 2).cuda(), nn.Conv2d(128, 256, 3, padding=1).cuda()
+    scratch_bytes = recording.scratch_bytes(lstm, torch.ones(128, 32, 256, device="cuda"))
+    assert scratch_bytes == pytest.approx(real["lstm_scratch_bytes"], rel=0.05)
+    scratch_bytes = recording.scratch_bytes(convolution, torch.ones(1393, 128, 8, 8, device="cuda"))
+    assert scratch_bytes == pytest.approx(131.7 * MIB, rel=0.02)  # the last convolution of `small_cnn`
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    context_bytes = total_bytes - free_bytes - torch.cuda.memory_reserved()
+    assert context_bytes == pytest.approx(real["context_bytes"], rel=0.01)
 
 
 def test_estimates_are_near_the_measured_peaks(recorded):

@@ -99,17 +99,26 @@ def events_of(entries):
 
 
 def is_modelled(trace):
-    """Whether the allocator model reaches the same peak and refuses the same requests."""
+    """Whether the allocator model reaches the same peak and refuses the same requests.
+
+    Of two free blocks of one size, torch takes the one at the lower address. Addresses are the driver's
+    choice, and an H100 gave them mostly falling and sometimes rising. So either order may be the right one.
+    """
+    return (trace["peak_bytes"], trace["refused"]) in (replayed(trace, 1), replayed(trace, -1))
+
+
+def replayed(trace, direction):
+    """The peak and the refused requests, if the addresses of new segments rise (1) or fall (-1)."""
     allocator, blocks = Allocator(trace["cap_bytes"]), []
     for event in trace["events"]:
         if event >= 0:
+            allocator.next_address = direction * len(blocks) * trace["cap_bytes"]
             blocks.append(None)
             with suppress(OverCap):
                 blocks[-1] = allocator.allocate(event)
         elif blocks[~event]:
             allocator.release(blocks[~event])
-    refused = [number for number, block in enumerate(blocks) if block is None]
-    return (allocator.peak_reserved, refused) == (trace["peak_bytes"], trace["refused"])
+    return allocator.peak_reserved, [number for number, block in enumerate(blocks) if block is None]
 
 
 def estimated_bytes(work, size, budget_bytes, gpu_name):
@@ -148,14 +157,14 @@ def _costs(free_before):
         "linear": (nn.Linear(256, 256), torch.ones(32, 256)),  # so that cuBLAS is in the context too
     }
     for name, (layer, inputs) in layers.items():
-        costs[f"{name}_scratch_bytes"] = _scratch_bytes(layer.cuda(), inputs.cuda())
+        costs[f"{name}_scratch_bytes"] = scratch_bytes(layer.cuda(), inputs.cuda())
     costs["context_bytes"] = free_before - free_bytes() - torch.cuda.memory_reserved()
     if not null_gpu.active():  # it has no NCCL
         costs["nccl_bytes"] = _nccl_bytes()
     return costs
 
 
-def _scratch_bytes(layer, inputs):
+def scratch_bytes(layer, inputs):
     """What a forward pass takes and gives back. An earlier step has chosen the kernels."""
     outputs = layer(inputs)
     (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()

@@ -28,6 +28,21 @@ from hpo_batch.units import GIB
         ("A6000", "RTX A6000"),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
         ("L40S", "L40S"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA GB10", "GB10"),
+        ("NVIDIA GH200 480GB", "GH200-96GB"),
+        ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+        ("NVIDIA H200 NVL", "H200 NVL"),
+        ("NVIDIA H800 PCIe", "H800"),
+        ("NVIDIA A800-SXM4-80GB", "A800-80GB"),
+        ("NVIDIA H20", "H20"),
+        ("NVIDIA GeForce RTX 3060 Ti", "RTX 3060 Ti"),
+        ("NVIDIA GeForce RTX 4060 Ti", "RTX 4060 Ti-8GB"),
+        ("4060ti 16gb", "RTX 4060 Ti-16GB"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti SUPER"),
     ],
 )
 def test_a_card_is_found_as_people_and_torch_spell_it(typed, name):
@@ -35,7 +50,16 @@ def test_a_card_is_found_as_people_and_torch_spell_it(typed, name):
 
 
 @pytest.mark.parametrize(
-    "typed", ["NVIDIA A100-SXM4-40GB MIG 1g.5gb", "RTX 4090 Laptop GPU", "RTX 3060 Ti", "A100-20GB", "", None]
+    "typed",
+    [
+        "NVIDIA A100-SXM4-40GB MIG 1g.5gb",
+        "RTX 4090 Laptop GPU",
+        "RTX 3050 Ti",
+        "H20-3e",
+        "A100-20GB",
+        "",
+        None,
+    ],
 )
 def test_a_card_with_other_memory_is_never_taken_for_a_known_one(typed):
     with pytest.raises(hb.Error, match="A100-40GB"):

@@ -51,15 +51,15 @@ GPUS = {
     "T4": {"cc": 75, "sms": 40, "mib": 14913},
     "A100": {"cc": 80, "sms": 108, "mib": 40326},
     "RTX3090": {"cc": 86, "sms": 82, "mib": 24080},
-    "H100": {"cc": 90, "sms": 132, "mib": 81079},
+    "H100": {"cc": 90, "sms": 132, "mib": 81079, "context_mib": 526, "kernels_mib": 240, "conv_ws": 1},
 }
 DEFAULT_GPU = "RTX3090"
 # These differ in their attention kernels, their cuBLAS workspaces and their support for bfloat16.
 EACH_CAPABILITY = ("T4", "A100", "H100")
 SETTINGS = {
     *("name", "cc", "sms", "mib", "count", "exclusive", "integrated", "nvml", "mig", "slices"),
-    *("context_mib", "context_ms", "reserve_mib", "handle_mib", "conv_ws", "rnn_ws"),
-    *("bool", "copy_max", "log"),
+    *("context_mib", "kernels_mib", "context_ms", "reserve_mib", "handle_mib", "conv_ws", "rnn_ws"),
+    *("pid_offset", "bool", "copy_max", "log"),
 }
 
 

@@ -76,11 +76,13 @@ def around(function, *shape, model=Scale, dtype=torch.float32):
     return Case("", model, data, loss, partial(torch.optim.SGD, lr=1), None)
 
 
-def attention(dtype, width=64, key_heads=4, is_masked=False, **options):
+def attention(dtype, width=64, key_heads=4, is_masked=False, has_bias=False, **options):
     def attend(inputs):
         query = inputs.to(dtype).transpose(1, 2)
         key = query[:, :key_heads].cos()
         mask = inputs.new_ones(len(query), 1, 197, 197, dtype=torch.bool) if is_masked else None
+        if has_bias:  # laid out as T5's is
+            mask = query.new_ones(1, 197, 197, 4).permute(0, 3, 1, 2)
         return F.scaled_dot_product_attention(
             query, key, key.sin(), mask, enable_gqa=key_heads < 4, **options
         )
@@ -95,6 +97,7 @@ ATTENTIONS = {
     "narrow": attention(torch.float16, width=20),
     "wide, with dropout": attention(torch.float16, width=128, dropout_p=0.1),
     "double": attention(torch.float64),
+    "permuted bias": attention(torch.float32, has_bias=True),
 }
 KERNELS = {
     "bias": around(torch.sin, 512, 64, model=partial(nn.Linear, 64, 256)),
@@ -148,10 +151,27 @@ def test_the_order_of_events_is_the_same_at_every_size(name):
 def test_attention_takes_the_kernel_that_torch_picks_with_the_gpu_or_without(gpu):
     for name, case in ATTENTIONS.items():
         # Older versions do not fuse grouped queries, and then add the mask in place only to a real tensor.
-        judged = peak if "grouped" in name and torch.__version__ < "2.14" else list
+        judged = peak if "bias" in name or ("grouped" in name and torch.__version__ < "2.14") else list
         real = judged(real_changes(case, 64))
         assert judged(traced_changes(case, 64)) == real, name
         assert judged(traced_changes(case, 64, EmulatedGpu(find_gpu(gpu)))) == real, name
+
+
+RECURRENT = {
+    "lstm": (partial(nn.LSTM, 64, 256, 2, dropout=0.1), "89ad306b9b283e35"),
+    "small gru": (partial(nn.GRU, 64, 128, 2, bidirectional=True), "5c783367a7d79ce7"),
+}
+
+
+def recurrent(model):
+    return around(lambda outputs: outputs[0], 100, 64, model=partial(model, batch_first=True))
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_layer_has_the_peak_that_its_trace_says_and_the_released_signature(name):
+    case, signature = recurrent(RECURRENT[name][0]), RECURRENT[name][1]
+    assert peak(traced_changes(case, 256)) == pytest.approx(peak(real_changes(case, 256)), rel=0.01)
+    assert traced(case, 2).digest[:16] == signature or not torch.__version__.startswith("2.14.")
 
 
 def test_gpus_that_run_a_step_alike_give_it_one_signature():

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from hpo_batch._torch.compat import allocator_settings
-from hpo_batch.device.cuda_kernels import attention, indexing, layers, reductions
+from hpo_batch.device.cuda_kernels import attention, fourier, indexing, layers, recurrent, reductions
 from hpo_batch.device.cuda_kernels.call import KernelCall
 from hpo_batch.device.storages import tensors_in
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.units import KIB, MIB
 
-_RULES = attention.RULES | indexing.RULES | layers.RULES | reductions.RULES
+_RULES = attention.RULES | fourier.RULES | indexing.RULES | layers.RULES | recurrent.RULES | reductions.RULES
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,13 @@ class CudaKernels:
     """The kernels of one model of GPU.
 
     Attributes:
-        guesses_cudnn: Whether to record a likely workspace for convolutions. A real attempt needs no guess.
+        guesses_libraries: Whether to record what cuDNN likely takes for convolutions and dropout, and cuFFT
+            for transforms. A real attempt needs no guess.
     """
 
     capability: tuple[int, int]
     multiprocessors: int
-    guesses_cudnn: bool = False
+    guesses_libraries: bool = False
 
     @classmethod
     def of_device(cls, index: int) -> "CudaKernels":

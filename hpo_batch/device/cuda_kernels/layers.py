@@ -15,6 +15,8 @@ from hpo_batch.memory.gpus import AMPERE, VOLTA
 _MOST_ROWS_SUMMED_AT_ONCE = 65_536
 _NORM_BLOCK = 32
 _MOST_NORM_BLOCKS = 32_768
+# A small filter on an image's three channels would not fill a tensor core's tile, and is applied in place.
+_MOST_WEIGHTS_OF_A_DIRECT_FILTER = 64
 
 
 def _matrix_product(call: KernelCall) -> None:
@@ -61,8 +63,9 @@ def _cudnn_workspace(call: KernelCall, image: Tensor, weight: Tensor, output: Te
     has_tensor_cores = call.gpu.capability >= (AMPERE if weight.dtype is torch.float32 else VOLTA)
     # Depthwise convolutions have kernels of their own, and pointwise ones are matrix products.
     is_dense = weight.shape[1] > 1 and weight.shape[2:].numel() > 1
+    is_dense &= weight.shape[1:].numel() > _MOST_WEIGHTS_OF_A_DIRECT_FILTER
     is_copied = has_tensor_cores and is_dense and _layout_of(image, weight) is torch.contiguous_format
-    if call.gpu.guesses_cudnn and is_copied and torch.backends.cudnn.enabled:
+    if call.gpu.guesses_libraries and is_copied and torch.backends.cudnn.enabled:
         call.memory.free(call.memory.scratch(image.nbytes + weight.nbytes + output.nbytes, optional=True))
 
 

@@ -15,7 +15,9 @@ _LEAST_ROWS_OF_A_THREAD = 16
 _MOST_ROWS_OF_A_THREAD = 256
 _WIDEST_VECTOR = 4
 _MOST_INDEXED_BYTES = 2**31  # a larger tensor is reduced in halves
-_THREADS_IN_A_MULTIPROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
+_THREADS_IN_A_MULTIPROCESSOR = {(7, 5): 1024} | dict.fromkeys(
+    [(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)], 1536
+)
 _USUAL_THREADS_IN_A_MULTIPROCESSOR = 2048
 
 

@@ -47,7 +47,9 @@ def attention(
     is_trained = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
-    if all(part.ndim == 4 and part.stride(-1) == 1 and len(part) == len(query) for part in parts):
+    # A learned bias that was permuted into a mask, as T5's is, rules the fused kernels out.
+    has_dense_rows = all(part.stride(-1) == 1 for part in (*parts, mask) if part is not None)
+    if has_dense_rows and all(part.ndim == 4 and len(part) == len(query) for part in parts):
         if not (dropout or (mask is not None and mask.requires_grad)) and _suits_cudnn(
             capability, query, value, is_trained
         ):

@@ -23,7 +23,7 @@ class EmulatedGpu(TraceTarget):
     name = "cpu"
 
     def __init__(self, gpu: Gpu) -> None:
-        self._kernels = CudaKernels(gpu.capability, gpu.multiprocessors, guesses_cudnn=True)
+        self._kernels = CudaKernels(gpu.capability, gpu.multiprocessors, guesses_libraries=True)
         self.caching = has_fixed_segments()
 
     @contextmanager

@@ -88,6 +88,14 @@ bool pay_for_handle(void) {
   return charge(visible_gpus[current_device], setting("NULLGPU_HANDLE_MIB", 0) * MIB);
 }
 
+// A context grows when it runs its first kernel.
+cudaError_t pay_for_kernels(void) {
+  static bool is_paid[MAX_GPUS];
+  if (is_paid[current_device]) return cudaSuccess;
+  is_paid[current_device] = charge(visible_gpus[current_device], setting("NULLGPU_KERNELS_MIB", 0) * MIB);
+  return is_paid[current_device] ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
 // A stream, an event or the like. Nothing is behind it.
 void *new_handle(void) {
   static long last = 0x1000;

@@ -154,6 +154,7 @@ static Result list_processes(Handle handle, unsigned *count, void *entries, size
   unsigned room = *count;
   *count = holders(gpu_of(handle), found);
   if (*count > room) return INSUFFICIENT_SIZE;
+  for (unsigned i = 0; i < *count; i++) found[i].pid += setting("NULLGPU_PID_OFFSET", 0);
   for (unsigned i = 0; i < *count; i++) memcpy((char *)entries + i * entry_size, &found[i], sizeof *found);
   return SUCCESS;
 }

@@ -245,6 +245,7 @@ cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t 
 
 static cudaError_t launch(void) {
   NEED_CONTEXT();
+  TRY(pay_for_kernels());
   kernel_ran = true;
   return cudaSuccess;
 }

@@ -76,6 +76,7 @@ extern __thread cudaError_t last_error;
 cudaError_t start_cuda(void);
 cudaError_t make_context(int device);
 bool pay_for_handle(void);  // of cuBLAS or cuDNN; false if there is no room
+cudaError_t pay_for_kernels(void);
 void *new_handle(void);
 
 #pragma GCC visibility pop
