@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ from hpo_batch.device.cuda_kernels.recurrent import RecurrentLayer
 FOLDER = Path(__file__).parents[1] / "tests" / "recordings" / "h100"
 BUDGET = "8.5GiB"
 MOST_ERROR = 0.05
+# In other versions their attention takes another kernel.
+MEASURED_ON = {"t5_small": ("transformers", "5.17"), "llama_fp32": ("torch", "2.11")}
 
 
 def measured(name):
@@ -61,6 +64,10 @@ def layer_errors(row):
     return training_bytes / sum(row["forward"]) - 1, inference_bytes / sum(row["inference"]) - 1
 
 
+def is_installed(package, version):
+    return import_module(package).__version__.startswith(f"{version}.")
+
+
 def summary(errors):
     median, near = statistics.median(map(abs, errors)), sum(abs(error) <= MOST_ERROR for error in errors)
     extremes = f"from {min(errors):+.1%} to {max(errors):+.1%}"
@@ -87,10 +94,12 @@ def main():
             compare_layers()
             continue
         found = peak_errors(case)
-        errors += found.values()
-        print(
-            f"{case:24}" + "".join(f"{error:+8.1%} at {size:<6}" for size, error in found.items()), flush=True
-        )
+        figures = "".join(f"{error:+8.1%} at {size:<6}" for size, error in found.items())
+        if case in MEASURED_ON and not is_installed(*MEASURED_ON[case]):
+            figures += "  not judged: measured on {} {}".format(*MEASURED_ON[case])
+        else:
+            errors += found.values()
+        print(f"{case:24}{figures}", flush=True)
     if errors:
         print(f"allocated_at: {summary(errors)}.")
     return any(abs(error) > MOST_ERROR for error in errors)

@@ -13,13 +13,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 
-# 13 needs driver 580, and drops the V100.
+# 12 runs from the V100 to Blackwell. The P100 needs 12.6, which lacks Blackwell. 13 needs driver 580, and a T4 or later.
 ARG TORCH_CUDA=12
 # A layer of its own, so that a change to the source does not fetch it again.
 RUN case "$TORCH_CUDA" in \
         12 | 12.8 | cu128) pip install "torch>=2.8,<2.11" ;; \
+        12.6 | cu126) pip install "torch>=2.8" --index-url https://download.pytorch.org/whl/cu126 ;; \
         13 | 13.0 | cu130) pip install "torch>=2.11" ;; \
-        *) echo "TORCH_CUDA must be 12 or 13, not $TORCH_CUDA" >&2; exit 1 ;; \
+        *) echo "TORCH_CUDA must be 12, 12.6 or 13, not $TORCH_CUDA" >&2; exit 1 ;; \
     esac
 
 COPY pyproject.toml README.md LICENSE /src/

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from hpo_batch.errors import tolerating
 from hpo_batch.patching import patched, patched_in_this_thread
 
 _BACKEND = "hpo_batch"
@@ -190,9 +191,11 @@ def timeout_of(group: Any) -> timedelta:
 
 def collective_counts(*, but: Any) -> dict[str, int]:
     """How many collectives this rank has started in each of its groups, by a name that their ranks share."""
-    return {
-        f"{name} {ranks} {device}": group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        for group, name in c10d._world.pg_names.items()
-        if group is not but and (ranks := dist.get_process_group_ranks(group))
-        for device in group._device_types
-    }
+    counts = {}
+    for group, name in c10d._world.pg_names.items():
+        if group is not but and (ranks := dist.get_process_group_ranks(group)):
+            for device in group._device_types:
+                backend: Any = group._get_backend(device)
+                with tolerating(RuntimeError, doing="counting collectives"):  # nccl-lazy keeps no count
+                    counts[f"{name} {ranks} {device}"] = backend._get_sequence_number_for_group()
+    return counts

@@ -26,8 +26,16 @@ class Run:
 class Device(TraceTarget, ABC):
     """A device that is present. It pickles, so the caller and the worker use the same one."""
 
-    worker_bytes: int  # what a worker holds here outside the budget, even one that only traces
     has_cache: bool  # whether what one step frees shapes the memory of the next
+
+    @property
+    def worker_bytes(self) -> int:
+        """What a worker holds here outside the budget, even one that only traces. It can rise."""
+        return 0
+
+    def outside_bytes(self) -> int | None:
+        """What this process alone holds here outside the allocator, if that can be measured."""
+        return None
 
     @abstractmethod
     def identity(self) -> str:

@@ -40,7 +40,6 @@ class Cpu(Device):
     name = "cpu"
     caching = False
     scratch_in_signature = True
-    worker_bytes = 0
     has_cache = False
 
     def identity(self) -> str:

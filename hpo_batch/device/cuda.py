@@ -1,6 +1,5 @@
 """A CUDA GPU. Its budget bounds what the caching allocator reserves."""
 
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +11,16 @@ import torch
 
 from hpo_batch._torch.compat import adopt_allocator_settings, allocator_settings, clear_cublas_workspaces
 from hpo_batch._torch.cuda import has_context
+from hpo_batch.device import context, mps
 from hpo_batch.device.base import Device, Run, common_settings
 from hpo_batch.device.cuda_dispatch import like_real_tensors
 from hpo_batch.device.cuda_kernels import CudaKernels, has_fixed_segments
-from hpo_batch.device.failures import classify, refused_bytes
+from hpo_batch.device.failures import classify, headline, refused_bytes
 from hpo_batch.device.host import host_memory
 from hpo_batch.device.nvml import read_gpu
 from hpo_batch.device.trace_target import KernelMemory
-from hpo_batch.device.unused_gpu import find_unused_gpu
+from hpo_batch.device.unused_gpu import find_unused_gpu, require_kernels
 from hpo_batch.errors import DeviceBusy, UsageError
-from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.records import Environment, Failure, Reading
 from hpo_batch.units import GIB, MIB, format_bytes
 
@@ -39,7 +38,6 @@ _FRACTION_SETS_DEVICE = torch.__version__ < "2.10"
 
 
 class Cuda(Device):
-    worker_bytes = CONTEXT_BYTES  # the margin covers a larger context
     has_cache = True
 
     def __init__(self, index: int) -> None:
@@ -48,6 +46,13 @@ class Cuda(Device):
         self.caching = has_fixed_segments()
         self._allocator_settings = allocator_settings()
         self._others_bytes = self._others_tensor_bytes = 0
+
+    @property
+    def worker_bytes(self) -> int:
+        return context.allowed_bytes(self._uuid, self._kernels.capability)
+
+    def outside_bytes(self) -> int | None:
+        return context.outside_bytes(self._uuid, self.index)
 
     def identity(self) -> str:
         return self._uuid.replace("/", "-")
@@ -96,9 +101,10 @@ class Cuda(Device):
         return min(budget_bytes, _rounded(room_bytes))  # the driver and the contexts take some
 
     def bytes_under_own_cap(self) -> float:
-        if (fraction := _users_fractions.get(self.index, self._fraction())) == 1:
-            return math.inf
-        return int(fraction * self.capacity_bytes()) - torch.cuda.memory_reserved(self.index)
+        cap_bytes = mps.client_limit_bytes(self.index, self._uuid) - self.worker_bytes
+        if (fraction := _users_fractions.get(self.index, self._fraction())) < 1:
+            cap_bytes = min(cap_bytes, int(fraction * self.capacity_bytes()))
+        return cap_bytes - torch.cuda.memory_reserved(self.index)
 
     def held_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.index)
@@ -137,6 +143,8 @@ class Cuda(Device):
     def may_move_shared_tensors(self) -> bool:
         threads = [thread for thread in threading.enumerate() if not thread.daemon]
         if threads != [threading.current_thread()]:
+            return False
+        if torch.cuda.get_allocator_backend() != "native":  # it cannot say whether there is a CUDA graph
             return False
         # A CUDA graph, which has a private pool, holds addresses.
         segments = torch.cuda.memory_snapshot() if torch.cuda.memory_reserved(self.index) else []
@@ -222,6 +230,7 @@ class Cuda(Device):
                 f"{self.name} is another GPU in a new process. CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER "
                 "was changed after CUDA had started: set it before torch is imported."
             )
+        require_kernels(self._properties().name, self._kernels.capability)
         with ExitStack() as stack:
             try:
                 stack.enter_context(torch.cuda.device(self.index))
@@ -232,7 +241,8 @@ class Cuda(Device):
                 message = f"{self.name} is busy: no worker can start on it."
                 if (gpu := read_gpu(self._uuid)) and gpu.exclusive:
                     message += ' It admits one process at a time: pass isolation="inline".'
-                raise DeviceBusy(message) from error
+                raise DeviceBusy(f"{message} ({headline(error)})") from error
+            context.note_use(self._uuid, self.index)
             yield
 
     def _raise_if_not_ours(self, error: Exception, cap_bytes: int) -> None:
@@ -251,8 +261,14 @@ class Cuda(Device):
             # A neighbour may have left since.
             is_short = (is_short and reserved_bytes + wanted_bytes <= cap_bytes) or most_bytes < cap_bytes
         if is_short:
-            held = format_bytes(reserved_bytes)
-            raise DeviceBusy(f"{self.name} is busy: it was full when the probe held only {held}.") from error
+            message = (
+                f"{self.name} is busy: it was full when the probe held only {format_bytes(reserved_bytes)}."
+            )
+            if mps.is_in_use():
+                message += (
+                    f" If the MPS daemon limits each client's memory, set {mps.LIMIT_VARIABLE} to that."
+                )
+            raise DeviceBusy(message) from error
 
     def _tensor_bytes(self, when: str) -> int:
         """As requested, which is what a trace shows. Only the native allocator counts that."""

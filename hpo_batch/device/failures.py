@@ -29,6 +29,7 @@ _FRAGMENTS = {
         "HOST_ALLOCATION_FAILED",
         "std::bad_alloc",
         "Cannot allocate memory",
+        "Failed to CUDA host alloc",  # NCCL
     ),
     Failure.OUT_OF_MEMORY: (
         "CUDA out of memory",
@@ -42,6 +43,10 @@ _FRAGMENTS = {
         "DEVICE_ALLOCATION_FAILED",
         "Not enough memory for workspace",
         "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
+        "Cuda failure 2 ",  # NCCL
+        "Cuda failure 'out of memory'",
+        "Failed to CUDA calloc",
+        "Failed to CUDA malloc",
     ),
     Failure.AMBIGUOUS: (
         "was unable to find an engine",
@@ -57,7 +62,14 @@ _FRAGMENTS = {
         "could not create a primitive",
         "could not execute a primitive",
     ),
-    Failure.BUSY: ("busy or unavailable",),
+    Failure.BUSY: (
+        "busy or unavailable",
+        "MPS client failed to connect",
+        "between the MPS server and the MPS client failed",
+        "MPS server is not ready",
+        "required to create MPS client have been exhausted",
+        "required to support device connections have been exhausted",
+    ),
     Failure.STICKY: (
         "illegal memory access",
         "device-side assert",
@@ -65,6 +77,7 @@ _FRAGMENTS = {
         "illegal instruction",
         "misaligned address",
         "unspecified launch failure",
+        "MPS client has been terminated",
     ),
     Failure.FORKED: (
         "re-initialize CUDA in forked subprocess",
@@ -72,9 +85,11 @@ _FRAGMENTS = {
         "CUDA driver initialization failed",  # torch's words when another library had started CUDA
     ),
 }
-_CUDA_CODES = {2: Failure.OUT_OF_MEMORY, 46: Failure.BUSY} | dict.fromkeys(
-    (226, 700, 702, 710, *range(714, 720), 721, 810, 911), Failure.STICKY
-)
+_CUDA_CODES = {
+    2: Failure.OUT_OF_MEMORY,
+    **dict.fromkeys((46, *range(805, 810)), Failure.BUSY),  # from 805 on, an MPS server takes no client
+    **dict.fromkeys((226, 700, 702, 710, *range(714, 720), 721, 810, 911), Failure.STICKY),
+}
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from hpo_batch.device.base import Device
+from hpo_batch.memory.gpus import NCCL_BYTES
 from hpo_batch.units import MIB
 
 # NCCL sets up an algorithm when it is first used, and chooses one by the size of the message.
@@ -23,12 +24,16 @@ def start(device: Device) -> int:
     world = dist.group.WORLD
     if world not in _measured:
         torch.cuda.synchronize(device.name)  # which makes the context
-        before_bytes = device.free_bytes() + device.resident_bytes()
+        own_before, rest_before = device.outside_bytes(), device.free_bytes() + device.resident_bytes()
         for size_bytes in _MESSAGE_BYTES:
             _run_collectives(device, size_bytes)
         torch.cuda.synchronize(device.name)
         device.release_cache()
-        _measured[world] = max(before_bytes - device.free_bytes() - device.resident_bytes(), 0)
+        if own_before is not None and (own_after := device.outside_bytes()) is not None:
+            taken_bytes = own_after - own_before
+        else:  # the whole GPU's change includes the neighbours', so it is believed only as far as is likely
+            taken_bytes = min(rest_before - device.free_bytes() - device.resident_bytes(), NCCL_BYTES)
+        _measured[world] = max(taken_bytes, 0)
     return _measured[world]
 
 

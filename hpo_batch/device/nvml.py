@@ -1,10 +1,14 @@
-"""A GPU's free memory from the driver, with no CUDA context and no `nvidia-smi`."""
+"""A GPU's memory from the driver, with no CUDA context and no `nvidia-smi`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pynvml
 
 from hpo_batch.errors import tolerating
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -15,10 +19,18 @@ class GpuState:
 
 
 def read_gpu(uuid: str) -> GpuState | None:
-    """Look a GPU or a MIG slice up by UUID, since NVML's indices are not CUDA's. Torch gives no prefix.
+    """Returns ``None`` where there is no NVML, or it does not know the GPU."""
+    return _ask(uuid, _state)
 
-    Returns ``None`` where there is no NVML, or it does not know the GPU.
-    """
+
+def bytes_by_process(uuid: str) -> dict[int, int]:
+    """By the host's process ids. It is empty where the driver does not tell, as under Windows and WSL."""
+    processes = _ask(uuid, pynvml.nvmlDeviceGetComputeRunningProcesses) or []
+    return {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
+
+
+def _ask(uuid: str, question: Callable[[object], Answer]) -> Answer | None:
+    """Look a GPU or a MIG slice up by UUID, since NVML's indices are not CUDA's. Torch gives no prefix."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -26,7 +38,7 @@ def read_gpu(uuid: str) -> GpuState | None:
     try:
         for prefix in ("",) if uuid.startswith(("GPU-", "MIG-")) else ("GPU-", "MIG-"):
             with tolerating(pynvml.NVMLError, doing="asking NVML"):
-                return _state(pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid))
+                return question(pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid))
         return None
     finally:
         with tolerating(pynvml.NVMLError, doing="asking NVML"):

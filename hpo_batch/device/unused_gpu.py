@@ -1,14 +1,16 @@
-"""Why the default device is the CPU on a machine that has a GPU."""
+"""Why torch cannot use a GPU that the machine has."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import pynvml
 import torch
 
-from hpo_batch.errors import tolerating
+from hpo_batch.errors import UsageError, tolerating
 
 _AMD_DRIVER = "/dev/kfd"
+_FOR_OLD_GPUS = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 _NOT_SUPPORTED = "Only CUDA and ROCm GPUs can be probed, and a size for the CPU says nothing about this one."
 
 
@@ -29,6 +31,18 @@ def find_unused_gpu() -> UnusedGpu | None:
     if os.path.exists(_AMD_DRIVER):
         return _unused("an AMD GPU", "ROCm", torch.version.hip, "HIP_VISIBLE_DEVICES")
     return None
+
+
+def require_kernels(name: str, capability: tuple[int, int]) -> None:
+    """Torch sees a GPU that is older than all its kernels, and fails at the first one that it launches."""
+    built_for = [
+        divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    if built_for and capability < min(built_for):
+        raise UsageError(
+            f"torch {torch.__version__} has no kernels for the {name}, whose compute capability is "
+            f"{capability[0]}.{capability[1]}. Its build for CUDA 12.6 has those from 5.0 on: {_FOR_OLD_GPUS}"
+        )
 
 
 def _nvidia() -> UnusedGpu | None:
@@ -58,7 +72,8 @@ def _nvidia() -> UnusedGpu | None:
         return UnusedGpu(
             f"This machine has {name}, but its driver {driver} is too old: it runs CUDA {major}.{minor}, "
             f"and torch {torch.__version__} is built for CUDA {torch.version.cuda}.",
-            f"Install a build of torch for CUDA {major}, or update the driver.",
+            f"Install a build of torch for CUDA {major}, or update the driver. A P100 or a GTX 10 card "
+            "needs torch's cu126 build with any driver.",
         )
     return _unused(
         f"{name} with driver {driver}" if driver else name, "CUDA", torch.version.cuda, "CUDA_VISIBLE_DEVICES"

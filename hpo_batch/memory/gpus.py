@@ -154,15 +154,17 @@ def has_large_shared_memory(capability: tuple[int, int]) -> bool:
     return capability == AMPERE or capability[0] in (9, 10)
 
 
-def usable_bytes(capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
+def usable_bytes(name: str, capacity_bytes: int, margin: float = defaults.MARGIN) -> int:
     """What a step may reserve on an idle GPU: its capacity, less a CUDA context and the margin.
 
-    >>> usable_bytes(16384 * MIB, margin=0) // MIB
-    15744
+    >>> [usable_bytes(name, 16384 * MIB, margin=0) // MIB for name in ("Tesla T4", "H100", "unknown")]
+    [15744, 15520, 15744]
     """
-    return int(max(capacity_bytes - CONTEXT_BYTES, 0) * (1 - margin))
+    context_bytes = likely_context_bytes(gpu.capability) if (gpu := _in_catalogue(name)) else CONTEXT_BYTES
+    return int(max(capacity_bytes - context_bytes, 0) * (1 - margin))
 
 
+@lru_cache
 def _in_catalogue(name: str) -> Gpu | None:
     model, label_gb = _parse(name)
     if (model, label_gb) in (("gh200", 120), ("gh200", 480)):  # the driver names the memory of its CPU

@@ -129,7 +129,7 @@ def budget_on(model: Gpu | None, budget: float | str | None, work: Workload) -> 
     if budget is None:
         if model is None:
             raise UsageError('Name a GPU or a budget, as in gpu="A100-40GB" or budget="24GiB".')
-        return usable_bytes(model.capacity_bytes - nccl_bytes)
+        return usable_bytes(model.name, model.capacity_bytes - nccl_bytes)
     parsed = parse_budget(budget)
     if model is None:
         if parsed.is_share:
@@ -141,7 +141,7 @@ def budget_on(model: Gpu | None, budget: float | str | None, work: Workload) -> 
             f"budget={budget!r} is more than the {model.name} has ({format_bytes(model.capacity_bytes)}). "
             "Lower it, or leave gpu out."
         )
-    return min(budget_bytes, usable_bytes(model.capacity_bytes - nccl_bytes, margin=0))
+    return min(budget_bytes, usable_bytes(model.name, model.capacity_bytes - nccl_bytes, margin=0))
 
 
 def _doubts(work: Workload, model: Gpu | None, is_whole: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from hpo_batch.decision import Decision
-from hpo_batch.errors import warn
+from hpo_batch.errors import DeviceBusy, warn
 from hpo_batch.probe import messages
 from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunTrace, ShortData
 from hpo_batch.probe.choice import first_traces
@@ -137,8 +137,13 @@ def _run(action: Action, budget: DeviceBudget, worker: Worker, placement: Placem
     for is_sure in (True, False) if action.need_bytes else (False,):
         if (cap_bytes := placement.hold(budget, action.need_bytes, is_sure)) is None:
             return None
-        with placement.making_way(budget):
-            result = worker.run(action, min(cap_bytes, allowed_bytes))
+        try:
+            with placement.making_way(budget):
+                result = worker.run(action, min(cap_bytes, allowed_bytes))
+        except DeviceBusy:
+            if placement.has_context_grown(budget):  # the worker itself took what was missing
+                return None
+            raise
         if cap_bytes >= allowed_bytes or not (
             isinstance(result, Attempt) and _lacked_memory(result, cap_bytes)
         ):

@@ -132,6 +132,8 @@ class Placement:
         Args:
             is_sure: Whether to hold little more than the need. Only a pass counts under such a cap.
         """
+        if self.has_context_grown(budget):
+            return None
         least_bytes = min(need_bytes, budget.allowed_bytes)
         if not budget.context_bytes:
             return budget.allowed_bytes if self._take(budget, least_bytes, least_bytes) else None
@@ -160,8 +162,14 @@ class Placement:
         """Wait for room to trace on the same device. Returns False if the room has shrunk."""
         return self._take(budget, 0, self._waiter.parked_bytes) is not None
 
+    def has_context_grown(self, budget: DeviceBudget) -> bool:
+        """Whether a worker has measured a larger context than the budget leaves room for."""
+        return self.device(budget).worker_bytes > budget.context_bytes
+
     def is_final(self, budget: DeviceBudget, decision: Decision) -> bool:
         """Whether an answer stands. If not, :meth:`choose` again, since another budget may do better."""
+        if self.has_context_grown(budget):
+            return False
         if not decision.is_lowered:
             return True
         largest = self._largest(list(self._budgets.values()))

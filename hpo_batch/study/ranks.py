@@ -1,5 +1,7 @@
 """The ranks that check together. Whatever happens to one of them, the others hear of it."""
 
+import os
+import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from optuna import TrialPruned
 
 from hpo_batch._torch.distributed import collective_counts, timeout_of
+from hpo_batch.device.failures import headline
 from hpo_batch.errors import DeviceBusy, DoesNotFit, Error
 from hpo_batch.study import internals
 
@@ -21,6 +24,8 @@ Result = TypeVar("Result")
 _HEARTBEAT_S = 0.5
 # How long a rank that has failed waits to tell the others, which may be waiting for it in a collective.
 PATIENCE_S = 20.0
+# A rank that never comes shows as a timeout of the store, before gloo's transport has anything to say.
+_NETWORK_ERROR = re.compile(r"gloo/transport/|connectFullMesh")
 _IS_SHARED = "_hpo_batch_is_shared"
 _OUT_OF_STEP = "The ranks are out of step in their collectives, so the study cannot go on. Start it again."
 
@@ -130,12 +135,15 @@ class Ranks:
     def _group(self) -> Any:
         theirs = self._users_group
         if theirs not in _own_groups:
-            _own_groups[theirs] = dist.new_group(
-                dist.get_process_group_ranks(theirs),
-                timeout=timeout_of(theirs),
-                backend="gloo",
-                use_local_synchronization=not self.is_world,
-            )
+            ranks, timeout = dist.get_process_group_ranks(theirs), timeout_of(theirs)
+            try:
+                _own_groups[theirs] = dist.new_group(
+                    ranks, timeout=timeout, backend="gloo", use_local_synchronization=not self.is_world
+                )
+            except RuntimeError as error:
+                if not _NETWORK_ERROR.search(str(error)):
+                    raise
+                _raise_shared(_unreachable(error))
         return _own_groups[theirs]
 
 
@@ -204,6 +212,17 @@ def _to_send(error: Exception, rank: int) -> Exception:
     sent = type(error)(f"Rank {rank}: {error}")
     vars(sent).update(vars(error))
     return sent
+
+
+def _unreachable(error: RuntimeError) -> RankFailed:
+    interface = os.environ.get("GLOO_SOCKET_IFNAME")
+    failed = RankFailed(
+        f"The ranks agree on a batch size through gloo, which could not connect them ({headline(error)}). "
+        "Set GLOO_SOCKET_IFNAME to a network interface on which all nodes reach each other, most likely the "
+        f"one in NCCL_SOCKET_IFNAME. Here it is {'not set' if interface is None else repr(interface)}."
+    )
+    failed.__cause__ = error
+    return failed
 
 
 def _lost(error: RuntimeError) -> RankFailed:

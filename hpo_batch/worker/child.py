@@ -16,9 +16,10 @@ from typing import IO, Any
 import psutil
 
 from hpo_batch.data.batches import ShortBatch
+from hpo_batch.device import context, mps
 from hpo_batch.device.failures import classify
 from hpo_batch.device.flags import apply_flags, read_flags
-from hpo_batch.errors import Error, WorkloadError, tolerating
+from hpo_batch.errors import DeviceBusy, Error, WorkloadError, tolerating
 from hpo_batch.records import Failure
 from hpo_batch.sandbox.lifecycle import remove_scratch, reporting_refusals, sandbox_this_process
 from hpo_batch.sandbox.trackers import describe_runs
@@ -81,6 +82,11 @@ def serve(requests: IO[bytes], replies: IO[bytes], scratch: str) -> None:
     program.adopt()
     sandbox_this_process(scratch, program.runs)
     importlib.invalidate_caches()  # the fork server's view of the folders may be hours old
+    with mps.stopping_when_asked():
+        _answer_calls(requests, replies, payload, inherited)
+
+
+def _answer_calls(requests: IO[bytes], replies: IO[bytes], payload: object, inherited: set[str]) -> None:
     while True:
         try:
             function, arguments = pickle.load(requests)
@@ -98,7 +104,8 @@ def serve(requests: IO[bytes], replies: IO[bytes], scratch: str) -> None:
                 if is_forked
                 else WorkloadError(f"The workload raised:\n{traceback.format_exc()}")
             )
-        pickle.dump((reply, frameworks_among(sys.modules.keys() - inherited)), replies, protocol=5)
+        contexts = context.measure(was_full=isinstance(reply, DeviceBusy))
+        pickle.dump((reply, frameworks_among(sys.modules.keys() - inherited), contexts), replies, protocol=5)
         replies.flush()
 
 

@@ -18,6 +18,7 @@ import traceback
 from typing import NamedTuple
 
 from hpo_batch._torch.compat import LATE_IMPORTS
+from hpo_batch.device import mps
 from hpo_batch.errors import tolerating
 from hpo_batch.sandbox.lifecycle import prepare_for_workers, remove_scratch
 from hpo_batch.worker import child
@@ -52,7 +53,7 @@ def main(control_fd: int, caller_pid: int) -> None:
                 elif not _start(control, watched, [control, woken, waker]):
                     return
             for status, (pid, _) in list(watched.items()):
-                if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if _has_ended(pid):
                     _end(status, watched.pop(status))
     except BaseException:
         traceback.print_exc()
@@ -91,7 +92,7 @@ def _start(control: socket.socket, watched: dict[socket.socket, _Child], ours: l
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.setsid()  # so that what the step starts ends with it
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM if mps.is_in_use() else signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for inherited in (*ours, status, *watched):
@@ -104,8 +105,13 @@ def _start(control: socket.socket, watched: dict[socket.socket, _Child], ours: l
         os._exit(1)
 
 
+def _has_ended(pid: int) -> bool:
+    return bool(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+
 def _end(status: socket.socket, worker: _Child) -> None:
     """The child is not yet reaped here, so its id cannot be another process's."""
+    mps.ask_to_stop(worker.pid, lambda: _has_ended(worker.pid))
     for kill in (os.killpg, os.kill):
         with tolerating(OSError, doing="killing a worker"):
             kill(worker.pid, signal.SIGKILL)

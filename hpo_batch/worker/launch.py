@@ -12,6 +12,7 @@ import sys
 import threading
 from typing import IO, Any, Protocol
 
+from hpo_batch.device import mps
 from hpo_batch.errors import WorkerNotStarted, tolerating
 from hpo_batch.sandbox.lifecycle import new_scratch_path, remove_scratch
 from hpo_batch.worker.scratch import scratch_log
@@ -29,6 +30,7 @@ _READ_AT_IMPORT = (
     "LD_",
     "HF_",
     "CUDA_VISIBLE",
+    "CUDA_MPS_",
 )
 _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
@@ -66,6 +68,7 @@ class Spawned:
         self.requests, self.replies = self._process.stdin, self._process.stdout
 
     def kill(self) -> None:
+        mps.ask_to_stop(self._process.pid, lambda: self._process.poll() is not None)
         self._process.kill()
 
     def finish(self) -> int | None:

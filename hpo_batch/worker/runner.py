@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hpo_batch.device import context
 from hpo_batch.errors import WorkerLost
 from hpo_batch.rng import preserve_rng_state
 from hpo_batch.sandbox.lifecycle import sandboxed_thread
@@ -79,12 +80,13 @@ class ProcessRunner:
 
     def call(self, function: Callable[..., Result], **arguments: Any) -> Result:
         try:
-            reply, imported = self._exchange((function, arguments))
+            reply, imported, contexts = self._exchange((function, arguments))
         except BaseException:
             self.close()
             raise
         self.called.add(function)
         import_ahead(imported)
+        context.adopt(contexts)
         if isinstance(reply, ForkedTooLate):
             self.close()
             if stop_forking():

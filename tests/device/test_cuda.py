@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+import optuna
 import pytest
 import torch
 from torch import nn
@@ -246,3 +248,27 @@ def test_a_probe_of_the_cpu_and_an_estimate_make_no_cuda_context(isolation):
     assert hb.check(None, workload(), 8, prober=prober).batch_size == 8
     assert hb.estimate(workload(), "T4", up_to=8).max_batch == 8
     assert null_gpu.contexts_made() == 0
+
+
+@pytest.mark.null_gpu(cc=60, name="Null P100")
+@pytest.mark.filterwarnings("ignore:(?s).*(capability|compatible|CC ):UserWarning")
+def test_a_gpu_that_is_too_old_for_the_build_of_torch_names_the_build_that_has_it():
+    with pytest.raises(UsageError, match=r"no kernels for the Null P100.*cu126"):
+        inline().probe(workload())
+
+
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+@pytest.mark.null_gpu(env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, shared=True)
+def test_a_guarded_study_runs_under_the_asynchronous_allocator(device):
+    def objective(trial):
+        model = nn.Linear(1, trial.suggest_int("width", 512, 1024)).cuda()
+        plan = hb.check(trial, replace(workload(), model=model), 64, prober=hb.Prober(device=device))
+        mean_output(model, torch.ones(plan.batch_size, 64, 1, device="cuda")).backward()
+        if trial.number == 1:
+            torch.empty(16 * GIB, dtype=torch.uint8, device="cuda")
+        return 1.0
+
+    study = optuna.create_study()
+    study.optimize(hb.guard(objective), n_trials=3)
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    assert [trial.value == 1.0 for trial in study.trials[:3]] == [True, False, True]

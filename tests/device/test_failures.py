@@ -11,6 +11,10 @@ def with_code(code):
     return error
 
 
+def nccl_error(last):
+    return torch.distributed.DistBackendError(f"NCCL error, unhandled cuda error\nLast error:\n{last}")
+
+
 @pytest.mark.parametrize(
     ("error", "kind"),
     [
@@ -29,6 +33,13 @@ def with_code(code):
         (RuntimeError("FIND was unable to find an engine to execute this computation"), Failure.AMBIGUOUS),
         (RuntimeError("could not create a primitive"), Failure.AMBIGUOUS),
         (with_code(46), Failure.BUSY),
+        (with_code(808), Failure.BUSY),
+        (RuntimeError("CUDA error: MPS server is not ready to accept new MPS client requests"), Failure.BUSY),
+        (nccl_error("Cuda failure 2 'out of memory'"), Failure.OUT_OF_MEMORY),
+        (nccl_error("Cuda failure 'out of memory'"), Failure.OUT_OF_MEMORY),
+        (nccl_error("Failed to CUDA calloc 10485760 bytes"), Failure.OUT_OF_MEMORY),
+        (nccl_error("Failed to CUDA host alloc 4096 bytes"), Failure.HOST_MEMORY),
+        (nccl_error("Cuda failure 217 'peer access is not supported'"), Failure.OTHER),
         (with_code(700), Failure.STICKY),
         (RuntimeError("CUDA error: device-side assert triggered"), Failure.STICKY),
         (RuntimeError("CUDA driver initialization failed, you might not have a CUDA gpu."), Failure.FORKED),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from hpo_batch.memory.gpus import CONTEXT_BYTES
+from hpo_batch.device.cuda import Cuda
 from hpo_batch.units import GIB, MIB
 from tests import null_gpu
 from tests.gpu import truth
@@ -62,7 +62,7 @@ def assert_trains_validates_and_is_remembered(name):
 def test_the_whole_gpu_is_used_by_default(gpu):
     free_bytes = truth.free_bytes()
     limit = hb.Prober().probe(wide())
-    assert limit.budget_bytes >= 0.9 * (free_bytes - CONTEXT_BYTES)
+    assert limit.budget_bytes >= 0.9 * (free_bytes - Cuda(0).worker_bytes)
     assert truth.peak_within(wide(), limit.max_batch, None, steps=10)
 
 
@@ -96,7 +96,7 @@ def test_a_model_that_is_on_the_gpu_already_counts_as_free_and_comes_back_unchan
     before = {name: tensor.clone() for name, tensor in work.model.state_dict().items()}
     work.model.cuda()
     # There is room for the budget and a worker's context, but not for the model twice.
-    with Neighbour(leaving=budget_bytes + CONTEXT_BYTES - 96 * MIB):
+    with Neighbour(leaving=budget_bytes + Cuda(0).worker_bytes - 96 * MIB):
         limit = hb.Prober(budget=budget_bytes).probe(work)
     assert limit.breakdown.weights > 128 * MIB
     assert all(tensor.is_cuda for tensor in work.model.state_dict().values())

@@ -52,12 +52,18 @@ def test_compose_builds_from_files_that_exist_and_publishes_on_loopback_alone():
 
 @pytest.mark.parametrize(
     ("cuda", "asked"),
-    [("", "torch>=2.8,<2.11"), ("13", "torch>=2.11"), ("cu130", "torch>=2.11"), ("11.8", None)],
+    [
+        ("", "torch>=2.8,<2.11"),
+        ("13", "torch>=2.11"),
+        ("cu130", "torch>=2.11"),
+        ("12.6", "torch>=2.8 --index-url https://download.pytorch.org/whl/cu126"),
+        ("11.8", None),
+    ],
 )
 def test_the_build_argument_chooses_torch(cuda, asked):
     services = json.loads(compose_config(POSTGRES_PASSWORD="x", TORCH_CUDA=cuda).stdout)["services"]
     step = re.search(r"^ARG TORCH_CUDA.*?^RUN (.*?esac)", DOCKERFILE, re.M | re.S)[1]
-    command = ["/bin/sh", "-c", f'pip() {{ echo "$2"; }}; {step}']
+    command = ["/bin/sh", "-c", f'pip() {{ shift; echo "$@"; }}; {step}']
     run = subprocess.run(command, env=services["worker"]["build"]["args"], capture_output=True, text=True)
     assert (run.returncode, run.stdout.strip()) == ((0, asked) if asked else (1, ""))
 

@@ -75,4 +75,6 @@ def test_every_card_is_found_by_its_name_and_has_a_little_less_than_its_label():
     for gpu in GPUS:
         assert find_gpu(gpu.name) is gpu
         assert 0.9 * gpu.label_gb * GIB < gpu.capacity_bytes < gpu.label_gb * GIB
-        assert 0.85 * gpu.capacity_bytes < usable_bytes(gpu.capacity_bytes) < 0.95 * gpu.capacity_bytes
+        assert (
+            0.84 * gpu.capacity_bytes < usable_bytes(gpu.name, gpu.capacity_bytes) < 0.95 * gpu.capacity_bytes
+        )

@@ -59,7 +59,7 @@ EACH_CAPABILITY = ("T4", "A100", "H100")
 SETTINGS = {
     *("name", "cc", "sms", "mib", "count", "exclusive", "integrated", "nvml", "mig", "slices"),
     *("context_mib", "kernels_mib", "context_ms", "reserve_mib", "handle_mib", "conv_ws", "rnn_ws"),
-    *("pid_offset", "bool", "copy_max", "log"),
+    *("pid_offset", "nvml_processes", "bool", "copy_max", "log"),
 }
 
 

@@ -47,12 +47,20 @@ def test_a_slow_rank_is_waited_for_and_one_that_is_stuck_absent_or_dead_is_an_er
         work = small(data=lambda size: os._exit(1) if rank else batch_of("mlp", size))
         return outcome_of(lambda: hb.check(None, work, 8, prober=prober(rank)))
 
+    def unconnected(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        return outcome_of(lambda: hb.check(None, small(), 8, prober=prober(rank)))
+
     ranks.close()  # TorchDistributedTrial keeps the group of an earlier test, which a restart destroys
     try:
         ranks(restart, tmp_path / "first")
         assert ranks(slow) == [[0, 1]] * 2
         (kind, message), _ = ranks(absent)
         assert kind is RankFailed and "every rank must check" in message
+
+        ranks(restart, tmp_path / "unconnected")
+        for kind, message in ranks(unconnected):
+            assert kind is RankFailed and "Set GLOO_SOCKET_IFNAME" in message and "died" not in message
 
         ranks(restart, tmp_path / "second")
         (kind, message), _ = ranks(impatient)

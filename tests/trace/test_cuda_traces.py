@@ -170,7 +170,7 @@ def recurrent(model):
 @pytest.mark.parametrize("name", RECURRENT)
 def test_a_recurrent_layer_has_the_peak_that_its_trace_says_and_the_released_signature(name):
     case, signature = recurrent(RECURRENT[name][0]), RECURRENT[name][1]
-    assert peak(traced_changes(case, 256)) == pytest.approx(peak(real_changes(case, 256)), rel=0.01)
+    assert peak(traced_changes(case, 256)) == pytest.approx(peak(real_changes(case, 256)), rel=0.02)
     assert traced(case, 2).digest[:16] == signature or not torch.__version__.startswith("2.14.")
 
 

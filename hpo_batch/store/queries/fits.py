@@ -97,7 +97,7 @@ def _estimated(
     too_small = max((whole for allowed, whole in failures if allowed >= _MOST_OF_A_GPU * whole), default=0)
     bytes_at = cache(lambda index, *cap: replace(traced[index][1], caching=True).bytes_at(batch_size, *cap))
     for gpu in gpus:
-        allowed_bytes = usable_bytes(gpu["capacity_bytes"])
+        allowed_bytes = usable_bytes(gpu["device"], gpu["capacity_bytes"])
         is_too_small = gpu["capacity_bytes"] <= too_small * (1 + _CATALOGUE_TOLERANCE)
         if is_too_small or batch_size >= first_ruled_out(tried, allowed_bytes, caching=True):
             continue

@@ -152,7 +152,7 @@ Result nvmlDeviceGetMemoryInfo(Handle handle, struct memory *memory) {
 static Result list_processes(Handle handle, unsigned *count, void *entries, size_t entry_size) {
   struct holder found[MAX_PROCESSES];
   unsigned room = *count;
-  *count = holders(gpu_of(handle), found);
+  *count = setting("NULLGPU_NVML_PROCESSES", 1) ? holders(gpu_of(handle), found) : 0;
   if (*count > room) return INSUFFICIENT_SIZE;
   for (unsigned i = 0; i < *count; i++) found[i].pid += setting("NULLGPU_PID_OFFSET", 0);
   for (unsigned i = 0; i < *count; i++) memcpy((char *)entries + i * entry_size, &found[i], sizeof *found);
