@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hpo_batch.memory.gpus import CONTEXT_BYTES
 from hpo_batch.units import GIB, MIB
 from tests import null_gpu
 from tests.gpu import truth
-from tests.gpu.neighbour import Neighbour
+from tests.gpu.neighbour import Neighbour, call_neighbour, neighbours_on_call
 
 pytestmark = pytest.mark.null_gpu(mib=8192)
 shared = pytest.mark.null_gpu(shared=True)
@@ -101,12 +102,18 @@ def test_the_wait_ends_when_the_neighbour_leaves():
     leaving.join()
 
 
+@pytest.fixture
+def address():
+    with neighbours_on_call() as found:
+        yield found
+
+
 @shared
-def test_a_neighbour_that_comes_and_goes_during_an_attempt_is_not_taken_for_a_limit():
+def test_a_neighbour_that_comes_and_goes_during_an_attempt_is_not_taken_for_a_limit(address):
     def crowded_out(model, batch):
         if not is_real(batch):
             return mean_output(model, batch)
-        with Neighbour(leaving=0):
+        with call_neighbour(address, leaving=0):
             return mean_output(model, batch)
 
     with pytest.raises(hb.DeviceBusy):
@@ -114,7 +121,7 @@ def test_a_neighbour_that_comes_and_goes_during_an_attempt_is_not_taken_for_a_li
     assert rows() == []
 
 
-neighbours_of_the_worker = []  # they end with it
+neighbours_of_the_worker = ExitStack()  # they end with it
 
 
 @shared
@@ -129,11 +136,11 @@ neighbours_of_the_worker = []  # they end with it
         ("DefaultCPUAllocator: can't allocate memory", False, False),
     ],
 )
-def test_whose_fault_a_failure_is(failure, is_crowded, is_about_the_model):
+def test_whose_fault_a_failure_is(failure, is_crowded, is_about_the_model, address):
     def failing(model, batch):
         if is_real(batch):
             if is_crowded:
-                neighbours_of_the_worker.append(Neighbour(leaving=256 * MIB))
+                neighbours_of_the_worker.enter_context(call_neighbour(address, leaving=256 * MIB))
             if isinstance(failure, str):
                 raise RuntimeError(failure)
             torch.empty(failure, dtype=torch.uint8, device=batch.device)

@@ -10,11 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import estimate_h100
 from hpo_batch.device.failures import classify
 from hpo_batch.memory.gpus import find_gpu, likely_context_bytes
 from hpo_batch.units import MIB
-from tests.gpu import recording, truth
+from tests.gpu import h100, recording, truth
 from tests.workloads.full_size import CASES
 
 ON_THE_SPOT = pytest.param(None, marks=pytest.mark.null_gpu(shared=True, conv_ws=1), id="on the spot")
@@ -71,7 +70,7 @@ def test_a_context_is_no_larger_than_we_allow_before_one_is_measured(recorded):
 
 
 def test_nor_was_any_of_the_h100s():
-    largest_mib = max(row["after_steps_mib"] for row in estimate_h100.measured("contexts"))
+    largest_mib = max(row["after_steps_mib"] for row in h100.measured("contexts"))
     assert largest_mib * MIB <= likely_context_bytes(find_gpu("H100").capability)
 
 
@@ -79,11 +78,11 @@ def test_nor_was_any_of_the_h100s():
     "case", ["lstm", "fourier", "small_cnn", "generator", "temporal_convolutions", "pde", "recommender"]
 )
 def test_allocated_bytes_are_those_of_the_h100(case):
-    assert max(map(abs, estimate_h100.peak_errors(case).values())) <= 0.02
+    assert max(map(abs, h100.peak_errors(case).values())) <= 0.02
 
 
 def test_recurrent_layers_take_what_they_took_on_the_h100():
-    errors = map(estimate_h100.layer_errors, estimate_h100.measured("recurrent_layers"))
+    errors = map(h100.layer_errors, h100.measured("recurrent_layers"))
     training, inference = (sorted(map(abs, found)) for found in zip(*errors, strict=True))
     assert statistics.median(training) <= 0.005 and training[-5] <= 0.05 and training[-1] <= 0.1
     assert inference[-1] <= 0.02

@@ -1,8 +1,12 @@
 """Another process that fills the first GPU. It calls the driver itself, and so starts at once."""
 
 import ctypes
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 
 PAGE_BYTES = 2 * 2**20
 
@@ -25,6 +29,38 @@ class Neighbour:
     def __exit__(self, *error):
         if self._process.returncode is None:
             self.leave()
+
+
+@contextmanager
+def neighbours_on_call():
+    """For a step, which may start no process in a worker. It gets an address for `call_neighbour`."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            with Neighbour(int(self.rfile.readline())):
+                self.wfile.write(b"ready\n")
+                self.rfile.read()
+
+    with socketserver.UnixStreamServer("", Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.server_address
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def call_neighbour(address, leaving):
+    """It stays until the block or this process ends."""
+    with socket.socket(socket.AF_UNIX) as line:
+        line.connect(address)
+        line.sendall(b"%d\n" % leaving)
+        assert line.recv(16) == b"ready\n"
+        try:
+            yield
+        finally:
+            line.shutdown(socket.SHUT_WR)
+            line.recv(1)  # the other end closes when the neighbour has left
 
 
 def _hold(leaving):

@@ -39,7 +39,8 @@ def rows():
 
 def assert_safe_and_near_the_limit(work, limit, budget_bytes, steps=3):
     assert truth.peak_within(work, limit.max_batch, budget_bytes, steps, limit.eval_batch)
-    assert limit.max_batch >= 0.85 * truth.true_limit(work, limit.max_batch, budget_bytes, limit.eval_batch)
+    true_limit = truth.true_limit(work, limit.max_batch, budget_bytes, limit.eval_batch)
+    assert limit.max_batch >= min(0.85 * true_limit, true_limit - 1)  # the margin can cost a whole sample
 
 
 def test_a_transformer_whose_kernels_differ_by_gpu_is_sized_on_each(gpu):

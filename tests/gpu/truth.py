@@ -107,10 +107,14 @@ def peak_within(work, size, budget_bytes, steps=3, eval_size=None, last_share=No
 
 
 def true_limit(work, start, budget_bytes, eval_size=None):
-    """Bisect upwards from a size that trains, to within 1%. A size counts if any data set's epochs run."""
+    """Bisect upwards from a size that trains, to within 1%.
+
+    A size counts if any data set's epochs run, whether validation or training comes first.
+    """
 
     def trains(size):
-        return all(peak_within(work, size, budget_bytes, 3, eval_size, share) for share in LAST_SHARES)
+        runs = [(None, LAST_SHARES[0]), *((eval_size, share) for share in LAST_SHARES)]
+        return all(peak_within(work, size, budget_bytes, 3, *run) for run in runs)
 
     low, high = start, start + start // 8 + 1
     while trains(high):
