@@ -66,3 +66,14 @@ def test_quick_work_shows_nothing_and_leaves_no_thread(monkeypatch):
     with progress.progress("working"):
         pass
     assert sys.stderr.getvalue() == "" and set(threading.enumerate()) <= before
+
+
+def test_nested_work_shares_one_line_and_one_thread(impatient, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    with progress.progress("probing"):
+        threads = threading.active_count()
+        with progress.progress("scanning") as tell:
+            tell("half done")
+            while "probing, scanning, half done" not in sys.stderr.getvalue():
+                time.sleep(0.01)
+            assert threading.active_count() <= threads

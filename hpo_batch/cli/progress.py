@@ -1,4 +1,4 @@
-"""Progress on standard error: a spinner on a terminal, and plain lines in a log."""
+"""Progress on standard error: one line on a terminal, and plain lines in a log."""
 
 import contextlib
 import logging
@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpo_batch import progress as status_line
 from hpo_batch.cli import output
 from hpo_batch.errors import HpoBatchWarning
 from hpo_batch.formatting import printable
 from hpo_batch.patching import patched
+from hpo_batch.progress import is_terminal, progress
 
 
 class _StderrHandler(logging.Handler):
@@ -22,24 +22,19 @@ class _StderrHandler(logging.Handler):
 
 @contextlib.contextmanager
 def working(doing: str, *, details: bool = True) -> Iterator[Callable[[str], None]]:
-    """Show progress, and yield a function that names the next stage. ``details`` adds the prober's log."""
+    """Yields a function that names the next stage. With ``details``, a log also gets the prober's lines."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_stdout_to_stderr())
         stack.enter_context(_plain_warnings())
-        stack.enter_context(patched(status_line, "is_shown", False))
+        if is_terminal(sys.stderr):
+            show = stack.enter_context(progress(""))
+            show(printable(doing))
+            yield lambda stage: show(printable(stage))
+            return
         if details:
             stack.enter_context(_logged_to_stderr(logging.getLogger("hpo_batch.probe")))
-        terminal = output.console(stderr=True)
-        if not terminal.is_terminal:
-            output.hint(doing)
-            yield output.hint
-            return
-        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-        progress = stack.enter_context(Progress(*columns, console=terminal, transient=True))
-        task = progress.add_task(printable(doing))
-        yield lambda stage: progress.update(task, description=printable(stage))
+        output.hint(doing)
+        yield output.hint
 
 
 @contextlib.contextmanager
