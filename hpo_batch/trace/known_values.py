@@ -90,7 +90,8 @@ class KnownValues:
         written, old = list(tensors_in(written_arguments(op, args, kwargs))), _storage_ids(inputs)
         made = [tensor for tensor in tensors_in(results) if _storage_ids([tensor]) - old]
         if (written or made) and all(map(_is_small, made)):
-            with tolerating(Exception, doing="computing with a batch's values"):
+            # Torch refuses values that a fake lets through, such as an index out of range.
+            with tolerating(_NotKnown, RuntimeError, IndexError, doing="computing with a batch's values"):
                 real = self._run(op, args, kwargs)
                 for tensor, values in zip(tensors_in(results), tensors_in([real]), strict=True):
                     if any(tensor is other for other in made):
