@@ -3,7 +3,8 @@
 import enum
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -14,7 +15,6 @@ Mode = Literal["train", "split", "eval"]
 Outcome = Literal["fits", "oom", "kernel", "late_oom"]
 TrialOutcome = Literal["fits", "shrunk", "split", "too_big", "device_busy", "late_oom"]
 DeviceKind = Literal["cpu", "cuda"]
-Change = Literal["accumulation", "bf16", "checkpointing", "fused_optimizer", "fsdp", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,13 @@ class Task:
 
     Attributes:
         loader_batch_size: A split's whole batch, or that of the update that precedes validation.
-        change: One that `explain` tries.
-        is_labelled: Whether a trace takes down what each allocation is.
+        change: One that `explain` tries. It takes the new training loop, which then runs within it.
     """
 
     mode: Mode = "train"
     loader_batch_size: int = 0
     # The signature of a step that crashes its tracer is made from the repr.
-    change: Change | None = field(default=None, repr=False)
-    is_labelled: bool = field(default=False, repr=False)
+    change: Callable[[Any], AbstractContextManager[object]] | None = field(default=None, repr=False)
 
     def loader_size(self, size: int) -> int:
         """The batch size of the training loader, when this task runs at `size`."""

@@ -29,6 +29,7 @@ from hpo_batch.step.tasks import Sources
 from hpo_batch.step.training_loop import UPDATES
 from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
+from hpo_batch.trace.recorder import Recorder
 from hpo_batch.trace.result import Trace
 from hpo_batch.trace.tracer import base_size_of, trace
 from hpo_batch.trace.varying_steps import heaviest_trace, is_steady
@@ -116,11 +117,11 @@ class Worker:
             traces[size] = self._trace_like(traces[base_size], task, size)
         return traces[size or base_size]
 
-    def labelled_trace(self, task: Task, size: int) -> Trace:
-        """The same trace, with the module and the operation behind each allocation."""
+    def labelled_trace(self, task: Task, size: int, recorder: type[Recorder]) -> Trace:
+        """The same trace, taken by a recorder that also labels the allocations."""
         base, traces = self.trace(task), self.traces[task]
         if size not in traces or traces[size].labels is None:
-            traces[size] = self._trace_like(base, replace(task, is_labelled=True), size)
+            traces[size] = self._trace_like(base, task, size, recorder)
         return traces[size]
 
     def move_to(self, device: Device) -> None:
@@ -216,10 +217,18 @@ class Worker:
         again = partial(self._trace, task, size, follows_values=plain.checksum is not None)
         return plain if task.mode == "eval" else heaviest_trace(plain, again)
 
-    def _trace_like(self, base: Trace, task: Task, size: int) -> Trace:
-        return self._trace(task, size, base.quantiles, follows_values=base.checksum is not None)
+    def _trace_like(self, base: Trace, task: Task, size: int, recorder: type[Recorder] = Recorder) -> Trace:
+        return self._trace(task, size, base.quantiles, recorder, follows_values=base.checksum is not None)
 
-    def _trace(self, task: Task, size: int, quantiles: Quantiles, *, follows_values: bool = False) -> Trace:
+    def _trace(
+        self,
+        task: Task,
+        size: int,
+        quantiles: Quantiles,
+        recorder: type[Recorder] = Recorder,
+        *,
+        follows_values: bool = False,
+    ) -> Trace:
         logger.info("Tracing %s at batch %d", task.mode, size)
         # One death may be the host's doing. A custom kernel crashes on fake tensors every time.
         for _ in range(1 if self._crashes_when_traced else 2):
@@ -231,8 +240,9 @@ class Worker:
                         task=task,
                         size=size,
                         quantiles=quantiles,
+                        recorder=recorder,
                         samples=self.writer.samples if follows_values else None,
-                        shortcuts=None if trace in self._runner.called else shared_shortcuts(),
+                        shortcuts=None if self._runner.is_started else shared_shortcuts(),
                     )
             except TimedOut:
                 raise

@@ -2,8 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import partial
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+# A transformers model has its own switch, which also turns its key-value cache off. The newer name is first.
+_CHECKPOINTING_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
 
 
 def repeated_blocks(model: nn.Module) -> list[str]:
@@ -15,6 +20,25 @@ def repeated_blocks(model: nn.Module) -> list[str]:
     """
     counts = Counter(kind_of(module) for module in model.modules() if _is_block(module))
     return outermost(model, lambda module: _is_block(module) and counts[kind_of(module)] > 1)
+
+
+def checkpoint_blocks(model: nn.Module) -> None:
+    """Switch on activation checkpointing, with the model's own methods if it has any."""
+    if switches := checkpointing_switches(model):
+        for name, switch in switches:
+            getattr(model.get_submodule(name), switch)()
+        return
+    for block in map(model.get_submodule, repeated_blocks(model)):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def checkpointing_switches(model: nn.Module) -> list[tuple[str, str]]:
+    """The modules that checkpoint themselves, each with the name of its method."""
+    found = []
+    for name in outermost(model, lambda part: getattr(part, "supports_gradient_checkpointing", None) is True):
+        module = model.get_submodule(name)
+        found += [(name, switch) for switch in _CHECKPOINTING_SWITCHES if hasattr(module, switch)][:1]
+    return found
 
 
 def outermost(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[str]:
@@ -39,42 +63,6 @@ def kind_of(module: nn.Module) -> str:
 
 def is_of_kind(kinds: Collection[str], module: nn.Module) -> bool:
     return kind_of(module) in kinds
-
-
-def code_for(name: str) -> str:
-    """The expression for a module of this name.
-
-    >>> code_for("encoder.layers.0")
-    'model.encoder.layers[0]'
-    """
-    steps = (f"[{part}]" if part.isdecimal() else f".{part}" for part in name.split(".") if part)
-    is_plain = all(part.isdecimal() or part.isidentifier() for part in name.split(".") if part)
-    return f"model{''.join(steps)}" if is_plain else f"model.get_submodule({name!r})"
-
-
-def code_for_all(model: nn.Module, names: list[str]) -> str:
-    """The expression for a list of modules. A container stands for its members, if they are all in it."""
-    parts = []
-    for name in names:
-        home = name.rpartition(".")[0]
-        parent = model.get_submodule(home)
-        places = [
-            place for place, (child, _) in enumerate(parent.named_children()) if _join(home, child) in names
-        ]
-        if not isinstance(parent, nn.Sequential | nn.ModuleList) or len(places) < 2:
-            parts.append(code_for(name))
-        elif len(places) == len(parent):
-            parts.append(f"*{code_for(home)}")
-        elif places[-1] - places[0] == len(places) - 1:
-            parts.append(f"*list({code_for(home)})[{places[0]}:{places[-1] + 1}]")
-        else:
-            parts.append(code_for(name))
-    first, *others = dict.fromkeys(parts)
-    return first[1:] if first[0] == "*" and not others else f"[{', '.join([first, *others])}]"
-
-
-def _join(home: str, child: str) -> str:
-    return f"{home}.{child}" if home else child
 
 
 def _is_block(module: nn.Module) -> bool:

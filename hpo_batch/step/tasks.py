@@ -1,6 +1,7 @@
 """The steps that show a task's memory. Traces and real attempts both run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from hpo_batch.data.batches import BatchSource
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
 from hpo_batch.records import Task
-from hpo_batch.step.changes import changed
 from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.training_loop import UPDATES, TrainingLoop
 from hpo_batch.step.user_loop import ShortLoader, Step
@@ -59,7 +59,7 @@ def start_training(
     else:
         first = loop.first_steps(batches.full, quantiles, updates)
     loader = batches.loader(chain(first, then), end_step)
-    with changed(loop, task.change):
+    with task.change(loop) if task.change else nullcontext():
         loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
     return loader
 

@@ -4,6 +4,7 @@ import hashlib
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -36,6 +37,7 @@ from hpo_batch.device.flags import read_flags
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.step.fixed_draws import may_choose_a_path
+from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.trace.guesses import guess
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
@@ -66,7 +68,10 @@ class Recorder(UncompiledMode, KernelMemory):
         step_ends: For each finished step, the number of events until then.
         drew_a_number: Whether torch drew a random number that may choose a path.
         values: Only in a trace that follows the values of its batches.
+        labels: What a subclass has noted about the allocations.
     """
+
+    labels: object = None
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
         super().__init__()
@@ -91,6 +96,10 @@ class Recorder(UncompiledMode, KernelMemory):
         self._workspaces: set[str] = set()
         self.allocations = self._operations = 0
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
+
+    def watching(self, loop: TrainingLoop) -> AbstractContextManager[object]:
+        """The steps run within this, so that a subclass can hook into them."""
+        return nullcontext()
 
     def note(self, *facts: object) -> None:
         self._notes.append(facts)

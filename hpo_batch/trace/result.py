@@ -10,7 +10,6 @@ from hpo_batch.records import Breakdown, Description
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
     from hpo_batch.step.fixed_draws import Quantiles
-    from hpo_batch.trace.labels import Labels
     from hpo_batch.trace.op_cache import SharedShortcuts
 
 _SCALAR_BYTES = 8
@@ -49,7 +48,7 @@ class Trace:
         draws_in_torch: Whether it draws a single number in torch, and reads values.
         repeats_a_step: Whether the last step ran the same operations as the one before.
         shortcuts: What it has learned of torch's operations, for later traces.
-        labels: Only for a task that asks for them.
+        labels: What a subclass of the recorder has noted about the allocations.
     """
 
     digest: str
@@ -74,7 +73,7 @@ class Trace:
     draws_in_torch: bool = False
     repeats_a_step: bool = False
     shortcuts: "SharedShortcuts" = field(default_factory=dict, compare=False, repr=False)
-    labels: "Labels | None" = field(default=None, compare=False, repr=False)
+    labels: object = field(default=None, compare=False, repr=False)
 
     @cached_property
     def peak_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from typing import Any
@@ -38,7 +38,6 @@ from hpo_batch.step.user_loop import Step
 from hpo_batch.step.workload import Workload, functions_of
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
-from hpo_batch.trace.labels import LabellingRecorder
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder
 from hpo_batch.trace.result import Trace, TraceTooLong
@@ -61,6 +60,7 @@ def trace(
     task: Task,
     size: int,
     quantiles: Quantiles,
+    recorder: type[Recorder],
     samples: Samples | None = None,
     shortcuts: SharedShortcuts | None = None,
 ) -> Trace:
@@ -70,7 +70,7 @@ def trace(
         samples: With these, the trace follows the values of its batches' integers.
     """
     share_shortcuts(shortcuts or {})
-    new_tracer = partial(_Tracer, target, task, size, quantiles, samples=samples)
+    new_tracer = partial(_Tracer, target, task, size, quantiles, recorder, samples=samples)
     tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -113,14 +113,14 @@ class _Tracer:
         task: Task,
         size: int,
         quantiles: Quantiles,
+        recorder: type[Recorder],
         *,
         tracks_numbers: bool,
         samples: Samples | None,
     ) -> None:
         self.samples = samples
         self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
-        self.labeller = LabellingRecorder(target, fake_mode()) if task.is_labelled else None
-        self.recorder = self.labeller or Recorder(target, fake_mode())
+        self.recorder = recorder(target, fake_mode())
         self.recorder.values = KnownValues() if samples else None
         self.faker = Faker(fake_mode(), target.name)
         self.numbers = NumberTracker(self.recorder, is_on=tracks_numbers)
@@ -162,7 +162,7 @@ class _Tracer:
             self._following_wrappers(),
             self._following_values(),
             recording_triton_kernels(self.recorder),
-            self.labeller.watching(loop) if self.labeller else nullcontext(),
+            self.recorder.watching(loop),
             fake_mode(),
             self.recorder,
         ):
@@ -204,7 +204,7 @@ class _Tracer:
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
             repeats_a_step=recorder.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
-            labels=self.labeller.labels if self.labeller else None,
+            labels=recorder.labels,
         )
 
     def _following_wrappers(self) -> ExitStack:

@@ -35,8 +35,9 @@ class TimedOut(WorkerLost):
 class InlineRunner:
     """Runs calls in this process, on a copy of the workload."""
 
+    is_started = True
+
     def __init__(self, payload: Payload) -> None:
-        self.called: set[object] = set()
         self._payload = payload
         # The copy shares the user's classes and modules, whose caches would keep our fake tensors.
         shared = list((payload.shared or {}).values())
@@ -58,7 +59,6 @@ class InlineRunner:
             for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 stack.enter_context(torch.autocast(kind, enabled=False))
             stack.callback(_clear_if_filled, {cache: cache.cache_info().misses for cache in self._caches})
-            self.called.add(function)
             return function(self._payload, **arguments)
 
     def close(self) -> None:
@@ -66,17 +66,16 @@ class InlineRunner:
 
 
 class ProcessRunner:
-    """Runs calls in a worker, which starts with the first call, and lasts until `close`.
-
-    Attributes:
-        called: The functions that the present worker has run.
-    """
+    """Runs calls in a worker, which starts with the first call, and lasts until `close`."""
 
     def __init__(self, payload: Payload, timeout_s: float) -> None:
-        self.called: set[object] = set()
         self._payload, self._timeout_s = payload, timeout_s
         self._process: Process | None = None
         self._files = ExitStack()
+
+    @property
+    def is_started(self) -> bool:
+        return self._process is not None
 
     def call(self, function: Callable[..., Result], **arguments: Any) -> Result:
         try:
@@ -84,7 +83,6 @@ class ProcessRunner:
         except BaseException:
             self.close()
             raise
-        self.called.add(function)
         import_ahead(imported)
         context.adopt(contexts)
         if isinstance(reply, ForkedTooLate):
@@ -97,7 +95,7 @@ class ProcessRunner:
         return reply  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        process, self._process, self.called = self._process, None, set()
+        process, self._process = self._process, None
         with self._files:
             if process:
                 process.finish()

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
+from hpo_batch.predict.changes import code_for_all
 from hpo_batch.predict.explain.hardware import fewest_ranks
 from hpo_batch.predict.explain.options import Options
 from hpo_batch.predict.explain.peak import Moment
 from hpo_batch.records import Breakdown
-from hpo_batch.step.blocks import code_for_all, repeated_blocks
+from hpo_batch.step.blocks import repeated_blocks
 from tests import oracle
 from tests.models import ADAM, MIB, Block, LanguageModel, language_model, mlp, predict_tokens, workload
 

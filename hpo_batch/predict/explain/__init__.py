@@ -3,12 +3,13 @@
 from hpo_batch.data.batches import ShortBatch
 from hpo_batch.errors import InvalidWorkload, UsageError
 from hpo_batch.memory.gpus import find_gpu
+from hpo_batch.predict.changes import Change
 from hpo_batch.predict.explain.options import LeftOut, Options
 from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.predict.explain.result import Explanation, Option
 from hpo_batch.predict.explain.sizer import open_sizer
 from hpo_batch.probe.worker import require_workload
-from hpo_batch.records import Change, Task
+from hpo_batch.records import Task
 from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.units import positive_int
 
@@ -44,7 +45,7 @@ def explain(
     found: dict[Change, Option | LeftOut] = {}
     with open_sizer(work, size, model, budget) as sizer:
         try:
-            trace = sizer.worker.labelled_trace(Task(), size)
+            trace = sizer.labelled_trace(size)
         except ShortBatch as short:
             raise InvalidWorkload(
                 f"data returns only {short.available} samples when it is asked for {size}. Explain a smaller "

@@ -11,7 +11,6 @@ from hpo_batch.predict.estimate import budget_on
 from hpo_batch.predict.explain.peak import Moment, Peak
 from hpo_batch.predict.explain.sizer import open_sizer
 from hpo_batch.probe.worker import TraceMemo
-from hpo_batch.records import Task
 from hpo_batch.step.workload import Workload
 from hpo_batch.trace.result import Trace
 
@@ -74,7 +73,7 @@ def smallest_gpu(
         least_bytes = on_any_bytes if gpu.capability >= AMPERE else on_old_bytes
         if least_bytes * _ALIKE <= budget_on(gpu, None, work):
             with open_sizer(work, batch_size, gpu, None, memo) as sizer:
-                seen = sizer.worker.labelled_trace(Task(), batch_size)
+                seen = sizer.labelled_trace(batch_size)
                 if sizer.fits(batch_size):
                     return gpu
             if not seen.error:

@@ -12,19 +12,27 @@ from hpo_batch.data.batches import ShortBatch
 from hpo_batch.errors import InvalidWorkload, WorkloadError, tolerating
 from hpo_batch.memory.gpus import AMPERE, Gpu
 from hpo_batch.micro_batches import chunk_size, describe_split
+from hpo_batch.predict.changes import (
+    Change,
+    Parts,
+    accumulating,
+    checkpointed,
+    fused,
+    in_bf16,
+    trainer_step_of,
+)
 from hpo_batch.predict.explain.hardware import MOST_RANKS, fewest_ranks, smallest_gpu
 from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.predict.explain.result import Option
 from hpo_batch.predict.explain.sizer import Sized, Sizer, open_sizer
+from hpo_batch.predict.labels import Labels
 from hpo_batch.probe.worker import TraceMemo, logger
-from hpo_batch.records import Change, Task
+from hpo_batch.records import Task
 from hpo_batch.rng import preserve_rng_state
 from hpo_batch.step.accumulation import require_splittable
 from hpo_batch.step.blocks import is_inside, is_of_kind
-from hpo_batch.step.changes import Parts, trainer_step_of
 from hpo_batch.step.parallel import FSDP
 from hpo_batch.step.workload import Workload
-from hpo_batch.trace.labels import Labels
 from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 
@@ -134,7 +142,7 @@ class Options:
             raise LeftOut("With several optimizers, only you can tell which passes may be accumulated.")
         if self._labels.updates < len(self._trace.step_ends):
             raise LeftOut("Your loop accumulates already. Lower its batch size, and raise its count.")
-        return Task(change="accumulation")
+        return Task(change=accumulating)
 
     def _bf16(self, sizer: Sizer) -> Option:
         made = (label for label in self._labels.allocations if label.module in self._labels.classes)
@@ -146,7 +154,7 @@ class Options:
             note += f" The {sizer.name} has no fast bfloat16: there, use float16 with a GradScaler."
         return _option(
             "bf16",
-            _traced(sizer, Task(change="bf16"), self._size),
+            _traced(sizer, Task(change=in_bf16), self._size),
             summary="bf16 mixed precision",
             code=f"{code}\nwork = hb.Workload(..., autocast=torch.bfloat16)" if self._work.loss else code,
             note=note,
@@ -169,7 +177,7 @@ class Options:
             note += " So BatchNorm updates its running statistics twice."
         return _option(
             "checkpointing",
-            _traced(sizer, Task(change="checkpointing"), self._size),
+            _traced(sizer, Task(change=checkpointed), self._size),
             summary="activation checkpointing",
             code=code,
             note=note,
@@ -184,7 +192,7 @@ class Options:
             )
         return _option(
             "fused_optimizer",
-            _traced(sizer, Task(change="fused_optimizer"), self._size),
+            _traced(sizer, Task(change=fused), self._size),
             summary="fused optimizer",
             code="\n".join(f"{name}(..., fused=True)" for name in self._parts.unfused),
             note="The same update, up to rounding, with no temporary copies. It helps if the peak is there.",
@@ -262,7 +270,7 @@ class Options:
 
     @cached_property
     def _labels(self) -> Labels:
-        assert self._trace.labels is not None
+        assert isinstance(self._trace.labels, Labels)
         return self._trace.labels
 
     @cached_property

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from hpo_batch.predict.labels import Label, Labels, Phase
 from hpo_batch.records import Breakdown
-from hpo_batch.trace.labels import Label, Labels, Phase
 from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 
@@ -63,8 +63,8 @@ class Peak:
     """The last moment at which a labelled trace has the most bytes alive."""
 
     def __init__(self, trace: Trace) -> None:
-        assert trace.labels is not None
-        self._labels: Labels = trace.labels
+        assert isinstance(trace.labels, Labels)
+        self._labels = trace.labels
         self._events, self._step_ends = trace.needed_events, trace.step_ends
         self._sizes = [event for event in self._events if event >= 0]
         live_bytes = most_bytes = self._end = 0

@@ -17,8 +17,8 @@ from rich.text import Text
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.formatting import printable
 from hpo_batch.paths import parse_path
+from hpo_batch.predict.changes import Change
 from hpo_batch.predict.explain.peak import Moment, Tensors
-from hpo_batch.records import Change
 from hpo_batch.units import format_bytes
 
 if TYPE_CHECKING:

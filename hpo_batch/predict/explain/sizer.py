@@ -11,12 +11,14 @@ from hpo_batch.formatting import short_device
 from hpo_batch.memory.gpus import Gpu
 from hpo_batch.predict.emulation.gpu import EmulatedGpu
 from hpo_batch.predict.estimate import budget_on, caps_on_any_gpu
+from hpo_batch.predict.labels import LabellingRecorder
 from hpo_batch.predict.predictor import Predictor
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import TraceMemo, Worker, open_worker
 from hpo_batch.records import Candidate, Task
 from hpo_batch.step.workload import Workload
+from hpo_batch.trace.result import Trace
 
 
 class Sized(NamedTuple):
@@ -45,6 +47,10 @@ class Sizer(Predictor):
     ) -> None:
         super().__init__(worker, caps, max(worker.info.default_up_to, batch_size))
         self.name, self.capability = name, capability
+
+    def labelled_trace(self, size: int) -> Trace:
+        """Training's trace, with the module and the operation behind each allocation."""
+        return self.worker.labelled_trace(Task(), size, LabellingRecorder)
 
     def size(self, task: Task, size: int) -> Sized:
         """A split's limit is that of its micro-batches."""

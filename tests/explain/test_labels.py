@@ -12,6 +12,7 @@ import hpo_batch as hb
 from hpo_batch.device.cpu import Cpu
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.predict.explain.peak import Peak
+from hpo_batch.predict.labels import LabellingRecorder
 from hpo_batch.probe.worker import open_worker
 from hpo_batch.records import Task
 from tests.models import language_model, mlp, workload
@@ -19,7 +20,7 @@ from tests.models import language_model, mlp, workload
 
 def traces_of(work, size):
     with open_worker(work, Cpu(), inline=True, timeout_s=60) as worker:
-        return worker.trace(Task(), size), worker.labelled_trace(Task(), size)
+        return worker.trace(Task(), size), worker.labelled_trace(Task(), size, LabellingRecorder)
 
 
 def encoder():

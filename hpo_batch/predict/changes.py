@@ -1,30 +1,27 @@
-"""The changes that `explain` tries on a copy of the training loop, in a worker."""
+"""The changes that `explain` tries in a worker. Each takes a new training loop, which then runs within it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.checkpoint import checkpoint
 
 from hpo_batch._torch.compat import batch_norms
 from hpo_batch.patching import patched
-from hpo_batch.records import Change
-from hpo_batch.step.blocks import code_for, code_for_all, kind_of, outermost, repeated_blocks
+from hpo_batch.step.blocks import checkpoint_blocks, checkpointing_switches, kind_of, repeated_blocks
 from hpo_batch.step.parallel import models_in
 from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.step.workload import Workload, parameters_of
 
-# A transformers model has its own switch, which also turns its key-value cache off. The newer name is first.
-_CHECKPOINTING_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+Change = Literal["accumulation", "bf16", "checkpointing", "fused_optimizer", "fsdp", "gpu"]
 
 
 @runtime_checkable
-class TrainerStep(Protocol):
+class ChangeableStep(Protocol):
     """A trainer's step, in which a change is a setting of the trainer."""
 
     def code_for_changes(self) -> Mapping[Change, str]:
@@ -37,9 +34,9 @@ class TrainerStep(Protocol):
         """Switch to mixed precision, once the step has been started."""
 
 
-def trainer_step_of(work: Workload) -> TrainerStep | None:
+def trainer_step_of(work: Workload) -> ChangeableStep | None:
     owner = getattr(work.optimizer, "__self__", None)
-    return owner if isinstance(owner, TrainerStep) else None
+    return owner if isinstance(owner, ChangeableStep) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,28 +73,17 @@ class Parts:
             units_code=code_for_all(model, units) if units else "",
             blocks_code=code_for_all(model, names) if names else "",
             blocks_have_batch_norm=any(map(batch_norms, blocks)),
-            switches_code=tuple(f"{code_for(name)}.{switch}()" for name, switch in _switches(model)),
+            switches_code=tuple(
+                f"{code_for(name)}.{switch}()" for name, switch in checkpointing_switches(model)
+            ),
             optimizer_count=len(loop.optimizers),
             unfused=tuple(dict.fromkeys(name for name, group in groups if _can_be_fused(group))),
             is_fused=any(group.get("fused") for _, group in groups),
         )
 
 
-def changed(loop: TrainingLoop, change: Change | None) -> AbstractContextManager[object]:
-    """Make a change to a new loop, and train it within the result."""
-    if change == "accumulation":
-        return _accumulating(loop)
-    if change == "bf16":
-        return _in_bf16(loop)
-    if change == "checkpointing":
-        _checkpoint(loop.model)
-    elif change == "fused_optimizer":
-        _fuse(loop)
-    return nullcontext()
-
-
 @contextmanager
-def _accumulating(loop: TrainingLoop) -> Iterator[None]:
+def accumulating(loop: TrainingLoop) -> Iterator[None]:
     """For the user's own step: each pass adds to gradients that are there, as in most of its passes."""
     kept: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
@@ -114,7 +100,7 @@ def _accumulating(loop: TrainingLoop) -> Iterator[None]:
 
 
 @contextmanager
-def _in_bf16(loop: TrainingLoop) -> Iterator[None]:
+def in_bf16(loop: TrainingLoop) -> Iterator[None]:
     kind = loop.device.type
 
     def switch_on(*_: object) -> None:
@@ -151,35 +137,57 @@ def _layers(model: nn.Sequential) -> list[str]:
     return [name for name, layer in model.named_children() if any(True for _ in layer.parameters())]
 
 
-def _checkpoint(model: nn.Module) -> None:
-    if switches := _switches(model):
-        for name, switch in switches:
-            getattr(model.get_submodule(name), switch)()
-        return
-    for block in map(model.get_submodule, repeated_blocks(model)):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+@contextmanager
+def checkpointed(loop: TrainingLoop) -> Iterator[None]:
+    checkpoint_blocks(loop.model)
+    yield
 
 
-def _switches(model: nn.Module) -> list[tuple[str, str]]:
-    """The modules that checkpoint themselves, each with the name of its method."""
-    names = outermost(model, lambda module: getattr(module, "supports_gradient_checkpointing", None) is True)
-    found = ((name, checkpointing_switch(model.get_submodule(name))) for name in names)
-    return [(name, switch) for name, switch in found if switch]
-
-
-def checkpointing_switch(model: nn.Module) -> str:
-    if getattr(model, "supports_gradient_checkpointing", None) is not True:
-        return ""
-    return next((switch for switch in _CHECKPOINTING_SWITCHES if hasattr(model, switch)), "")
-
-
-def _fuse(loop: TrainingLoop) -> None:
+@contextmanager
+def fused(loop: TrainingLoop) -> Iterator[None]:
     for optimizer in loop.optimizers:
         for group in filter(_can_be_fused, optimizer.param_groups):
             group.update(fused=True, foreach=None)
             for parameter in group["params"]:  # a fused optimizer keeps its step counts on the device
                 optimizer.state.pop(parameter, None)
+    yield
 
 
 def _can_be_fused(group: dict[str, Any]) -> bool:
     return "fused" in group and not group["fused"] and not group.get("differentiable")
+
+
+def code_for(name: str) -> str:
+    """The expression for a module of this name.
+
+    >>> code_for("encoder.layers.0")
+    'model.encoder.layers[0]'
+    """
+    steps = (f"[{part}]" if part.isdecimal() else f".{part}" for part in name.split(".") if part)
+    is_plain = all(part.isdecimal() or part.isidentifier() for part in name.split(".") if part)
+    return f"model{''.join(steps)}" if is_plain else f"model.get_submodule({name!r})"
+
+
+def code_for_all(model: nn.Module, names: list[str]) -> str:
+    """The expression for a list of modules. A container stands for its members, if they are all in it."""
+    parts = []
+    for name in names:
+        home = name.rpartition(".")[0]
+        parent = model.get_submodule(home)
+        places = [
+            place for place, (child, _) in enumerate(parent.named_children()) if _join(home, child) in names
+        ]
+        if not isinstance(parent, nn.Sequential | nn.ModuleList) or len(places) < 2:
+            parts.append(code_for(name))
+        elif len(places) == len(parent):
+            parts.append(f"*{code_for(home)}")
+        elif places[-1] - places[0] == len(places) - 1:
+            parts.append(f"*list({code_for(home)})[{places[0]}:{places[-1] + 1}]")
+        else:
+            parts.append(code_for(name))
+    first, *others = dict.fromkeys(parts)
+    return first[1:] if first[0] == "*" and not others else f"[{', '.join([first, *others])}]"
+
+
+def _join(home: str, child: str) -> str:
+    return f"{home}.{child}" if home else child

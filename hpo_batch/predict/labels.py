@@ -1,4 +1,4 @@
-"""A recorder that also takes down what each allocation is. Only a refusal and `explain` pay for that."""
+"""A recorder that also takes down what each allocation is. Only `explain` pays for that."""
 
 import math
 import threading
@@ -20,8 +20,8 @@ from hpo_batch._torch.fake import FakeTensorMode
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import TraceTarget
+from hpo_batch.predict.changes import Parts
 from hpo_batch.step.blocks import is_inside
-from hpo_batch.step.changes import Parts
 from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.trace.recorder import Recorder
 
@@ -69,7 +69,7 @@ class LabellingRecorder(Recorder):
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
         super().__init__(target, mode)
-        self.labels = Labels()
+        self.labels: Labels = Labels()
         self._thread = threading.get_ident()
         self._names: dict[int, str] = {}
         self._running: list[str] = []  # the modules whose forward has not returned
