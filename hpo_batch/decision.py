@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hpo_batch.records import Candidate, Description, Environment, Limit, Observation
+from hpo_batch.records import Candidate, Description, Environment, Limit, Observation, Origin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,7 @@ class Decision:
         is_summed: The loss is a sum over samples, so micro-batches add up with no weights.
         inexact_split: Why the split is not the same training as the whole batch; empty if it is.
         is_fact: False if the bound came from a worker that crashed, hung or was killed.
+        origin: The trial that asked.
         late_oom: What to store if the training runs out of memory after all.
         share: The reservation, once the scheduler has made it.
     """
@@ -71,6 +72,7 @@ class Decision:
     device: str
     environment: Environment
     description: Description
+    origin: Origin = field(default_factory=Origin)
     late_oom: Observation | None = field(default=None, repr=False)
     share: Share | None = None
 

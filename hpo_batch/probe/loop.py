@@ -43,7 +43,7 @@ def answer(
         attempts = evidence.attempts
         if not is_complete:
             continue
-        decision = decide(request, evidence, budget)
+        decision = replace(decide(request, evidence, budget), origin=origin)
         if not placement.is_final(budget, decision):
             continue
         if decision.is_fact:
@@ -194,7 +194,7 @@ def predict_limit(request: Request, worker: Worker, placement: Placement, store:
     """For a sampler that looks ahead: the same loop with traces alone, and nothing stored or reserved."""
     assert request.up_to
     budget = _choose_device(request, worker, placement, store)
-    if budget.is_squeezed:  # what a busy GPU refuses must not steer the sampler
+    if budget.is_limited_by_others:  # what a busy GPU refuses must not steer the sampler
         return request.up_to
     evidence = _load(worker, placement, budget, store)
     while isinstance(found := forecast(request, evidence, budget), RunTrace):

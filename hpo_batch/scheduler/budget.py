@@ -23,7 +23,7 @@ class DeviceBudget:
         context_bytes: What a process holds here outside the budget.
         excess: What the study's training holds beyond a workload with `weight_bytes` of weights.
         caps_training: Whether the training will be held to its reservation.
-        is_squeezed: The budget is what happened to be left, and other people hold much of the device.
+        is_limited_by_others: Other people hold much of the device, and the budget is what they have left.
         is_lowered_by_others: Other people hold enough for that to be worth telling.
     """
 
@@ -40,7 +40,7 @@ class DeviceBudget:
     caching: bool = False
     has_cache: bool = False
     caps_training: bool = False
-    is_squeezed: bool = False
+    is_limited_by_others: bool = False
     is_lowered_by_others: bool = False
 
     def allowed_under(self, budget_bytes: int) -> int:
@@ -57,7 +57,7 @@ class DeviceBudget:
 
     def is_refused_by_others(self, need_bytes: int) -> bool:
         """Whether a need that this budget refuses would fit if the device were idle."""
-        return self.is_squeezed and need_bytes <= self.idle_bytes
+        return self.is_limited_by_others and need_bytes <= self.idle_bytes
 
 
 def with_headroom(peak_bytes: int, share: float = 1.2) -> int:

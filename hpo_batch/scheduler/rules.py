@@ -47,9 +47,9 @@ class BudgetRules:
         room_bytes = idle_room_bytes if self.given and is_crowded else room.total_bytes
         whole_bytes, allowed_bytes = self._within(device, room_bytes, held_bytes, weight_bytes)
         idle_bytes = self._within(device, idle_room_bytes, held_bytes, weight_bytes)[1]
-        is_squeezed = self.given is None and is_crowded
+        is_limited_by_others = self.given is None and is_crowded
         worth_telling = max(device.capacity_bytes() * _SHARE_WORTH_TELLING, device.worker_bytes / 2)
-        are_others_real = is_squeezed or (device.has_cache and others_bytes > worth_telling)
+        are_others_real = is_limited_by_others or (device.has_cache and others_bytes > worth_telling)
         return DeviceBudget(
             device=device.name,
             whole_bytes=whole_bytes,
@@ -63,7 +63,7 @@ class BudgetRules:
             weight_bytes=weight_bytes,
             caching=device.caching,
             has_cache=device.has_cache,
-            is_squeezed=is_squeezed,
+            is_limited_by_others=is_limited_by_others,
             is_lowered_by_others=are_others_real and allowed_bytes < idle_bytes,
         )
 

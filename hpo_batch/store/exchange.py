@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hpo_batch.decision import Decision
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Description, Environment, Limit, Mode, Observation, Origin
 
@@ -33,7 +34,7 @@ class ProbeReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Grant:
-    """The batch that a trial asked for, and the one that it got. A refusal gets sizes and a peak of 0."""
+    """What is stored of a decision: the batch that was asked for, and the one given, or 0 for a refusal."""
 
     signature: str
     name: str | None
@@ -44,6 +45,20 @@ class Grant:
     asked_bytes: int  # estimated, unless that batch fits
     peak_bytes: int
     budget_bytes: int
+
+    @classmethod
+    def of(cls, decision: Decision) -> "Grant":
+        return cls(
+            signature=decision.limit.signature,
+            name=decision.description.name,
+            device=decision.environment.device,
+            asked_batch=decision.asked_batch,
+            batch_size=decision.candidate.batch_size if decision.candidate else 0,
+            micro_batch_size=decision.micro_batch_size,
+            asked_bytes=decision.wanted_bytes,
+            peak_bytes=decision.peak_bytes,
+            budget_bytes=decision.limit.budget_bytes,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

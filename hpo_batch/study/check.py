@@ -24,7 +24,7 @@ from hpo_batch.study.overruns import allowing_for_excess
 from hpo_batch.study.ranks import PrunedWithRanks, Ranks, together
 from hpo_batch.study.sizes import multiples_among, sizes_to_shrink_to, sizes_up_to
 from hpo_batch.study.trained_size import record_size
-from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, public_attrs
+from hpo_batch.study.trial_probe import TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
 
 TooBig = Literal["prune", "shrink", "split", "inexact_split"]
@@ -178,13 +178,12 @@ def _admit(
         probes = TrialProbes(RunningTrial.of_live(own), prober, "check")
         with probes.noting_busy(), probes.timed():
             decision = settle(lambda asked: probes.decide(work, asked, own.params))
-        answer = Answer(decision, prober, probes.origin(own.params))
         with trial_end.owner_of(probes.trial).checking:  # its other threads may be checking too
-            probes.conclude(answer, "" if decision.candidate else refusal_note)
+            probes.conclude(decision, "" if decision.candidate else refusal_note)
     else:
         decision = settle(partial(allowing_for_excess, lambda asked: prober._decide(work, asked, origin)))
         if guarded and decision.candidate:
-            guarded.add(Answer(decision, prober, origin))
+            guarded.add(decision, prober)
         if own is not None:
             _mark_studyless(own, decision)
     if decision.candidate is None:

@@ -99,8 +99,8 @@ def _run(trial: BaseTrial, objective: Callable[[], Any], leaks: LeakWatch, retri
     finally:
         admissions.reset(outer)
         trial_log.note_end_of_guard(trial)
-        for answer in admitted.answers:
-            answer.prober._release(answer.decision)
+        for decision, prober in admitted.decisions:
+            prober._release(decision)
 
 
 def _run_guarded(
@@ -150,15 +150,16 @@ def _train(trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions,
     except Exception as error:
         if isinstance(error, TrialPruned | Error) or not is_out_of_memory(error):
             raise
-        if not (admitted.ranks or admitted.answers):
+        if not (admitted.ranks or admitted.decisions):
             admitted.ranks, admitted.guards_all_ranks = Ranks.of_traceback(error), True
         oom = _Oom(
             str(error).partition("\n")[0], classify(error) is Failure.HOST_MEMORY, refused_bytes(error)
         )
         drop_frames(error)
     finally:
-        if admitted.answers:
-            leaks.follow(admitted.answers[-1].prober)
+        if admitted.decisions:
+            _, prober = admitted.decisions[-1]
+            leaks.follow(prober)
         if admitted.watch:
             admitted.watch.close(trial)
             if oom is None:
@@ -172,37 +173,38 @@ def _train(trial: BaseTrial, objective: Callable[[], Any], admitted: Admissions,
 
 def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWatch) -> _Cause:
     """Teach the store if the model is at fault, and the study if its description is."""
-    if not admitted.answers:
+    if not admitted.decisions:
         Prober()._release()
         fix = "Call hb.check before training to find this out at once."
         return _Cause(f"Training ran out of memory ({oom.cause}). {fix}", is_fact=True)
-    last, smallest = admitted.answers[-1], min(answer.decision.smallest_size for answer in admitted.answers)
-    if oom.is_host and last.decision.environment.kind != "cpu":
+    last, prober = admitted.decisions[-1]
+    size, smallest = last.micro_batch_size, min(each.smallest_size for each, _ in admitted.decisions)
+    if oom.is_host and last.environment.kind != "cpu":
         fix = "The GPU's limit stays as it is. Use fewer loader workers, or ask for more host memory."
         return _Cause(f"The host, not the GPU, ran out of memory ({oom.cause}). {fix}")
-    lead = f"Training ran out of memory at batch {last.size}, which the probe had passed ({oom.cause})."
-    can_be_smaller = smallest < last.size
-    if leaks.could_explain_oom(last.decision.limit.budget_bytes):
+    lead = f"Training ran out of memory at batch {size}, which the probe had passed ({oom.cause})."
+    can_be_smaller = smallest < size
+    if leaks.could_explain_oom(last.limit.budget_bytes):
         return _Cause(f"{lead} The store is left as it is. {leaks.describe()}", may_retry=can_be_smaller)
-    is_crowded = last.prober._is_crowded_out(last.decision)
+    is_crowded = prober._is_crowded_out(last)
     if admitted.watch and admitted.watch.explains_oom(trial, oom.refused_bytes, is_crowded):
-        if last.decision.cap_bytes:  # which was ours, so the same size may well train with more
+        if last.cap_bytes:  # which was ours, so the same size may well train with more
             return _Cause(
                 f"{lead} It needs more than its share of the GPU. Later trials get more.", may_retry=True
             )
         fix = "It holds more than its workload describes, and this study's later trials allow for that."
         if is_crowded:
             return _Cause(f"{lead} {fix}", may_retry=True)
-        return _Cause(f"{lead} {fix}", is_fact=True, may_retry=can_be_smaller, size_to_lower=last.size)
+        return _Cause(f"{lead} {fix}", is_fact=True, may_retry=can_be_smaller, size_to_lower=size)
     if is_crowded:
         fix = "Others are crowding the device, so the store is left as it is."
         return _Cause(f"{lead} {fix}", may_retry=True)  # the retry's check waits for them
-    last.prober._record_late_oom(last.decision, last.origin)
+    prober._record_late_oom(last, last.origin)
     fix = (
         "From now on this model gets a smaller size. If validation is what ran out, "
         "give it to the Workload as evaluate=."
     )
-    return _Cause(f"{lead} {fix}", True, smallest < first_unsafe_after_late_oom(last.size, 1, 1))
+    return _Cause(f"{lead} {fix}", True, smallest < first_unsafe_after_late_oom(size, 1, 1))
 
 
 def _take_back(trial: BaseTrial, cause: _Cause, retries: int) -> str:

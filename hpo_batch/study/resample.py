@@ -10,12 +10,13 @@ from optuna import TrialPruned
 from optuna.distributions import BaseDistribution
 from optuna.samplers import RandomSampler
 
+from hpo_batch.decision import Decision
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.step.workload import Workload
 from hpo_batch.study import history, retry
 from hpo_batch.study.internals import contains
 from hpo_batch.study.ranks import is_a_rank
-from hpo_batch.study.trial_probe import Answer, TrialProbes, admissions, out_of_memory_while_building
+from hpo_batch.study.trial_probe import TrialProbes, admissions, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
 
 # The first few draws are the wrapped sampler's. Where 85% of a space is too big, all fail in 0.6% of trials.
@@ -24,18 +25,18 @@ _DRAWS = 32
 
 
 @dataclass
-class Candidate:
-    """One proposal, and what became of it."""
+class Proposal:
+    """One set of parameters, and what became of it."""
 
     joint: dict[str, Any]  # the sampler's relative parameters, also those that the workload does not use
     trial: DraftTrial
-    answer: Answer | None = None
-    refusal: str = ""  # why there is no answer
+    decision: Decision | None = None
+    refusal: str = ""  # why there is no decision
     ran_out: bool = False  # building the model ran out of memory
 
     @property
     def fits(self) -> bool:
-        return self.answer is not None and self.answer.size > 0
+        return self.decision is not None and self.decision.candidate is not None
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Resampler:
         if is_inherited and admissions.get() is not None and not is_a_rank():
             self._wanted_before = {**self._wanted_before, name: self._settled.pop(name)}
 
-    def first_that_fits(self) -> Candidate:
+    def first_that_fits(self) -> Proposal:
         """The first proposal that fits. Raises ``TrialPruned`` when the draws run out."""
         first = latest = self._try(self.propose(), self.draw, is_samplers=True)
         # Seeded by the proposal, so that a study repeats exactly when its own sampler does.
@@ -75,22 +76,20 @@ class Resampler:
         chosen = latest if latest.fits else first
         if not chosen.fits:
             self._write_params(chosen)
-        if chosen.answer is not None:
-            self.probes.conclude(chosen.answer)
+        if chosen.decision is not None:
+            self.probes.conclude(chosen.decision)
         elif chosen.ran_out:
             self.probes.save(outcome="too_big", message=chosen.refusal, is_fact=False)
         if not chosen.fits:
-            raise TrialPruned(chosen.answer.decision.message if chosen.answer else chosen.refusal)
-        if chosen.answer and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
-            retry.note_derived(self._trial, name, chosen.answer.decision.asked_batch)
+            raise TrialPruned(chosen.decision.message if chosen.decision else chosen.refusal)
+        if chosen.decision and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
+            retry.note_derived(self._trial, name, chosen.decision.asked_batch)
             if name in self._trial.frozen.params:
                 self._trial.replace_param(name, chosen.trial.drawn[name], chosen.trial.distributions[name])
         return chosen
 
-    def _try(self, joint: dict[str, Any], draw: Draw, *, is_samplers: bool) -> Candidate:
-        candidate = Candidate(
-            joint, self._draft({**joint, **self._wanted_before} if is_samplers else {}, draw)
-        )
+    def _try(self, joint: dict[str, Any], draw: Draw, *, is_samplers: bool) -> Proposal:
+        proposal = Proposal(joint, self._draft({**joint, **self._wanted_before} if is_samplers else {}, draw))
         # A sampler learns from how far a point overshoots, which a forecast does not tell. For TPE the
         # first proposal is enough; GP would repeat each one that it heard nothing of.
         informs_sampler = is_samplers and (
@@ -98,68 +97,69 @@ class Resampler:
         )
         self.probes.memo = {}  # for this proposal alone, which is built again if its batch is lowered
         try:
-            self._judge(candidate, forecast_first=self.probes.redraws > 0 and not informs_sampler)
-            proposed, wanted = joint | candidate.trial.params, candidate.answer
-            self._lower(candidate, draw)
+            self._judge(proposal, forecast_first=self.probes.redraws > 0 and not informs_sampler)
+            proposed, wanted = joint | proposal.trial.params, proposal.decision
+            self._lower(proposal, draw)
         except TrialPruned as unwanted:  # the workload's own way to reject a combination
-            return Candidate(joint, candidate.trial, refusal=str(unwanted))
+            return Proposal(joint, proposal.trial, refusal=str(unwanted))
         except DeviceBusy:
             raise
         except Exception as error:
             if not (refusal := out_of_memory_while_building(error)):
-                self._write_params(candidate)  # so that the failed trial shows what failed
+                self._write_params(proposal)  # so that the failed trial shows what failed
                 raise
-            return Candidate(joint, candidate.trial, refusal=refusal, ran_out=True)
-        if informs_sampler and wanted and wanted.decision.is_fact and wanted.decision.outcome != "fits":
-            history.set_aside(self._trial, proposed, None if wanted.size else wanted.decision.need_bytes)
-        return candidate
+            return Proposal(joint, proposal.trial, refusal=refusal, ran_out=True)
+        if informs_sampler and wanted and wanted.is_fact and wanted.outcome != "fits":
+            history.set_aside(self._trial, proposed, None if wanted.candidate else wanted.need_bytes)
+        return proposal
 
-    def _judge(self, candidate: Candidate, *, forecast_first: bool) -> None:
-        trial = candidate.trial
+    def _judge(self, proposal: Proposal, *, forecast_first: bool) -> None:
+        trial = proposal.trial
 
-        def ask(work: Workload) -> Answer | None:
+        def ask(work: Workload) -> Decision | None:
             sizes = self.workload_fn.sizes(trial)
             model = repr([item for item in trial.drawn.items() if item[0] != self.workload_fn.batch_size])
             if model in self._refused:
                 return None
             is_promising = not forecast_first or self.probes.is_promising(work, sizes[0])
-            answer = self.probes.ask_for_sampler(work, sizes, trial.params) if is_promising else None
-            if answer is None or not answer.size:
+            decision = self.probes.ask_for_sampler(work, sizes, trial.params) if is_promising else None
+            if decision is None or not decision.candidate:
                 self._refused.add(model)
-            return answer
+            return decision
 
         with self.probes.timed():
-            candidate.answer = self.workload_fn.use(trial, ask)
+            proposal.decision = self.workload_fn.use(trial, ask)
 
-    def _lower(self, candidate: Candidate, draw: Draw) -> None:
+    def _lower(self, proposal: Proposal, draw: Draw) -> None:
         """Build again at the lowered size, since the step may depend on it: a token budget, say."""
-        wanted = candidate.answer
-        while (found := candidate.answer) and found.decision.outcome == "shrunk":
-            lowered = {**candidate.trial.drawn, str(self.workload_fn.batch_size): found.size}
-            candidate.trial = self._draft(lowered, draw)
-            self._judge(candidate, forecast_first=False)
-        if wanted and found and found.size and found is not wanted:
-            asked = wanted.decision
-            message = asked.message if found.size == wanted.size else f"The batch is lowered to {found.size}."
-            shrunk = replace(
-                found.decision,
+        wanted = proposal.decision
+        while (found := proposal.decision) and found.outcome == "shrunk":
+            lowered = {**proposal.trial.drawn, str(self.workload_fn.batch_size): found.micro_batch_size}
+            proposal.trial = self._draft(lowered, draw)
+            self._judge(proposal, forecast_first=False)
+        if wanted and found and found.candidate and found is not wanted:
+            size = found.micro_batch_size
+            message = (
+                wanted.message if size == wanted.micro_batch_size else f"The batch is lowered to {size}."
+            )
+            proposal.decision = replace(
+                found,
                 outcome="shrunk",
-                asked_batch=asked.asked_batch,
-                wanted_bytes=asked.wanted_bytes,
+                asked_batch=wanted.asked_batch,
+                wanted_bytes=wanted.wanted_bytes,
                 message=message,
             )
-            candidate.answer = replace(found, decision=shrunk)
 
     def _draft(self, preferred: dict[str, Any], draw: Draw) -> DraftTrial:
-        def answer(name: str, distribution: BaseDistribution) -> Any:
+        def value_for(name: str, distribution: BaseDistribution) -> Any:
             is_usable = name in preferred and contains(distribution, preferred[name])
             return preferred[name] if is_usable else draw(name, distribution)
 
-        return DraftTrial(self._trial, self._settled, answer)
+        return DraftTrial(self._trial, self._settled, value_for)
 
-    def _write_params(self, candidate: Candidate) -> None:
+    def _write_params(self, proposal: Proposal) -> None:
         """Set all values on the trial: TPE stops sampling jointly any parameter that a pruned one lacks."""
-        values = candidate.joint | candidate.trial.params
-        for name, distribution in (self.space | candidate.trial.distributions).items():
+        values = proposal.joint | proposal.trial.params
+        for name, distribution in (self.space | proposal.trial.distributions).items():
             if name in values:
                 self._trial.set_param(name, values[name], distribution)

@@ -47,54 +47,26 @@ _REFUSALS_LATER = 20
 _warned_studies: WeakSet[Study] = WeakSet()
 
 
-@dataclass(frozen=True)
-class Answer:
-    """A decision, with who made it and for which trial."""
-
-    decision: Decision
-    prober: Prober
-    origin: Origin
-
-    @property
-    def size(self) -> int:
-        """The samples in one forward pass; 0 for a refusal."""
-        return self.decision.micro_batch_size
-
-    @property
-    def grant(self) -> Grant:
-        decision = self.decision
-        return Grant(
-            signature=decision.limit.signature,
-            name=decision.description.name,
-            device=decision.environment.device,
-            asked_batch=decision.asked_batch,
-            batch_size=decision.candidate.batch_size if decision.candidate else 0,
-            micro_batch_size=self.size,
-            asked_bytes=decision.wanted_bytes,
-            peak_bytes=decision.peak_bytes,
-            budget_bytes=decision.limit.budget_bytes,
-        )
-
-
 @dataclass
 class Admissions:
-    """The answers that have let a guarded trial train. The guard may have to take the last one back.
+    """The decisions that have let a guarded trial train. The guard may have to take the last one back.
 
     Attributes:
+        decisions: Each with the prober that made it.
         ranks: Those that the trial has checked with.
         guards_all_ranks: Whether each of them has a guard too.
     """
 
-    answers: list[Answer] = field(default_factory=list)
+    decisions: list[tuple[Decision, Prober]] = field(default_factory=list)
     watch: TrainingWatch | None = None
     ranks: Ranks | None = None
     guards_all_ranks: bool = False
 
-    def add(self, answer: Answer) -> None:
-        self.answers.append(answer)
+    def add(self, decision: Decision, prober: Prober) -> None:
+        self.decisions.append((decision, prober))
         if self.watch:
             self.watch.close()
-        self.watch = TrainingWatch(answer.decision) if answer.decision.environment.kind == "cuda" else None
+        self.watch = TrainingWatch(decision) if decision.environment.kind == "cuda" else None
 
 
 admissions: ContextVar[Admissions | None] = ContextVar("admissions", default=None)
@@ -119,11 +91,10 @@ class TrialProbes:
         self._seconds = 0.0
         self._attempts = 0
 
-    def origin(self, params: Mapping[str, Any]) -> Origin:
-        return Origin(study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params))
-
     def decide(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
-        origin = self.origin(params)
+        origin = Origin(
+            study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
+        )
         if self._asker != "sampler":  # whose look-ahead reserves nothing
             request = replace(request, owner=trial_end.owner_of(self.trial))
 
@@ -134,17 +105,17 @@ class TrialProbes:
 
         return allowing_for_excess(ask, replace(request, excess=self._excess))
 
-    def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Answer:
+    def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Decision:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
         request = Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True)
-        return Answer(self.decide(work, request, params), self._prober, self.origin(params))
+        return self.decide(work, request, params)
 
     def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
         """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""
         draft = DraftTrial(self.trial, params)
         try:
             with self.timed():
-                answer = workload_fn.use(
+                decision = workload_fn.use(
                     draft, lambda work: self.ask_for_sampler(work, workload_fn.sizes(draft), draft.params)
                 )
         except Exception as error:
@@ -152,8 +123,8 @@ class TrialProbes:
                 raise
             self.save(outcome="too_big", message=message, is_fact=False)
             return message
-        self.conclude(answer)
-        return None if answer.size else answer.decision.message
+        self.conclude(decision)
+        return None if decision.candidate else decision.message
 
     def is_promising(self, work: Workload, size: int) -> bool:
         return self._prober._forecast(work, size) >= size
@@ -174,35 +145,34 @@ class TrialProbes:
             self.save(outcome="device_busy", message=str(busy), is_fact=False)
             raise
 
-    def conclude(self, answer: Answer, note: str = "") -> None:
-        decision = answer.decision
+    def conclude(self, decision: Decision, note: str = "") -> None:
         for key, value in public_attrs(decision, self.trial.frozen.user_attrs).items():
             self.trial.set_user_attr(key, value)
         if self._takes_constraint(decision):
             self.trial.set_constraint(decision.constraint)
         outcome, message = decision.outcome, decision.message + note
         if self._asker == "check":
-            checks = self._record_check(answer, message)
+            checks = self._record_check(decision, message)
             if outcome == "fits":  # which must not hide that an earlier check has lowered or split a batch
                 for earlier in checks:
                     if earlier["outcome"] in ("shrunk", "split"):
                         outcome, message = earlier["outcome"], earlier["message"]
         self.save(
-            answer,
+            decision,
             outcome=outcome,
             message=message,
             is_fact=decision.is_fact,
             need_bytes=decision.need_bytes,
             wanted_bytes=decision.wanted_bytes,
-            peak_bytes=decision.limit.peak_bytes if answer.size else 0,
+            peak_bytes=decision.limit.peak_bytes if decision.candidate else 0,
             budget_bytes=decision.limit.budget_bytes,
         )
-        if not answer.size:
+        if not decision.candidate:
             _warn_if_nothing_trains(self.trial.study)
         elif (guarded := admissions.get()) is not None:
-            guarded.add(answer)
+            guarded.add(decision, self._prober)
 
-    def save(self, answer: Answer | None = None, **verdict: Any) -> None:
+    def save(self, decision: Decision | None = None, **verdict: Any) -> None:
         before = TrialReport.so_far(self.trial)
         replace(
             before,
@@ -213,17 +183,17 @@ class TrialProbes:
             **verdict,
         ).save(self.trial)
         if "outcome" in verdict:
-            self._log(answer, verdict["outcome"], verdict["message"])
+            self._log(decision, verdict["outcome"], verdict["message"])
         history.inform_sampler(self.trial)
 
-    def _log(self, answer: Answer | None, outcome: str, message: str) -> None:
-        now_us, share = trial_log.now_us(), answer.decision.share if answer else None
-        if answer and answer.decision.outcome != outcome:  # the trial's is that of an earlier check
-            outcome, message = answer.decision.outcome, answer.decision.message
-        if answer and (size := answer.decision.lower_eval_size):
+    def _log(self, decision: Decision | None, outcome: str, message: str) -> None:
+        now_us, share = trial_log.now_us(), decision.share if decision else None
+        if decision and decision.outcome != outcome:  # the trial's is that of an earlier check
+            outcome, message = decision.outcome, decision.message
+        if decision and (size := decision.lower_eval_size):
             message = f"{message} Validation is lowered to a batch of {size}.".strip()
         check = Check(
-            grant=answer.grant if answer else None,
+            grant=Grant.of(decision) if decision else None,
             outcome=outcome,
             message=message,
             began_us=now_us - round(self._seconds * 1e6),
@@ -234,13 +204,12 @@ class TrialProbes:
             check = replace(
                 check, waited_seconds=share.waited_s, gpu=share.device_id, reserved_bytes=share.reserved_bytes
             )
-        params = dict(answer.origin.params) if answer else {}
+        params = dict(decision.origin.params) if decision else {}
         trial_log.add_check(self.trial, self._prober, self._asker, check, params)
 
-    def _record_check(self, answer: Answer, message: str) -> list[dict[str, Any]]:
+    def _record_check(self, decision: Decision, message: str) -> list[dict[str, Any]]:
         """Add a check to the trial's list, and return that. A retried trial inherits one, and starts anew."""
-        decision = answer.decision
-        check = asdict(answer.grant) | {"outcome": decision.outcome, "message": message}
+        check = asdict(Grant.of(decision)) | {"outcome": decision.outcome, "message": message}
         check["reserved_bytes"] = decision.share.reserved_bytes if decision.share else 0
         report = TrialReport.so_far(self.trial)
         checks = [*self.trial.frozen.user_attrs.get(CHECKS, [])[: report.checks], check]

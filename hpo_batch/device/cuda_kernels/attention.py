@@ -39,10 +39,10 @@ def _accumulator_bytes(capability: tuple[int, int], query: Tensor, value: Tensor
     """One head's gradients, in tiles of float32. Those of keys and values stay in registers if they fit."""
     (batch, heads, length, features), (keys, value_features) = query.shape, value.shape[2:]
     widest, is_half = max(features, value_features), query.itemsize < FLOAT_BYTES
-    is_roomy = has_large_shared_memory(capability)
-    spills = is_half and widest > (96 if capability >= AMPERE and not is_roomy else 128)
-    rows = 128 if (is_roomy and widest > 64) or (is_half and widest > (128 if spills else 64)) else 64
-    columns = 128 if is_roomy and is_half and 64 < widest <= 128 else 64
+    has_large_memory = has_large_shared_memory(capability)
+    spills = is_half and widest > (96 if capability >= AMPERE and not has_large_memory else 128)
+    rows = 128 if (has_large_memory and widest > 64) or (is_half and widest > (128 if spills else 64)) else 64
+    columns = 128 if has_large_memory and is_half and 64 < widest <= 128 else 64
     tile_bytes = rows * columns * FLOAT_BYTES + _TILE_LOCK_BYTES
     splits = (
         max(min(parts(keys, columns), _MOST_SPILLING_BLOCKS // max(batch * heads, 1)), 1) if spills else 0
