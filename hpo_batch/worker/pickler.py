@@ -4,6 +4,7 @@ import gc
 import io
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 from hpo_batch._torch import compat as _torch_compat
+from hpo_batch.errors import Error
 from hpo_batch.user_code import closure_of, home_of, is_users
 from hpo_batch.worker.reducers import reduce_special
 from hpo_batch.worker.user_globals import UserCode, is_current
@@ -99,6 +101,8 @@ class StepPickler(cloudpickle.Pickler):
         try:
             super().dump(obj)
         except Exception as error:
+            if _is_our_bug(error):
+                raise
             raise Unsendable(self._last, self._functions) from error
         finally:
             while self._by_value:
@@ -175,6 +179,16 @@ class StepUnpickler(pickle.Unpickler):
             is_scripts = issubclass(type(item), type) and item.__module__ == "__main__"
             if is_scripts and "." not in item.__qualname__:
                 setattr(sys.modules["__main__"], item.__qualname__, item)
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """Pickle's own refusals come from `dump`, and an object's from its own code."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    is_ours = frame.f_globals.get("__name__", "").startswith("hpo_batch.")
+    is_slip = isinstance(error, AssertionError | AttributeError | LookupError | NameError | TypeError)
+    return (
+        is_ours and is_slip and not isinstance(error, Error) and frame.f_code is not StepPickler.dump.__code__
+    )
 
 
 def _tensor(*_: object) -> None:

@@ -129,6 +129,13 @@ def test_what_cannot_be_sent_is_named_and_works_inline(holder):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_a_bug_in_our_pickler_is_not_taken_for_a_value_that_cannot_be_sent(monkeypatch):
+    monkeypatch.setattr("hpo_batch.worker.pickler.reduce_special", None)
+    with pytest.raises(TypeError, match="not callable") as raised:
+        probe(workload())
+    assert not isinstance(raised.value, hb.Error)
+
+
 def test_a_class_from_a_notebook_cell_and_a_step_that_prints(monkeypatch, capfd):
     cell = {"__name__": "__main__", "nn": nn}
     exec(
