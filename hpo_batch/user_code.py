@@ -85,6 +85,12 @@ def is_users(module: ModuleType) -> bool:
     return package not in _OUR_OWN_IMPORTS and (version is None or version != _installed_version(package))
 
 
+def is_users_code(code: FunctionType | type | ModuleType) -> bool:
+    """Whether the user has written it: in a module of theirs, the script, or a notebook's cell."""
+    home = home_of(code)
+    return home is None or home.__name__ == "__main__" or is_users(home)
+
+
 @cache
 def _installed_version(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)

@@ -39,8 +39,8 @@ class Column:
     from_width: int = 0  # narrower terminals leave it out
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def say(*lines: str) -> None:

@@ -26,14 +26,14 @@ from hpo_batch.data.containers import parts_of
 from hpo_batch.errors import tolerating
 from hpo_batch.rng import GENERATORS
 from hpo_batch.units import MIB
-from hpo_batch.user_code import closure_of, home_of, is_users, names_in
+from hpo_batch.user_code import closure_of, is_users_code, names_in
 
 _MOST_BYTES = 512 * MIB
 _MOST_ITEMS = 200_000
 _MOST_ITEMS_KEPT_APART = 64
 _MOST_FILES_IN_A_FOLDER = 20_000
 _DEEPEST = 40
-# Their state changes from trial to trial, and decides no sample's size.
+# Objects from these modules change from trial to trial, and decide no sample's size.
 _BYSTANDERS = (
     "logging.",
     "optuna.",
@@ -148,16 +148,16 @@ class _Walk:
 
     def _function(self, function: FunctionType, depth: int) -> _Node:
         values = {"defaults": (function.__defaults__, function.__kwdefaults__), **closure_of(function)}
-        if _is_users(function):
+        if is_users_code(function):
             names = sorted(names_in(function.__code__))
             values |= {name: function.__globals__[name] for name in names if name in function.__globals__}
             for key, module in list(values.items()):
-                if isinstance(module, ModuleType) and _is_users(module):  # as in `config.MAX_LENGTH`
+                if isinstance(module, ModuleType) and is_users_code(module):  # as in `config.MAX_LENGTH`
                     values |= {f"{key}.{n}": vars(module)[n] for n in names if n in vars(module)}
         return self._record(function.__code__, values, depth)
 
     def _class(self, kind: type, depth: int) -> _Node | None:
-        if not _is_users(kind):
+        if not is_users_code(kind):
             return None
         members = {
             name: getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -258,9 +258,4 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 
 def _has_users_pickle_hooks(kind: Any) -> bool:
     hooks = {"__getstate__", "__reduce__", "__reduce_ex__"}
-    return any(hooks & vars(base).keys() and _is_users(base) for base in kind.__mro__)
-
-
-def _is_users(code: FunctionType | type | ModuleType) -> bool:
-    module = home_of(code)
-    return module is None or module.__name__ == "__main__" or is_users(module)
+    return any(hooks & vars(base).keys() and is_users_code(base) for base in kind.__mro__)

@@ -24,8 +24,7 @@ import torch
 from hpo_batch._torch.fake import FakeTensor
 from hpo_batch.patching import patched
 from hpo_batch.trace.recorder import Recorder
-from hpo_batch.user_code import reachable
-from hpo_batch.worker.user_globals import home_of, is_users
+from hpo_batch.user_code import is_users_code, reachable
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -87,7 +86,7 @@ class Unknown:
 
 
 class _UnknownText(str):
-    """It steers the step in `"nan" in str(loss)`."""
+    """An unknown number's text. Comparing it, as in `"nan" in str(loss)`, counts as a guess."""
 
     def __hash__(self) -> int:
         _count_guess()
@@ -233,20 +232,19 @@ def _format_tensor(fake: FakeTensor, spec: str) -> str:
 
 
 def _namespaces_that_call_float(roots: tuple[object, ...]) -> list[dict[str, Any]]:
-    """But not those in which `type(x) is float` would tell the stand-in from the real one."""
+    """The user's modules that name `float`, unless `type(x) is float` would notice our stand-in there."""
     found, compared = {}, set()
     for function in reachable(*roots):
-        if isinstance(function, FunctionType) and _is_users(function) and "float" not in function.__globals__:
+        if (
+            isinstance(function, FunctionType)
+            and is_users_code(function)
+            and "float" not in function.__globals__
+        ):
             for following in _after_float(function.__code__):
                 found[id(function.__globals__)] = function.__globals__
                 if following == "IS_OP":
                     compared.add(id(function.__globals__))
     return [namespace for key, namespace in found.items() if key not in compared]
-
-
-def _is_users(function: FunctionType) -> bool:
-    home = home_of(function)
-    return home is None or home.__name__ == "__main__" or is_users(home)
 
 
 def _after_float(code: CodeType) -> Iterator[str]:

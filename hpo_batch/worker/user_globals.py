@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from hpo_batch.user_code import FRAMEWORKS, codes_in, home_of, is_users, names_in
+from hpo_batch.user_code import FRAMEWORKS, codes_in, home_of, is_users, is_users_code, names_in
 
 _SCALARS = (bool, int, float, str, type(None))
 
@@ -34,7 +34,7 @@ class UserCode:
             return
         self._visited.add(id(item))
         module = home_of(item)
-        if module is not None and module.__name__ != "__main__" and not is_users(module):
+        if not is_users_code(item):
             self._note_framework(item)
             if (wrapped := vars(item).get("__wrapped__")) and isinstance(wrapped, FunctionType):
                 self.visit(wrapped)
