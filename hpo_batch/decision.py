@@ -30,7 +30,7 @@ class Share:
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
-    """It holds no model, so to keep it takes no memory from training.
+    """The answer to a request. It holds no model, so keeping it takes no memory from training.
 
     Attributes:
         candidate: How to train. None exactly when the outcome is "too_big".

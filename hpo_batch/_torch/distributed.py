@@ -76,7 +76,7 @@ class _CopiesOfThisRank(dist.ProcessGroup):
 
     allreduce_coalesced = reduce = allreduce  # type: ignore[assignment]
     gather = allgather  # type: ignore[assignment]
-    # Their names in older versions of torch.
+    # The names of these methods in older versions of torch.
     _allgather_base: Any = all_gather_single
     _reduce_scatter_base: Any = reduce_scatter_single
     allgather_into_tensor_coalesced: Any = all_gather_single_coalesced

@@ -30,7 +30,7 @@ _layout_of = torch.Tensor.layout.__get__  # type: ignore[attr-defined]
 
 
 def new_fake_mode() -> FakeTensorMode:
-    """Its fakes raise when they are asked for their address, on which a custom kernel would be launched."""
+    """A mode whose fakes raise if asked for their address, so that no custom kernel is launched on one."""
     import torch._functorch.config as config
 
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):

@@ -26,7 +26,7 @@ def like_real_tensors(device_type: str) -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
         foreach_on_fakes(device_type),
         inference_as_no_grad(),
-        # It compares the weights' addresses, and moves nothing that is flat already.
+        # The real method compares the weights' addresses, and moves nothing that is flat already.
         patched(torch.nn.RNNBase, "flatten_parameters", _in_place),
         kernels_replaced("Meta", _SHAPE_RULES),
         kernels_replaced(f"Autograd{device_type.upper()}", kernels),
@@ -62,7 +62,7 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Any = None, *_: object) ->
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-# These run on a GPU, and would end a trace: torch does not know their results' shapes on fake tensors.
+# Torch has no shape rule for these GPU operations, so they would end a trace.
 _SHAPE_RULES: dict[str, Any] = {
     "_fused_adagrad_": _in_place,
     "_fused_adagrad_.tensor_lr": _in_place,

@@ -11,7 +11,7 @@ from hpo_batch.integrations.patches import Patches
 
 
 def length_of(loader: DataLoader[Any]) -> int:
-    """Its number of batches, or 0 for a stream, by which no schedule can have been sized."""
+    """The loader's number of batches, or 0 for a stream, by which no schedule can have been sized."""
     return len(loader) if isinstance(loader.dataset, Sized) else 0
 
 

@@ -133,7 +133,7 @@ def _around_backward(run: Callable[[Callable[[], None]], None]) -> AbstractConte
 
 
 def _layers(model: nn.Sequential) -> list[str]:
-    """They run one after another, so each can be gathered alone."""
+    """A `Sequential`'s layers run one after another, so FSDP can gather each alone."""
     return [name for name, layer in model.named_children() if any(True for _ in layer.parameters())]
 
 

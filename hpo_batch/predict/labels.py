@@ -65,7 +65,7 @@ class Labels:
 
 
 class LabellingRecorder(Recorder):
-    """Its events and its digest are those of a plain recorder, since it holds on to no tensor."""
+    """A recorder that holds on to no tensor, so its events and digest are those of a plain one."""
 
     def __init__(self, target: TraceTarget, mode: FakeTensorMode) -> None:
         super().__init__(target, mode)

@@ -94,7 +94,7 @@ class Bracket:
 
     @property
     def open_sizes(self) -> range:
-        """Those that have neither passed nor been ruled out."""
+        """The sizes that have neither passed nor been ruled out."""
         return range(self.best + self.multiple, self.ceiling + 1, self.multiple)
 
     def next_size(self, attempts: int = 0) -> int | None:
@@ -173,7 +173,7 @@ class Bracket:
         if not failure.tensor_bytes or len(self._failures) >= len(shares):
             share = shares[: len(self._failures)][-1]
             overshoot = max(failure.peak_bytes / self._allowed_bytes, 1)
-            # It was stopped on its way up, so the overshoot that we saw is only a part. Count it twice.
+            # The attempt was stopped on its way up, so we saw only part of its overshoot. Count it twice.
             hoped = min(hoped, int(failure.batch_size * share / overshoot**2))
         return max(hoped, floor)
 

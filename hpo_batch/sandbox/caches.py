@@ -10,7 +10,7 @@ from functools import cache
 
 
 def cache_folders() -> list[str]:
-    """Those that exist. Landlock can allow no others, so a compiler's is made if it is missing."""
+    """The cache folders that exist, since Landlock can allow no others. A compiler's is made if missing."""
     setting = os.environ.get
     home = os.path.expanduser("~")
     shared = setting("XDG_CACHE_HOME") or f"{home}/.cache"

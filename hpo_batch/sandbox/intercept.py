@@ -19,7 +19,7 @@ from typing import Any
 
 from hpo_batch.patching import patched
 
-# It gets the original function, and then the call's arguments.
+# A wrapper gets the original function, and then the call's arguments.
 Wrapper = Callable[..., Any]
 
 # CPython's PyCFunctionObject, after its header: m_ml, m_self, m_module, m_weakreflist, vectorcall.

@@ -26,7 +26,7 @@ def version() -> int:
 
 
 def confine(folders: Iterable[str]) -> bool:
-    """It holds for good, for this thread and all that it starts. Returns whether the kernel agreed."""
+    """Limit the writes of this thread and all that it starts, for good. Returns whether the kernel agreed."""
     if not (known := version()):
         return False
     rights = sum(bits for since, bits in _RIGHTS.items() if since <= known)

@@ -155,7 +155,7 @@ def _private_database(sandbox: Sandbox, path: str) -> str:
 
 
 def _redirect_safe_open(safetensors: ModuleType, stack: ExitStack) -> None:
-    """It is a native class, which cannot be intercepted. So it is replaced wherever it was imported."""
+    """`safe_open` is a native class that cannot be intercepted, so it is replaced where it was imported."""
     original = safetensors.safe_open
     read = when_sandboxed(_with_path(0, "filename", _read))
 

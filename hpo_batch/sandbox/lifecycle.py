@@ -158,7 +158,7 @@ def _collections() -> int:
 
 
 class _Interceptions:
-    """They last as long as any thread is in a sandbox."""
+    """The patches of Python's and libraries' functions. They last while any thread is in a sandbox."""
 
     def __init__(self) -> None:
         self._lock, self._holders, self._stack = threading.RLock(), 0, ExitStack()

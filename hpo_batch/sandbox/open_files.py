@@ -123,7 +123,7 @@ def _is_writable_file(obj: Any) -> bool:
 
 
 def _path_of(file: IO[Any]) -> str:
-    """Its name may be relative to a folder that the program has left."""
+    """An open file's real path. Its name may be relative to a folder that the program has left."""
     link = f"/proc/self/fd/{type(file).fileno(file)}"
     return os.readlink(link) if os.path.islink(link) else os.path.realpath(file.name)
 
@@ -157,7 +157,7 @@ def _write_method_of(writer: object) -> Any:
 
 
 def _bound_methods(file: IO[Any], shared: list[object]) -> set[BuiltinMethodType]:
-    """Those that were looked up earlier, as a CSV writer does."""
+    """The file's methods that someone has looked up and kept, as a CSV writer does."""
     writers = [item.writer if type(item) is csv.DictWriter else item for item in shared]
     methods = [_write_method_of(item) if type(item) is _CSV_WRITER else item for item in writers]
     return {method for method in methods if type(method) is BuiltinMethodType and method.__self__ is file}
@@ -194,7 +194,7 @@ def _add_handler(sandbox: Sandbox, original: Callable[..., None], logger: loggin
 
 
 def _database_of(connection: sqlite3.Connection) -> tuple[str, bytes | None]:
-    """Its file or, if it is in memory, its content."""
+    """A connection's file or, if the database is in memory, its content."""
     with closing(connection.cursor()) as cursor:
         cursor.row_factory = None
         path = os.fsdecode(cursor.execute("PRAGMA database_list").fetchone()[2])

@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 class Overlay:
-    """Its methods use the real file functions, so they are called with the sandbox lifted.
+    """The overlay's methods use the real file functions, so they are called with the sandbox lifted.
 
     A change is an entry from a name to an actual path, and holds for all that lies below the name. So to
     rename or remove even a large folder copies nothing.

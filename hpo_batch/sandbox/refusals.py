@@ -26,7 +26,7 @@ from hpo_batch.sandbox.state import (
     within,
 )
 
-# They run a program only to ask it something, or to keep track of shared memory.
+# These modules run a program only to ask it something, or to keep track of shared memory.
 _ASKERS = ("ctypes.util", "platform", "uuid", "torch.utils.collect_env", "matplotlib.font_manager")
 _DENIED = re.compile(r"permission denied|os error 13\b|errno = 13\b", re.IGNORECASE)
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(\S*/\S+)""")
@@ -80,7 +80,7 @@ def _names_private_path(sandbox: Sandbox, text: str) -> bool:
 
 @cache
 def _add_audit_hook() -> None:
-    """It cannot be removed. Outside a sandbox it does nothing."""
+    """An audit hook cannot be removed, so this one does nothing outside a sandbox."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _AUDITED and (sandbox := current.sandbox) is not None:

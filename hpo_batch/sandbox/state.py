@@ -24,7 +24,7 @@ _OPEN_IT = "Pass a file that open() has opened, or move this out of the code tha
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# They start processes and threads of their own, which write only to their caches and temporary files.
+# Compilers start processes and threads of their own, which write only to caches and temporary files.
 _COMPILERS = tuple(
     os.sep + path.replace("/", os.sep)
     for path in (
@@ -124,7 +124,7 @@ def outside_sandbox(function: Callable[..., Result], /, *args: Any, **named: Any
 
 
 def unconfined(sandbox: Sandbox, function: Callable[..., Result], /, *args: Any, **named: Any) -> Result:
-    """It is tried in this thread first, since torch's settings and SQLite's connections are per thread."""
+    """Run a function outside the sandbox: in this thread if it can, since some settings are per thread."""
 
     def call() -> Result:
         with within(None):

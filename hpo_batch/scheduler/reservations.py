@@ -67,7 +67,7 @@ class Hold:
 
     @property
     def key(self) -> str:
-        """Its reservation's, which is also the id of that one's entry."""
+        """The key of this hold's reservation, which is also the id of that reservation's entry."""
         return f"{self.group}/{self.device.identity()}"
 
     @property
@@ -83,7 +83,7 @@ class _Reservation:
     threads: dict[threading.Thread, ExitStack] = field(default_factory=dict)  # whose current device it is
 
 
-# Both change only while `ledger.editing()`.
+# The holds and the reservations change only within `ledger.editing()`.
 _holds: list[Hold] = []
 _reservations: dict[str, _Reservation] = {}
 

@@ -55,7 +55,7 @@ def is_inside(name: str, outer: str) -> bool:
 
 
 def kind_of(module: nn.Module) -> str:
-    """Its class or, since any two `Sequential` have the same, the classes of its layers."""
+    """A module's class or, since any two `Sequential` have the same, the classes of its layers."""
     if type(module) is nn.Sequential:
         return f"Sequential({', '.join(type(child).__name__ for child in module)})"
     return type(module).__name__

@@ -14,7 +14,7 @@ from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.step.workload import functions_of
 from hpo_batch.user_code import closure_of, reachable
 
-# Their schedules, scalers and progress meters count every step, and change no shape.
+# These packages' schedules, scalers and progress meters count every step, and change no shape.
 _FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "hpo_batch")
 _MOST_VALUES = 64
 

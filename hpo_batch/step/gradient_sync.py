@@ -95,7 +95,7 @@ def backward_on_rank(
 
 
 def _groups_of(model: nn.Module) -> list[Any]:
-    """Those over which the wrapper averages: two under hybrid sharding, and none without a wrapper."""
+    """The groups that the wrapper averages over: two under hybrid sharding, and none without a wrapper."""
     for part in model.modules():
         if isinstance(part, DistributedDataParallel):
             return [part.process_group]

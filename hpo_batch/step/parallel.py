@@ -96,7 +96,7 @@ class DDP(Parallel):
     """
 
     def __init__(self, world_size: int, *, nccl_reserve: float | str | None = None, **options: Any) -> None:
-        # They name the rank's own GPU. All that matters here is that DDP then moves the inputs.
+        # These options name the rank's own GPU. All that matters here is that DDP then moves the inputs.
         self._moves_inputs = bool(options.pop("device_ids", None))
         options.pop("output_device", None)
         super().__init__(DistributedDataParallel, world_size, nccl_reserve, options)
@@ -230,7 +230,7 @@ def refuse_wrapped(model: nn.Module) -> None:
 
 
 def options_of(wrapper: DistributedDataParallel) -> dict[str, Any]:
-    """Those that change what it allocates."""
+    """The wrapper's options that change what it allocates."""
     names = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
     cap_mb = None if wrapper.bucket_bytes_cap_default else wrapper.bucket_bytes_cap / MIB
     return {name: getattr(wrapper, name) for name in names} | {"bucket_cap_mb": cap_mb}

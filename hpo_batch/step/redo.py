@@ -100,7 +100,7 @@ class _EarlierGradients:
         self._present = [p.grad for p in self._parameters if p.grad is not None]
         self._absent = [p for p in self._parameters if p.grad is None]
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in self._present]
-        # It stays on the device, so a step that does not run out of memory never waits for it.
+        # The norm stays on the device, so a step that does not run out of memory never waits for it.
         self._norm = torch.nn.utils.get_total_norm(dense, norm_type=1.0)
 
     def can_be_restored(self, root: Any) -> bool:

@@ -34,7 +34,7 @@ _MOST_CALLS_WITHOUT_A_BATCH = 16
 
 
 class _EndOfLoop(BaseException):
-    """It is no `Exception`, so that the loop's own handlers let it through."""
+    """Ends the user's loop. It is no `Exception`, so that the loop's own handlers let it through."""
 
 
 @dataclass(frozen=True)

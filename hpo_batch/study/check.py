@@ -125,7 +125,7 @@ def _sizes_for(
     name: str,
     allowed: IntDistribution | CategoricalDistribution,
 ) -> tuple[Sequence[int], bool]:
-    """Those up to the trial's request, and whether the size was fixed for it."""
+    """The allowed sizes up to the trial's request, and whether the size was fixed for this trial."""
     request, given = f"{name}_request", {} if trial is None else internals.given_params(trial)
     if name not in given:
         sizes = sizes_up_to(_suggest(trial, request, allowed), allowed, request)

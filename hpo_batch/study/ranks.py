@@ -75,7 +75,7 @@ class Ranks:
 
     @classmethod
     def of_traceback(cls, error: BaseException) -> "Ranks | None":
-        """Those of an objective that failed before its check: by its distributed trial, or by habit."""
+        """For an objective that failed before its check: its trial's ranks, or all that checked before."""
         values = (v for frame, _ in traceback.walk_tb(error.__traceback__) for v in frame.f_locals.values())
         trial = next((value for value in values if internals.group_of(value) is not None), None)
         return cls.of(trial, is_a_rank() and dist.group.WORLD in _own_groups)

@@ -28,7 +28,7 @@ def record_size(
             "Pass the same choices= as before, or another name=."
         )
     if isinstance(stored, IntDistribution) and internals.is_or_wraps(trial.study.sampler, BruteForceSampler):
-        # It would repeat each point until it had seen every size in the range train there.
+        # BruteForceSampler would repeat each point until every size in the range had trained there.
         stored = IntDistribution(size, size, log=stored.log)
     running = RunningTrial.of_live(trial)
     history.hide_from_sampler(running, name)

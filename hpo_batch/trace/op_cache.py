@@ -24,7 +24,7 @@ _SCALARS = frozenset(
 )
 _CHANGES_SHAPES = {torch.Tag.inplace_view, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _LIKE_POINTWISE = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.zero_, aten.fill_}
-# They are sent to each probe's tracer, at about 300 bytes each.
+# Shared shortcuts are sent to each probe's tracer, at about 300 bytes each.
 _MOST_SHARED = 8000
 
 # Pickled shortcuts by the digest of their keys, the oldest first.

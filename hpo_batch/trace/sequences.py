@@ -69,7 +69,7 @@ def _ctc_loss(
     most_labels = min(targets.shape[-1], len(scores))
     frames = read(frames, len(scores)) if isinstance(frames, Tensor) else frames
     labels = read(labels, most_labels) if isinstance(labels, Tensor) else labels
-    # These decide whether cuDNN takes the call, and its workspace.
+    # These values decide whether cuDNN takes the call, and the size of its workspace.
     note(targets.dtype, tuple(targets.shape), blank, min(frames), sum(labels))
     batched = scores if scores.ndim == 3 else scores.unsqueeze(1)
     losses = _Ctc.apply(batched, (batched.shape[1], len(scores), 2 * max(labels) + 1))

@@ -81,7 +81,7 @@ def _adopt_shared_state(obj: Any, state: dict[str, Any]) -> None:
 
 
 def _reduce_script(script: Any) -> tuple[Any, ...]:
-    """Its tensors are bound again afterwards, so that an optimizer and ties still point at them."""
+    """A script's tensors are bound again after loading, so that optimizers and ties still point at them."""
     saved = io.BytesIO()
     torch.jit.save(script, saved)
     tensors = None

@@ -40,7 +40,7 @@ class CudaKernels:
 
     @classmethod
     def of_device(cls, index: int) -> "CudaKernels":
-        """Those of a GPU that is present."""
+        """The kernels of a GPU that is present."""
         gpu = torch.cuda.get_device_properties(index)
         return cls((gpu.major, gpu.minor), gpu.multi_processor_count)
 

@@ -107,7 +107,7 @@ def _layer_norm_backward(call: KernelCall) -> None:
 
 
 def _softmax_backward(call: KernelCall) -> None:
-    """It multiplies the gradient by the output first."""
+    """The kernel multiplies the gradient by the output first."""
     call.allocate_results()
     call.scratch(call.args[0].nbytes)
     if all(call.args[0].stride()):  # else the product is laid out as the output is
@@ -115,7 +115,7 @@ def _softmax_backward(call: KernelCall) -> None:
 
 
 def _safe_softmax(call: KernelCall) -> None:
-    """It marks the scores that are masked out."""
+    """The kernel makes a mask of the scores that are left out."""
     _copies_last(1, call)
     call.scratch(call.args[0].numel())
 
@@ -131,13 +131,13 @@ def _log_sigmoid(call: KernelCall) -> None:
 
 
 def _roll(call: KernelCall) -> None:
-    """It rolls along one dimension at a time."""
+    """The kernel rolls along one dimension at a time."""
     if len(call.args[1]) > 1:
         call.scratch(call.args[0].nbytes)
 
 
 def _unfold(call: KernelCall) -> None:
-    """It makes its result like the input, and then resizes it."""
+    """The kernel allocates a result like its input, and then resizes it."""
     call.scratch(call.args[0].nbytes)
 
 

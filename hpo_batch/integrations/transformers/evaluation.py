@@ -63,7 +63,7 @@ class Evaluation:
             outputs = map_tensors(outputs, trainer.accelerator.gather)
         if self._batches_kept != 1:
             self._collect(outputs, find_batch_size(batch) * args.world_size, args)
-        # They outlive the next batch's forward pass, unless they have left for the host.
+        # The outputs outlive the next batch's forward pass, unless they have left for the host.
         return outputs if self._batches_kept != 1 or args.device.type == "cpu" else None
 
     def end_epoch(self) -> None:

@@ -106,7 +106,7 @@ class Options:
         return found
 
     def _accumulation(self, sizer: Sizer) -> Option:
-        """Its limit is that of a loop which keeps the count of micro-batches that this batch needs."""
+        """The option's limit assumes a loop that keeps the count of micro-batches that this batch needs."""
         multiple, has_batch_norm = self._work.multiple_of, self._trace.has_batch_norm
         units, fewest = self._size // multiple, 2 if has_batch_norm and multiple == 1 else 1
         if units < 2 * fewest:

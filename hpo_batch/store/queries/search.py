@@ -119,7 +119,7 @@ def _pair(connection: Connection, before: str, rest: str, names: Sequence[str]) 
 
 
 def _value(names: Sequence[str], values: Sequence[str], *, as_part: bool) -> Iterator[Condition]:
-    """That one of these parameters has one of these values. An index serves each condition."""
+    """Conditions that one of these parameters has one of these values. An index serves each."""
     is_named = parameters.c.name.in_(names)
     yield _of_parameters(is_named, parameters.c.value.in_([text.label(value) for value in values]))
     patterns = ["null" if value == "None" else value for value in values]
