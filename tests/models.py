@@ -9,7 +9,7 @@ from torch import nn
 
 import hpo_batch as hb
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 ADAM = partial(torch.optim.Adam, lr=1e-3)
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.units import MIB
 from tests.explain.conftest import on_this_device  # noqa: F401
+from tests.models import MIB
 
 NETS = """
 import torch

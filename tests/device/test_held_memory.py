@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
-from hpo_batch.units import GIB, MIB
 from tests import null_gpu
 from tests.gpu import truth
+from tests.models import GIB, MIB
 
 pytestmark = pytest.mark.null_gpu(mib=3072, shared=True)
 

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from hpo_batch.integrations.lightning import check as check_lightning
 from hpo_batch.integrations.transformers import check as check_transformers
-from hpo_batch.units import GIB
 from tests.gpu.neighbour import Neighbour
+from tests.models import GIB
 from tests.workloads.cpu import mlp
 
 pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True)

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from hpo_batch.units import MIB
 from tests import null_gpu
+from tests.models import MIB
 
 pytestmark = pytest.mark.null_gpu(mib=2048)
 

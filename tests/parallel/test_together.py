@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning, UsageError
-from hpo_batch.units import MIB
+from tests.models import MIB
 from tests.parallel import workloads
 from tests.parallel.ranks import outcome_of
 from tests.parallel.workloads import batch_of, classify, shallow

@@ -7,10 +7,10 @@ from torch.utils.data import DataLoader
 
 import hpo_batch as hb
 from hpo_batch.integrations import lightning, transformers
-from hpo_batch.units import MIB
 from tests.integrations import lightning_models as lit
 from tests.integrations import transformers_models as hf
 from tests.integrations.comparisons import assert_same_training
+from tests.models import MIB
 from tests.parallel.ranks import outcome_of
 from tests.parallel.workloads import peak_on_rank
 

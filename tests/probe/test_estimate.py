@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
-from hpo_batch.units import GIB, MIB
+from tests.models import GIB, MIB
 from tests.oracle import training_peak
 from tests.workloads import cuda
 from tests.workloads.cuda import ADAM, Case

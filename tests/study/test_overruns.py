@@ -9,7 +9,7 @@ import torch
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
-from hpo_batch.units import MIB
+from tests.models import MIB
 from tests.study.space import outcomes
 from tests.workloads import undescribed
 from tests.workloads.undescribed import build, data, loss

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_s
 from torch.utils.data import TensorDataset
 
 import hpo_batch as hb
-from hpo_batch.memory.allocator import peak_live
 from tests.models import MIB, classify, mlp, workload
 from tests.oracle import training_peak
 from tests.trace.traces import trace_of
@@ -149,7 +148,7 @@ def test_a_head_that_the_batch_does_not_choose_is_still_counted():
     work = workload(heads, loss=lambda model, batch: classify(model[int(batch[1].max()) // 9], batch))
     limit = hb.Prober(budget=8 * MIB, isolation="inline").probe(work, 2)
     assert limit.peak_bytes > 4 * sum(weight.nbytes for weight in heads.parameters())
-    assert limit.peak_bytes > peak_live(trace_of(work).events)
+    assert limit.peak_bytes > trace_of(work).peak_bytes
 
 
 def test_a_step_that_follows_its_data_takes_one_attempt_when_it_is_asked_again():
