@@ -25,6 +25,7 @@ from hpo_batch.sandbox.refusals import raising_refusals
 from hpo_batch.step.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
 from hpo_batch.step.fixed_draws import Quantiles, run_with_fixed_draws
 from hpo_batch.step.gradient_sync import backward_in_turns
+from hpo_batch.step.kept_graphs import KeptGraphs
 from hpo_batch.step.parallel import models_in, refuse_wrapped
 from hpo_batch.step.user_loop import ShortLoader, Step
 from hpo_batch.step.workload import Workload, optimizer_instances, parameters_of
@@ -160,13 +161,14 @@ class TrainingLoop:
     def validate(self, loader: ShortLoader) -> None:
         """Validate on the loader's steps, beside all that training has left alive."""
         alive: dict[str, Any] = {}
-        model = self.wrapped
+        model, graphs = self.wrapped, KeptGraphs()
 
         def evaluate(batch: Any) -> None:
             assert self.work.evaluate is not None
             alive["batch"] = copy_to(batch, self.device)
             with torch.no_grad(), autocast_for(self.work, self.device):
                 alive["result"] = self.work.evaluate(model, alive["batch"])
+            graphs.end_step()
 
         with _eval_mode(model):
             self._switch_optimizers("eval")
@@ -174,7 +176,8 @@ class TrainingLoop:
                 with autocast_for(self.work, self.device):
                     loader.drive("validate", partial(validate, model, loader), model, self.device)
             else:
-                _run_each(evaluate, loader)
+                with graphs.of(models_in(model) if self.work.keeps_outputs else []):
+                    _run_each(evaluate, loader)
 
     def _take(self, batch: Any) -> None:
         if not self.work._keeps_batch:
@@ -256,8 +259,6 @@ class _KeptOutputs:
 
     @contextmanager
     def of(self, models: list[nn.Module]) -> Iterator[None]:
-        """Only while it trains: in validation a hook would take a transformer layer off its fast path."""
-
         def keep(module: nn.Module, inputs: Any, output: Any) -> None:
             if self._new is not None:
                 self._old = []

@@ -34,7 +34,7 @@ class Workload:
         validate: In place of ``evaluate``: ``(model, loader) -> anything``, your own validation function.
         eval_data: Validation's own data. A ``DataLoader``'s batch size is the one that is checked.
         keeps_outputs: With ``loss``: whether your loop holds the model's outputs through backward and the
-            next forward, as ``output = model(x)`` does.
+            next forward, as ``output = model(x)`` does. With ``evaluate``: the same for those with a graph.
         multiple_of: Only multiples of this are tried, answered or used as micro-batches.
         parallel: ``hb.DDP(n)`` or ``hb.FSDP(n, wrap=...)``, for training on several GPUs. Leave the model
             unwrapped: your functions get it wrapped. Every size is then for one rank.
