@@ -70,7 +70,7 @@ def _scopes(roots: tuple[object, ...]) -> list[dict[Any, Any]]:
     return list(scopes.values())
 
 
-class _Redirect:
+class _RedirectedDraw:
     """A function of a global generator, which one thread calls on another generator."""
 
     __slots__ = ("_name", "_private", "_shared", "thread")  # so that `reachable` finds no generator in it
@@ -95,7 +95,7 @@ def _redirected(
         places += [(module, n, getattr(generator, n)) for n in module.__all__ if hasattr(generator, n)]
     places += [(np.random, alias, numpy.random_sample) for alias in ("ranf", "sample")]
     redirects = {
-        id(shared := getattr(module, name)): _Redirect(f"{module.__name__}:{name}", shared, private)
+        id(shared := getattr(module, name)): _RedirectedDraw(f"{module.__name__}:{name}", shared, private)
         for module, name, private in places
     }
     with ExitStack() as stack:

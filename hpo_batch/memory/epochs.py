@@ -18,7 +18,7 @@ FULL, SHORT = False, True
 SHORT_SHARE = 5 / 8
 # A replay costs little, so each further cap is tried with another last batch.
 _REPLAYED_SHARES = (SHORT_SHARE, 1 / 3, 7 / 8, 1 / 10)
-# A size at which the allocator model fails an epoch gives way to the first of these shares of it that passes.
+# A size at which the allocator model fails an epoch is lowered to the first of these shares that passes.
 _NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 
 

@@ -140,7 +140,7 @@ def _list(sandbox: Sandbox, original: Function, /, path: Any = None) -> Any:
     if original.__name__ == "listdir":
         return list(children)
     return _Listing(
-        _Entry(name, os.path.join(given, name), os.path.join(folder.name, os.fsdecode(name)))
+        _DirEntry(name, os.path.join(given, name), os.path.join(folder.name, os.fsdecode(name)))
         for name in children
     )
 
@@ -276,7 +276,7 @@ def _like(given: Any, path: str) -> Any:
     return os.fsencode(path) if isinstance(os.fspath(given), bytes) else path
 
 
-class _Entry:
+class _DirEntry:
     """An `os.DirEntry` of the overlay."""
 
     def __init__(self, name: Any, path: Any, absolute: str) -> None:
@@ -307,14 +307,14 @@ class _Entry:
 class _Listing(ExitStack):
     """What `os.scandir` returns: an iterator that can be closed."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
         super().__init__()
         self._entries = entries
 
     def __iter__(self) -> "_Listing":
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
 

@@ -6,15 +6,15 @@ from fastapi import Depends, Query, Request
 
 from hpo_batch.store.queries import filters
 from hpo_batch.store.queries.results import Selection
-from hpo_batch.web.reader import Reader
+from hpo_batch.web.reader import StoreReader
 
 # More than any store has, and less than any database's largest number.
 MOST_ROWS = 2**53
 
 
 # Not on the pool of threads, so that it runs as the request arrives.
-async def _reader(request: Request) -> Reader:
-    reader = Reader(request.app.state.history)
+async def _reader(request: Request) -> StoreReader:
+    reader = StoreReader(request.app.state.history)
     request.state.notices = reader.notices
     return reader
 
@@ -51,5 +51,5 @@ async def _selection(
     )
 
 
-OpenStore = Annotated[Reader, Depends(_reader)]
+OpenStore = Annotated[StoreReader, Depends(_reader)]
 Wanted = Annotated[Selection, Depends(_selection)]

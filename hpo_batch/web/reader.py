@@ -61,7 +61,7 @@ class StoreHistory:
     last_frozen: tuple[float, str] | None = None  # when it was found so, and the cause
 
 
-class Reader:
+class StoreReader:
     """One request's access to the store. Make it as the request arrives."""
 
     def __init__(self, history: StoreHistory) -> None:

@@ -30,12 +30,12 @@ def cuda_means_cpu() -> Iterator[None]:
         stack.enter_context(patched(torch.autocast, "__init__", start_on_cpu))
         for name, reply in _REPLIES.items():
             stack.enter_context(patched(torch.cuda, name, lambda *_, reply=reply, **__: reply))
-        stack.enter_context(also_in_backward(_Redirect()))
-        stack.enter_context(_Redirect())
+        stack.enter_context(also_in_backward(_CudaToCpu()))
+        stack.enter_context(_CudaToCpu())
         yield
 
 
-class _Redirect(TorchFunctionMode):
+class _CudaToCpu(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):

@@ -24,7 +24,7 @@ from hpo_batch.predict.changes import (
 from hpo_batch.predict.explain.hardware import MOST_RANKS, fewest_ranks, smallest_gpu
 from hpo_batch.predict.explain.peak import Peak
 from hpo_batch.predict.explain.result import Option
-from hpo_batch.predict.explain.sizer import Sized, Sizer, open_sizer
+from hpo_batch.predict.explain.sizer import SizeEstimate, Sizer, open_sizer
 from hpo_batch.predict.labels import Labels
 from hpo_batch.probe.worker import TraceMemo, logger
 from hpo_batch.records import Task
@@ -64,7 +64,7 @@ class Options:
         unchanged: What it gives as it is.
     """
 
-    def __init__(self, work: Workload, batch_size: int, trace: Trace, unchanged: Sized) -> None:
+    def __init__(self, work: Workload, batch_size: int, trace: Trace, unchanged: SizeEstimate) -> None:
         self._work, self._size, self._trace, self._unchanged = work, batch_size, trace, unchanged
         self._trainer = trainer_step_of(work)
 
@@ -280,7 +280,7 @@ class Options:
 
 
 def _option(
-    change: Change, answer: Sized, *, summary: str, code: str, note: str, changes_training: bool
+    change: Change, answer: SizeEstimate, *, summary: str, code: str, note: str, changes_training: bool
 ) -> Option:
     return Option(
         change=change,
@@ -294,7 +294,7 @@ def _option(
     )
 
 
-def _traced(sizer: Sizer, task: Task, size: int) -> Sized:
+def _traced(sizer: Sizer, task: Task, size: int) -> SizeEstimate:
     _require_a_trace(sizer, task, size)
     return sizer.size(task, size)
 

@@ -21,7 +21,7 @@ from hpo_batch.step.workload import Workload
 from hpo_batch.trace.result import Trace
 
 
-class Sized(NamedTuple):
+class SizeEstimate(NamedTuple):
     """The largest batch, and the bytes at the size that was asked about."""
 
     max_batch: int
@@ -52,13 +52,13 @@ class Sizer(Predictor):
         """Training's trace, with the module and the operation behind each allocation."""
         return self.worker.labelled_trace(Task(), size, LabellingRecorder)
 
-    def size(self, task: Task, size: int) -> Sized:
+    def size(self, task: Task, size: int) -> SizeEstimate:
         """A split's limit is that of its micro-batches."""
         most, memory = self.predict(task, at=size)
         need_bytes, multiple = memory.need(Candidate(size), self.allowed_bytes), self.worker.info.multiple_of
         if memory.fits(Candidate(size), self.allowed_bytes):
-            return Sized(max(most, size), need_bytes, True)
-        return Sized(
+            return SizeEstimate(max(most, size), need_bytes, True)
+        return SizeEstimate(
             min(most, (size - 1) // multiple * multiple), max(need_bytes, self.allowed_bytes + 1), False
         )
 

@@ -109,7 +109,7 @@ def _clash(rows: Sequence[Row]) -> bool:
 
 
 def _differ(rows: Sequence[Row]) -> bool:
-    """With no name to vouch for it, a hyperparameter such as `checkpointing` may make them two models."""
+    """Whether nameless rows differ in a hyperparameter, such as `checkpointing`, and so are two models."""
     asked = [
         (row["signature"], shaping(json.loads(row["params"] or "{}"))) for row in rows if not row["name"]
     ]

@@ -21,7 +21,7 @@ _COUNTED = ("study", "id", "trial", "outcome", "state", "username", "first_us", 
 
 
 @dataclass
-class _Entry:
+class _NamedStudy:
     """A study's name as one user has used it, or as several users have who share its last run."""
 
     study: str
@@ -42,7 +42,7 @@ def studies(connection: Connection, search: str = "", *, cursor: str | None = No
     as_of_us = after.as_of_us if after else max((entry.last_us for entry in entries), default=0)
     typed = search.strip().casefold()
 
-    def place(entry: _Entry) -> tuple[int, str]:
+    def place(entry: _NamedStudy) -> tuple[int, str]:
         is_exact = typed in (entry.study.casefold(), printable(entry.study).casefold())
         return entry.last_us + FIRST_US * is_exact, f"{entry.study} {min(entry.users)}"
 
@@ -80,21 +80,21 @@ def studies_of(connection: Connection, signatures: Iterable[str]) -> list[AttrDi
     return list({(one.study, one.run_id or one.user): one for its in met.values() for one in its}.values())
 
 
-def _entries(connection: Connection, as_of_us: int) -> list[_Entry]:
+def _entries(connection: Connection, as_of_us: int) -> list[_NamedStudy]:
     """The studies as they stood at a time. Only times that a later write leaves alone decide that."""
-    by_user: dict[tuple[str, str], _Entry] = {}
+    by_user: dict[tuple[str, str], _NamedStudy] = {}
     trials = stored_trials(connection)
     for table, time, ids in ((answers, answers.c.created_us, []), (trials, trials.c.first_us, [trials.c.id])):
         whose = [table.c.study, table.c.username, table.c.host, *ids]
         query = select(func.max(time), *whose, *([] if ids else [literal(NO_RUN)])).group_by(*whose)
         query = query.where(table.c.trial.is_not(None), table.c.study.is_not(None), time <= as_of_us)
         for last_us, study, user, host, run in connection.execute(query):
-            entry = by_user.setdefault((study, user), _Entry(study, {user}))
+            entry = by_user.setdefault((study, user), _NamedStudy(study, {user}))
             entry.hosts.add(host)
             entry.last_us = max(entry.last_us, last_us)
             if run_id(run):
                 entry.last_run = max(entry.last_run, (last_us, run))
-    by_run: dict[object, _Entry] = {}
+    by_run: dict[object, _NamedStudy] = {}
     for (study, user), entry in by_user.items():
         shared = by_run.setdefault((study, entry.last_run[1] or (user,)), entry)
         shared.users |= entry.users
@@ -103,7 +103,7 @@ def _entries(connection: Connection, as_of_us: int) -> list[_Entry]:
     return list(by_run.values())
 
 
-def _has_words(entry: _Entry, typed: str) -> bool:
+def _has_words(entry: _NamedStudy, typed: str) -> bool:
     line = " ".join([entry.study, *entry.users])
     hosts = {name.casefold() for host in entry.hosts for name in (host, host.partition(".")[0])}
     words = (word.removesuffix(",") for word in typed.split())
