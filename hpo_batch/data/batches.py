@@ -89,11 +89,17 @@ class BatchSource(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSource(BatchSource):
-    """Collates a data set's heaviest samples."""
+    """Collates a data set's heaviest samples.
+
+    Attributes:
+        is_single: The loader's batches have one sample, and its step may take no more. Ours have one too,
+            whatever size is traced.
+    """
 
     orders: list[Tiers]
     lightest: list[Any]  # one sample, or none if all are of one size
     collate: Collate
+    is_single: bool = False
 
     def batch(self, size: int) -> Any:
         return self._collated(self.orders[0], [], size)
@@ -122,7 +128,7 @@ class DatasetSource(BatchSource):
 
     def _makers(self, size: int) -> list[Callable[[int], Any]]:
         # Padding can take a costlier path than equal lengths do: a mask where there was none.
-        padded = [self.varied_batch] if self.lightest and size > 1 else []
+        padded = [self.varied_batch] if self.lightest and size > 1 and not self.is_single else []
         return [*(partial(self._collated, order, []) for order in self._distinct_orders), *padded]
 
     @cached_property
@@ -135,7 +141,8 @@ class DatasetSource(BatchSource):
         return [order for index, order in enumerate(self.orders) if shapes[index] not in shapes[:index]]
 
     def _collated(self, order: Tiers, last: list[Any], size: int) -> Any:
-        return self.collated([*itertools.islice(self._samples(order), size - len(last)), *last])
+        count = 1 if self.is_single else size
+        return self.collated([*itertools.islice(self._samples(order), count - len(last)), *last])
 
     def _samples(self, order: Tiers) -> Iterator[Any]:
         is_whole = sum(count for count, _ in order) == self.length
@@ -211,6 +218,8 @@ class FunctionSource(BatchSource):
 
 def is_data_object(data: object, name: str = "data") -> bool:
     """Whether `data` is a loader or a data set. One that cannot give batches of a chosen size is refused."""
+    if isinstance(data, BatchSource):
+        return True
     layers = _layers(data)
     if layers and layers[-1].batch_sampler is None:
         raise InvalidWorkload(
@@ -245,7 +254,10 @@ def _is_inputs_and_targets(data: object) -> bool:
     return len({tuple(getattr(part, "shape", ())[:1]) or index for index, part in enumerate(data)}) == 1
 
 
-def batch_source(data: Any) -> BatchSource:
+def batch_source(data: Any, keeps_its_size: bool = False) -> BatchSource:
+    """`keeps_its_size` says that no batch larger than the loader's own is asked for."""
+    if isinstance(data, BatchSource):
+        return data
     if not is_data_object(data):
         return FunctionSource(make=data)
     layers = _layers(data)
@@ -265,6 +277,7 @@ def batch_source(data: Any) -> BatchSource:
         "lightest": items(found.lightest)[:1] if found.lightest else [],
         "collate": collate,
         "length": found.length,
+        "is_single": keeps_its_size and bool(layers) and loader.batch_size == 1,
     }
     shapes = found.orders[0][0].shapes
     if found.longest_batch is None:

@@ -14,15 +14,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from hpo_batch.data.combined import CombinedSource
 from hpo_batch.data.samplers import batch_sampler_of, longest_batch
+from hpo_batch.device.cpu import Cpu
 from hpo_batch.errors import Error, UsageError, warn
 from hpo_batch.integrations.patches import Patches
+from hpo_batch.probe.actions import RunComparison
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
+from hpo_batch.probe.worker import open_worker
+from hpo_batch.records import Candidate, Comparison
 from hpo_batch.step.accumulation import split_batch
 from hpo_batch.step.gradient_sync import Turn, turns_of
 from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import TooBig, check_with_validation
+from hpo_batch.units import positive_int
 
 # From a batch to its micro-batches, each with what to multiply its loss by.
 MicroBatches = Callable[[Any], list[Turn]]
@@ -34,6 +40,7 @@ class Adapter(ABC):
     def __init__(self, trainer: Any, device: torch.device) -> None:
         self.trainer, self.device = trainer, device
         self.validation_advice = ""  # what else helps, where validation does not fit
+        self.not_lowered: list[str] = []  # those of `other_evaluations` that keep their batch size
 
     @abstractmethod
     def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
@@ -57,6 +64,10 @@ class Adapter(ABC):
     @abstractmethod
     def evaluation_loops(self) -> list[tuple[object, str]]:
         """The methods that run an epoch without training, each as its owner and name."""
+
+    def other_evaluations(self) -> dict[str, Workload]:
+        """By name, the other steps that are lowered with validation, each on validation's data."""
+        return {}
 
     def can_offload_predictions(self) -> bool:
         """Whether the trainer collects its predictions on the device, and could do so on the host."""
@@ -100,18 +111,38 @@ def admit(
         adapter.offload_predictions(patches)
         plan, wanted_eval = check(False)
     # The workload may hold a copy of the model on the GPU, which must not outlive the check.
-    kept = {name: getattr(plan._work, name) for name in ("weight", "split", "parallel")}
+    kept = {name: getattr(plan._work, name) for name in ("weight", "split", "multiple_of", "parallel")}
     plan = replace(plan, _work=Workload(_refuse, _refuse, loss=_refuse, optimizer=_refuse, **kept))
     eval_size = 0
     if (most := plan.eval_batch_size) is not None and most < wanted_eval:
         if most and too_big != "prune":
             eval_size = most
+            _compare_other_evaluations(adapter, prober, most)
         else:
             fix = f"Give it a batch size of {most} or less." if most else "Not even one sample does."
             fix += adapter.validation_advice
             warn(f"Training fits, but validation at batch {wanted_eval} does not. {fix}")
     adapter.follow(patches, plan, eval_size)
     return plan
+
+
+def _compare_other_evaluations(adapter: Adapter, prober: Prober, size: int) -> None:
+    """Like validation, they are lowered only if that leaves their results alone. The trial has the GPU."""
+    for name, work in adapter.other_evaluations().items():
+        with open_worker(work, Cpu(), inline=prober._inline, timeout_s=prober._timeout_s) as worker:
+            found = worker.run(RunComparison("validation", Candidate(1, 0, size), 0))
+        if isinstance(found, Comparison) and found.difference:
+            adapter.not_lowered.append(name)
+            warn(
+                f"Validation is lowered to batch {size}, but trainer.{name} is not, since its result depends "
+                f"on the batch size: {found.difference}. If it runs out of memory, give its loader that size."
+            )
+
+
+def step_options(weight: Any, split: Any, multiple_of: int, name: str | None) -> dict[str, Any]:
+    """The arguments that an integration passes on to its workloads."""
+    multiple_of = positive_int(multiple_of, "multiple_of")
+    return {"weight": weight, "split": split, "multiple_of": multiple_of, "name": name}
 
 
 def _check_all(
@@ -153,8 +184,10 @@ def _check_all(
     return replace(plan, eval_batch_size=size if wanted else None), wanted
 
 
-def batch_size_of(loader: DataLoader[Any]) -> int:
+def batch_size_of(loader: DataLoader[Any] | CombinedSource) -> int:
     """For a batch sampler, that of its longest batch, at which the probe runs the very batches it makes."""
+    if isinstance(loader, CombinedSource):
+        return max(loader.sizes)
     return loader.batch_size or longest_batch(batch_sampler_of(loader), loader.dataset)
 
 

@@ -208,7 +208,12 @@ class Prober:
         # A sampler or pruner cannot tell its trial which GPU to use, and a sampler's trial may run elsewhere.
         trains = bool(request.sizes) and not (request.is_for_sampler and (self._is_auto or not request.owner))
         with open_worker(
-            work, devices[0], inline=self._inline, timeout_s=self._timeout_s, memo=memo
+            work,
+            devices[0],
+            inline=self._inline,
+            timeout_s=self._timeout_s,
+            memo=memo,
+            up_to=request.sizes[-1] if request.sizes else 0,
         ) as worker:
             devices = [device for device in devices if worker.writer.is_on(device)][:1] or devices
             nccl_bytes = own_nccl_bytes = 0

@@ -55,7 +55,13 @@ def require_workload(work: object) -> None:
 
 @contextmanager
 def open_worker(
-    work: Workload, target: TraceTarget, *, inline: bool, timeout_s: float, memo: TraceMemo | None = None
+    work: Workload,
+    target: TraceTarget,
+    *,
+    inline: bool,
+    timeout_s: float,
+    memo: TraceMemo | None = None,
+    up_to: int = 0,
 ) -> Iterator["Worker"]:
     """Scan the workload's data, and pack it. No process starts until there is something to run."""
     if not inline:
@@ -63,9 +69,9 @@ def open_worker(
     kind = torch.device(target.name).type
     if work.autocast is None and torch.is_autocast_enabled(kind):
         work = replace(work, autocast=torch.get_autocast_dtype(kind))  # the caller trains in this block
-    training = validation = batch_source(work.data)
+    training = validation = batch_source(work.data, keeps_its_size=up_to == 1)
     if work.eval_data is not None:
-        validation = replace(batch_source(work.eval_data), is_validation=True)
+        validation = replace(batch_source(work.eval_data, keeps_its_size=True), is_validation=True)
     writer = PayloadWriter(work, Sources(training, validation), inline=inline)
     with closing(
         Worker(writer, target, {} if memo is None else memo, None if inline else timeout_s)

@@ -3,19 +3,24 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from hpo_batch.data.containers import map_leaves, map_tensors, parts_of
+from hpo_batch.data.containers import map_leaves, map_tensors, parts_of, shape_of
+from hpo_batch.device.failures import classify, headline
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.micro_batches import chunk_sizes
+from hpo_batch.records import Failure
 from hpo_batch.step.workload import Workload
 
-_FIX = "Give the Workload split=(batch, size) -> chunks, and weight=batch -> its share of the loss's mean."
+_FIX = (
+    "Give the Workload a function that cuts it, and one that counts its samples: "
+    "split=lambda batch, size: [<at most size samples>, ...], weight=lambda batch: <its sample count>."
+)
 
 
 def split_batch(work: Workload, batch: Any, most: int) -> list[Any]:
@@ -116,7 +121,7 @@ def _first_length(batch: Any) -> int | None:
         if isinstance(part, PackedSequence):
             return int(part.batch_sizes.numpy()[0])
         if isinstance(part, torch.Tensor | np.ndarray) and part.ndim:
-            return int(part.shape[0])
+            return int(part.size(0) if isinstance(part, torch.Tensor) else len(part))
         if isinstance(part, list | tuple) and part and all(isinstance(item, str) for item in part):
             return len(part)
     return None
@@ -124,8 +129,8 @@ def _first_length(batch: Any) -> int | None:
 
 def rows_of(batch: Any, count: int, rows: Sequence[int]) -> Any:
     """Those of a batch's `count` samples. A range of them is a view, and takes no memory."""
-
     is_range = isinstance(rows, range)
+    cut_offsets: dict[int, torch.Tensor] = {}
 
     def has_rows(part: Any) -> bool:
         if type(part) not in (list, tuple) or len(part) != count:
@@ -139,14 +144,44 @@ def rows_of(batch: Any, count: int, rows: Sequence[int]) -> Any:
                 taken(unpack_sequence(part)), enforce_sorted=is_range and part.sorted_indices is None
             )
         if isinstance(part, torch.Tensor | np.ndarray):
-            if not part.ndim or part.shape[0] == 1 != count:
+            if (length := _first_length(part)) is None or length == 1 != count:
                 return part
-            if part.shape[0] != count:
+            if length != count:
                 raise InvalidWorkload(
-                    f"A batch of {count} cannot be split: it holds shape {tuple(part.shape)}. {_FIX}"
+                    f"A batch of {count} cannot be split: it holds shape {shape_of(part)}. {_FIX}"
                 )
+        if isinstance(part, torch.Tensor) and part.is_nested:
+            return _nested_rows(part, rows, cut_offsets)
+        if isinstance(part, torch.Tensor) and part.layout is not torch.strided:
+            chosen = part.to_sparse().index_select(0, torch.tensor(rows, device=part.device)).coalesce()
+            return chosen.to_sparse(layout=part.layout)
         if isinstance(rows, range):
             return part[rows.start : rows.stop]
         return type(part)(part[row] for row in rows) if isinstance(part, list | tuple) else part[list(rows)]
 
-    return map_leaves(batch, taken, has_rows)
+    try:
+        return map_leaves(batch, taken, has_rows)
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+        if classify(error) is not Failure.OTHER or isinstance(error, InvalidWorkload):
+            raise
+        raise InvalidWorkload(
+            f"A batch of type {type(batch).__name__} cannot be sliced ({headline(error)}). {_FIX}"
+        ) from None
+
+
+def _nested_rows(part: Any, rows: Sequence[int], cut_offsets: dict[int, torch.Tensor]) -> torch.Tensor:
+    """Jagged tensors that share their offsets still do, since only then can they be added to each other."""
+    samples = part.unbind()
+    chosen = [samples[row] for row in rows]
+    if part.layout is torch.strided:
+        return torch.nested.as_nested_tensor(chosen)
+    axis = next(axis for axis, length in enumerate(part.shape) if not isinstance(length, int))
+    lengths = [sample.shape[axis - 1] for sample in chosen]
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=part.offsets().dtype, device=part.device)
+    return torch.nested.nested_tensor_from_jagged(
+        torch.cat(chosen, axis - 1),
+        cut_offsets.setdefault(id(part.offsets()), offsets),
+        jagged_dim=axis,
+        min_seqlen=min(lengths),
+        max_seqlen=max(lengths),
+    )

@@ -315,7 +315,7 @@ class Iterating(Tagger):
         (lambda: check(None, trainer(), OldTagger(8), loader()), "LightningModule of lightning.pytorch"),
         (lambda: check(None, trainer(), Tagger(8)), "no training data"),
         (lambda: check(None, trainer(), Tagger(8), loader(), datamodule=Data()), "not both"),
-        (lambda: check(None, trainer(), Tagger(8), {"a": loader()}), "one DataLoader"),
+        (lambda: check(None, trainer(), Tagger(8), {"a": loader(), "b": range(8)}), "range whose"),
         (lambda: check(None, trainer(), Iterating(8), loader()), "dataloader_iter"),
         (lambda: check(None, trainer(), BuiltLate(), loader()), "Setting up the fit failed"),
         (lambda: check(None, trainer(), Adversaries(), loader(), too_big="split"), "automatic optimization"),

@@ -8,7 +8,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from hpo_batch.integrations.transformers import check
 from tests.integrations.comparisons import assert_same_training
@@ -17,6 +17,7 @@ from tests.oracle import peak_of
 
 pytest.importorskip("trl", "1.20", reason="the trl that goes with Accelerate 1.4 cannot train on a CPU")
 MIB = 2**20
+BUDGET = 8 * MIB
 WORDS = ["<pad>", "<end>", *map(str, range(254))]
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
 
@@ -85,3 +86,15 @@ def test_lora_under_mixed_precision_and_checkpointing_is_measured_in_a_worker(pr
     ours = dpo(tmp_path, LoraConfig(target_modules=["q_proj"]), **defaults)
     measured = check(None, ours, prober=prober()).limit.peak_bytes
     assert 0.8 * measured <= peak_of(ours.train) + weight_bytes(ours) <= measured
+
+
+def test_a_shrink_keeps_the_groups_of_an_online_trainer_whole(prober, tmp_path):
+    groups = {"num_generations": 3, "gradient_accumulation_steps": 2, "max_completion_length": 2}
+    arguments = GRPOConfig(**settings(tmp_path, per_device_train_batch_size=24, max_steps=2, **groups))
+    reward = lambda completions, **_: [float(len(text)) for text in completions]  # noqa: E731
+    ours = GRPOTrainer(llama(), reward, arguments, texts("prompt"), processing_class=tokenizer())
+    plan = check(None, ours, too_big="shrink", prober=prober(BUDGET, margin=0.05, isolation="inline"))
+
+    assert plan.batch_size in range(6, 48, 6)
+    assert 2 * ours.args.per_device_train_batch_size == ours.args.generation_batch_size == plan.batch_size
+    assert peak_of(ours.train) + weight_bytes(ours) <= BUDGET

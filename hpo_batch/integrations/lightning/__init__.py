@@ -8,7 +8,7 @@ import torch
 from optuna.trial import BaseTrial
 
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.integrations.base import admit, require
+from hpo_batch.integrations.base import admit, require, step_options
 from hpo_batch.integrations.lightning.adapter import LightningAdapter
 from hpo_batch.integrations.lightning.distributed import start_ranks
 from hpo_batch.integrations.lightning.runner import package_of
@@ -33,15 +33,17 @@ def workload(
     *,
     weight: Callable[[Any], Any] | None = None,
     split: Callable[[Any, int], Iterable[Any]] | None = None,
+    multiple_of: int = 1,
     name: str | None = None,
 ) -> Workload:
     """The step that ``trainer.fit`` would run on these arguments, for ``Prober.probe`` and its like.
 
     Precision, accumulation and clipping come from the trainer, whose callbacks and loggers do not run.
-    ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`.
+    ``weight``, ``split``, ``multiple_of`` and ``name`` are those of :class:`hpo_batch.Workload`.
     """
     fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
-    return LightningAdapter.of(trainer, fit).workload(weight=weight, split=split, name=name)
+    options = step_options(weight, split, multiple_of, name)
+    return LightningAdapter.of(trainer, fit).workload(**options)
 
 
 def check(
@@ -56,13 +58,15 @@ def check(
     prober: Prober | None = None,
     weight: Callable[[Any], Any] | None = None,
     split: Callable[[Any, int], Iterable[Any]] | None = None,
+    multiple_of: int = 1,
     name: str | None = None,
 ) -> Plan:
     """Make sure that ``trainer.fit`` fits on these arguments, and set the trainer to follow the plan.
 
-    The batch size is the training loader's. A split happens within each batch, so the updates, the schedule
-    and all that Lightning counts in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the
-    errors are those of :func:`hpo_batch.check`. Under DDP every rank calls it, as every rank calls ``fit``.
+    The batch size is the training loader's. Of several loaders it is the largest, and the others keep their
+    proportions. A split happens within each batch, so the updates, the schedule and all that Lightning counts
+    in batches stay as they are. ``trial``, ``too_big``, ``prober`` and the errors are those of
+    :func:`hpo_batch.check`. Under DDP every rank calls it, as every rank calls ``fit``.
     """
     with together(trial, start_ranks(package_of(trainer), trainer)):
         fit = set_up(trainer, model, train_dataloaders, val_dataloaders, datamodule)
@@ -71,9 +75,8 @@ def check(
                 "The training loader has a batch_sampler, so its batch size is unknown. Pass the largest to "
                 "hb.check(trial, workload(trainer, model, ...), batch_size)."
             )
-        plan = admit(
-            trial, LightningAdapter.of(trainer, fit), too_big, prober, weight=weight, split=split, name=name
-        )
+        options = step_options(weight, split, multiple_of, name)
+        plan = admit(trial, LightningAdapter.of(trainer, fit), too_big, prober, **options)
     if fit.holds_gpu_memory:  # which the real fit is about to allocate again
         del fit
         gc.collect()

@@ -6,18 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
-
-from hpo_batch._torch.compat import loader_copy
+from hpo_batch._torch.compat import uncompiled
 from hpo_batch.errors import UsageError
-from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
+from hpo_batch.integrations.base import Adapter, MicroBatches, can_be_measured
 from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
 from hpo_batch.integrations.lightning.distributed import in_spawned_ranks, spawns_ranks
+from hpo_batch.integrations.lightning.loaders import set_up_smaller
+from hpo_batch.integrations.lightning.runner import overrides
 from hpo_batch.integrations.lightning.setup import Fit
 from hpo_batch.integrations.lightning.step import LightningStep
 from hpo_batch.integrations.patches import Patches
-from hpo_batch.integrations.schedules import length_of, stretch
-from hpo_batch.patching import patched
+from hpo_batch.integrations.schedules import stretch
 from hpo_batch.probe.plan import Plan
 from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import SPLITS, TooBig
@@ -27,30 +26,35 @@ class LightningAdapter(Adapter):
     """A trainer and its fit. A rank that `fit` has spawned only follows a plan, and needs no fit.
 
     Args:
-        batch_size: That of the user's training loader.
+        batch_size: That of the user's training loader; of the largest, if there are several.
         batches: Those of this rank's epoch at that size; 0 if unknown.
     """
 
-    def __init__(self, trainer: Any, batch_size: int | None, batches: int, fit: Fit | None = None) -> None:
+    def __init__(
+        self, trainer: Any, batch_size: int | None, batches: int, has_several: bool, fit: Fit | None = None
+    ) -> None:
         super().__init__(trainer, trainer.strategy.root_device)
-        self._batch_size, self._batches = batch_size, batches
+        self._batch_size, self._batches, self._has_several = batch_size, batches, has_several
         self._fit, self._epoch_loop = fit, trainer.fit_loop.epoch_loop
 
     @classmethod
     def of(cls, trainer: Any, fit: Fit) -> "LightningAdapter":
-        batches, rank = length_of(fit.training) or 0, fit.settings.rank
-        if rank and trainer._data_connector._requires_distributed_sampler(fit.training):
+        training, rank = fit.training, fit.settings.rank
+        batches = training.batch_count
+        if rank and trainer._data_connector._requires_distributed_sampler(training.loaders[0]):
             batches = math.ceil(batches / rank.parallel.world_size)
-        return cls(trainer, fit.training.batch_size, batches, fit)
+        return cls(trainer, training.batch_size, batches, len(training.loaders) > 1, fit)
 
     def follow(self, patches: Patches, plan: Plan, eval_size: int) -> None:
         if self._fit is None or not spawns_ranks(self.trainer):
             super().follow(patches, plan, eval_size)
             return
-        loader = self._batch_size, self._batches
+        loader, not_lowered = (self._batch_size, self._batches, self._has_several), self.not_lowered
 
         def follow(trainer: Any) -> None:
-            LightningAdapter(trainer, *loader).follow(Patches.reset(trainer, "rank"), plan, eval_size)
+            adapter = LightningAdapter(trainer, *loader)
+            adapter.not_lowered = not_lowered
+            adapter.follow(Patches.reset(trainer, "rank"), plan, eval_size)
 
         in_spawned_ranks(self.trainer, patches, follow)
 
@@ -62,9 +66,11 @@ class LightningAdapter(Adapter):
                 f'too_big="{too_big}" needs automatic optimization and the standard backward(). '
                 'Pass too_big="shrink" or "prune".'
             )
+        if too_big in SPLITS:
+            options |= fit.training.split_options(options["weight"], options["split"], options["multiple_of"])
         work = Workload(
             fit.model,
-            fit.training,
+            fit.training.data,
             loss=step.loss if step.has_plain_backward else None,
             step=None if step.has_plain_backward else step.step,
             optimizer=step.start,
@@ -79,22 +85,40 @@ class LightningAdapter(Adapter):
                 work,
                 evaluate=partial(step.evaluate, index),
                 eval_data=loader,
-                _score=partial(step.score, index),
+                _score=partial(step.score, "validation", index),
             )
             for index, loader in enumerate(fit.validation)
             if can_be_measured(loader)
         ] or [work]
 
+    def other_evaluations(self) -> dict[str, Workload]:
+        assert self._fit is not None
+        pl, module = self._fit.settings.package, uncompiled(self._fit.model)
+        work = self.workloads()[0]
+        step = LightningStep(self._fit, may_split=False)
+        work = replace(work, optimizer=step.start)
+        works = {
+            "test": replace(work, _score=partial(step.score, "test", 0)),
+            "predict": replace(work, evaluate=step.predict, _score=None),
+        }
+        return {
+            name: work
+            for name, work in works.items()
+            if overrides(pl, module, f"{name}_step")
+            and getattr(module, f"{name}_step") != module.validation_step
+        }
+
     def set_batch_size(self, patches: Patches, size: int) -> None:
         if size == self._batch_size:
             return
-        patches.wrap(self.trainer.fit_loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
+        self._lower(patches, self.trainer.fit_loop, size, (self._batch_size or 0) * self._has_several)
         if self._batches:
             _stretch_schedules(self.trainer, patches, self._batches)
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
-        for loop in (self._epoch_loop.val_loop, self.trainer.validate_loop):
-            patches.wrap(loop, "setup_data", partial(_set_up_data, self.trainer.strategy, size))
+        names = [name for name in ("validate", "test", "predict") if name not in self.not_lowered]
+        for loop in (self._epoch_loop.val_loop, *(getattr(self.trainer, f"{name}_loop") for name in names)):
+            self._lower(patches, loop, size)
 
     def split_batches(self, patches: Patches, micro_batches: MicroBatches) -> None:
         strategy, optimization = self.trainer.strategy, self._epoch_loop.automatic_optimization
@@ -105,6 +129,9 @@ class LightningAdapter(Adapter):
     def evaluation_loops(self) -> list[tuple[object, str]]:
         others = (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop)
         return [(loop, "run") for loop in (self._epoch_loop.val_loop, *others)]
+
+    def _lower(self, patches: Patches, loop: Any, size: int, largest: int = 0) -> None:
+        patches.wrap(loop, "setup_data", partial(set_up_smaller, self.trainer, loop, size, largest))
 
 
 def _stretch_schedules(trainer: Any, patches: Patches, batches: int) -> None:
@@ -140,25 +167,3 @@ def _stretch_schedules(trainer: Any, patches: Patches, batches: int) -> None:
 def _length(scheduler: Any) -> int:
     """Of the schedules whose length a checkpoint overwrites; else 0."""
     return max(getattr(scheduler, name, 0) for name in ("total_steps", "T_max", "total_iters"))
-
-
-def _set_up_data(strategy: Any, most: int, setup_data: Callable[[], None]) -> None:
-    """The strategy sees a loader last, after `overfit_batches` has built it anew from its first arguments."""
-    process = strategy.process_dataloader
-    with patched(strategy, "process_dataloader", lambda loader: process(_at_most(most, loader))):
-        setup_data()
-
-
-def _at_most(size: int, loader: Any) -> Any:
-    """A copy keeps the loader's class, its sampler and every other setting."""
-    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-        return loader
-    if (longest := batch_size_of(loader)) <= size:
-        return loader
-    if loader.batch_size is None:  # a validation loader's own batches are cut, each by the same share
-        cuts = ((keys, max(len(keys) * size // longest, 1)) for keys in loader.batch_sampler)
-        pieces = [piece for keys, length in cuts for piece in BatchSampler(keys, length, drop_last=False)]
-        return loader_copy(loader, batch_sampler=pieces)
-    return loader_copy(
-        loader, batch_size=size, batch_sampler=BatchSampler(loader.sampler, size, loader.drop_last)
-    )

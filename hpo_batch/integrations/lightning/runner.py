@@ -26,6 +26,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 # The length of our trainer's epoch: more updates than a probe makes.
 _UPDATES = 1000
+_FLAGS = {"validation": "validating", "test": "testing", "predict": "predicting"}
 
 
 def package_of(trainer: Any) -> Any:
@@ -135,6 +136,8 @@ class Runner:
         trainer.state.fn = self._pl.trainer.states.TrainerFn.FITTING
         trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
         trainer.training = True
+        self._evaluates_with_gradients = False
+        self._training_modes: dict[Any, bool] = {}
         trainer.strategy.connect(self.module)
         trainer._data_connector.attach_data(self.module, datamodule=datamodule)
 
@@ -183,6 +186,7 @@ class Runner:
             config.scheduler.step = _skip_step
         for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self.hook(hook)
+        self._training_modes = {part: part.training for part in self.module.modules()}
         return list(trainer.optimizers)
 
     def step_through(self, wrapper: Any) -> None:
@@ -225,20 +229,37 @@ class Runner:
         optimization, optimizer = self._loop.automatic_optimization, self.trainer.optimizers[0]
         return optimization.run(optimizer, int(accumulates), self._arguments(batch, index))
 
-    def validate_batch(self, batch: Any, index: int, loader_index: int | None) -> None:
-        """The hooks are told `loader_index` only where there are several loaders."""
-        if not self.trainer.validating:
-            self.trainer.validating = True
-            self.hook("on_validation_start")
-            self.hook("on_validation_epoch_start")
-        loop = self._loop.val_loop
-        keywords = loop._build_kwargs(self.transfer(batch, loader_index or 0), index, loader_index)
-        self.hook("on_validation_batch_start", *keywords.values())
-        arguments = loop._build_step_args_from_hook_kwargs(keywords, "validation_step")
-        outputs = self._call._call_strategy_hook(self.trainer, "validation_step", *arguments)
-        self.hook("on_validation_batch_end", outputs, *keywords.values())
+    def evaluate_batch(self, stage: str, batch: Any, index: int, loader_index: int | None) -> Any:
+        """A batch of "validation", "test" or "predict". `loader_index` is None for a lone loader.
 
-    def validate_epoch(self, batches: Iterable[Any], loader_index: int | None) -> dict[str, Any]:
+        Lightning switches gradients off once for the whole epoch, so a hook that switches them on lasts.
+        """
+        with torch.set_grad_enabled(self._evaluates_with_gradients):
+            if not getattr(self.trainer, _FLAGS[stage]):
+                setattr(self.trainer, _FLAGS[stage], True)
+                self._restore_training_modes()  # the first hook decides which parts leave them
+                for hook in ("model_eval", "start", "epoch_start"):
+                    self.hook(f"on_{stage}_{hook}")
+            loop = self._loop.val_loop
+            keywords = loop._build_kwargs(self.transfer(batch, loader_index or 0), index, loader_index)
+            self.hook(f"on_{stage}_batch_start", *keywords.values())
+            arguments = loop._build_step_args_from_hook_kwargs(keywords, f"{stage}_step")
+            outputs = self._call._call_strategy_hook(self.trainer, f"{stage}_step", *arguments)
+            self.hook(f"on_{stage}_batch_end", outputs, *keywords.values())
+            self._evaluates_with_gradients = torch.is_grad_enabled()
+        return outputs
+
+    def end_evaluation(self) -> None:
+        """Let the hooks undo what those at validation's start have done, such as a swap of weights."""
+        if self.trainer.validating:
+            with torch.set_grad_enabled(self._evaluates_with_gradients):
+                with tolerating(Exception, doing="ending a validation of a few samples"):
+                    self.hook("on_validation_end")
+                if overrides(self._pl, self.module, "on_validation_model_train"):
+                    self.hook("on_validation_model_train")
+        self.trainer.training, self._evaluates_with_gradients = True, False
+
+    def evaluate_epoch(self, stage: str, batches: Iterable[Any], loader_index: int | None) -> dict[str, Any]:
         """What the module logs over batches of one size, reduced as Lightning would."""
         logged: dict[str, tuple[list[Any], Any]] = {}
 
@@ -249,12 +270,16 @@ class Runner:
         with ExitStack() as stack:
             for part in self._place_modules():
                 stack.enter_context(patched(part, "log", log))
-            self.trainer.training = True  # so that the first batch starts an epoch
             for index, batch in enumerate(batches):
-                self.validate_batch(batch, index, loader_index)
-            with tolerating(Exception, doing="ending a validation epoch of a few samples"):
-                self.hook("on_validation_epoch_end")
+                self.evaluate_batch(stage, batch, index, loader_index)
+            with tolerating(Exception, doing="ending an epoch of a few samples"):
+                self.hook(f"on_{stage}_epoch_end")
+            self.end_evaluation()
         return {name: _reduced(*entry) for name, entry in logged.items()}
+
+    def _restore_training_modes(self) -> None:
+        for part, is_training in self._training_modes.items():
+            part.training = is_training
 
     def _place_modules(self) -> list[Any]:
         """Tell each LightningModule its device, as `fit` does before it moves any weights."""

@@ -17,6 +17,7 @@ from hpo_batch._torch.compat import loader_copy, uncompiled
 from hpo_batch.data.state import preserve_state
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import Error, InvalidWorkload, UsageError, WorkloadError, warn
+from hpo_batch.integrations.lightning.loaders import TrainingLoaders
 from hpo_batch.integrations.lightning.runner import Runner, TrainerSettings, overrides, package_of
 from hpo_batch.step.training_loop import model_tensors
 from hpo_batch.units import format_bytes
@@ -34,7 +35,7 @@ class Fit:
     settings: TrainerSettings
     model: nn.Module
     datamodule: Any
-    training: DataLoader[Any]
+    training: TrainingLoaders
     validation: list[Any]  # its loaders, if the trainer validates
     weight_copies: int  # that callbacks keep
     holds_gpu_memory: bool
@@ -78,11 +79,6 @@ def _set_up_on(
             training = source.train_dataloader() if training is None else training
             if validates and validation is None and overrides(pl, source, "val_dataloader"):
                 validation = source.val_dataloader()
-    if not isinstance(training, DataLoader):
-        raise InvalidWorkload(
-            f"The training data must be one DataLoader, not a {type(training).__name__}. For several, "
-            "write a hb.Workload whose data is a function batch_size -> batch."
-        )
     kept = [
         each for each in trainer.callbacks if not any(isinstance(own, type(each)) for own in own_callbacks)
     ]
@@ -92,7 +88,7 @@ def _set_up_on(
         settings=TrainerSettings.of(trainer, callbacks),
         model=model,
         datamodule=datamodule,
-        training=_converting(training, settings),
+        training=TrainingLoaders.of(pl, training, partial(_converting, settings=settings)),
         validation=[_converting(loader, settings) for loader in _loaders_in(pl, validation)]
         if validates
         else [],

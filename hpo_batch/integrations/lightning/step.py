@@ -55,7 +55,7 @@ class LightningStep(Step):
         validation = fit.validation[0] if len(fit.validation) == 1 else fit.validation
         self._loaders = {
             name: loader
-            for name, loader in (("train_dataloader", fit.training), ("val_dataloaders", validation))
+            for name, loader in (("train_dataloader", fit.training.as_given), ("val_dataloaders", validation))
             if name in names and names & _PARTS_OF_A_LOADER and loader != []
         }
         self._may_split, self._weight_copies = may_split, fit.weight_copies
@@ -108,7 +108,9 @@ class LightningStep(Step):
         with self.without_autocast():
             self._runner.step_through(model)
             has_several = len(self._validation_lengths) > 1
-            self._runner.validate_batch(batch, self._validated, loader_index if has_several else None)
+            self._runner.evaluate_batch(
+                "validation", batch, self._validated, loader_index if has_several else None
+            )
         self._validated += 1
         added = tensors_of([items[length:] for items, length in lists])
         if size_bytes := sum(tensor.nbytes for tensor in added if tensor.device == self.device):
@@ -116,15 +118,21 @@ class LightningStep(Step):
             size_bytes = size_bytes * self._validation_lengths[loader_index] // sample_count(batch)
             torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
-    def score(self, loader_index: int, model: nn.Module, batches: Iterable[Any]) -> dict[str, Any]:
+    def score(self, stage: str, loader_index: int, model: nn.Module, batches: Iterable[Any]) -> Any:
         with self.without_autocast():
             self._runner.step_through(model)
-            has_several = len(self._validation_lengths) > 1
-            return self._runner.validate_epoch(batches, loader_index if has_several else None)  # type: ignore[no-any-return]
+            has_several = stage == "validation" and len(self._validation_lengths) > 1
+            return self._runner.evaluate_epoch(stage, batches, loader_index if has_several else None)
+
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        with self.without_autocast():
+            self._runner.step_through(model)
+            return self._runner.evaluate_batch("predict", batch, 0, None)
 
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
-        self._runner.trainer.training, self._validated = True, 0
+        self._runner.end_evaluation()
+        self._validated = 0
         if self._weight_copies and not self._copies:
             self._copies = [torch.empty_like(t) for t in model_tensors(self._model) * self._weight_copies]
         for optimizer in self._runner.trainer.optimizers:  # a callback may be the one that does it

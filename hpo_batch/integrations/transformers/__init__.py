@@ -9,7 +9,7 @@ from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FrozenTrial
 
 from hpo_batch.errors import DoesNotFit, InvalidWorkload, UsageError
-from hpo_batch.integrations.base import admit, prober_for, require
+from hpo_batch.integrations.base import admit, prober_for, require, step_options
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober
@@ -44,15 +44,16 @@ def workload(
     *,
     weight: Callable[[Any], Any] | None = None,
     split: Callable[[Any, int], Iterable[Any]] | None = None,
+    multiple_of: int = 1,
     name: str | None = None,
 ) -> Workload:
     """The step that ``trainer.train(trial=trial)`` would run, for ``Prober.probe`` and its like.
 
     The collator, loss, optimizer, precision, accumulation and checkpointing come from the trainer, whose
-    callbacks do not run. ``weight``, ``split`` and ``name`` are those of :class:`hpo_batch.Workload`. The
-    default weight is the number of labels that count towards the loss.
+    callbacks do not run. ``weight``, ``split``, ``multiple_of`` and ``name`` are those of
+    :class:`hpo_batch.Workload`. The default weight is the number of labels that count towards the loss.
     """
-    return _adapter(trainer, trial).workload(weight=weight, split=split, name=name)
+    return _adapter(trainer, trial).workload(**step_options(weight, split, multiple_of, name))
 
 
 def check(
@@ -63,6 +64,7 @@ def check(
     prober: Prober | None = None,
     weight: Callable[[Any], Any] | None = None,
     split: Callable[[Any, int], Iterable[Any]] | None = None,
+    multiple_of: int = 1,
     name: str | None = None,
 ) -> Plan:
     """Make sure that ``trainer.train`` fits, and set the trainer to follow the plan.
@@ -73,7 +75,9 @@ def check(
     """
     _refuse_unsupported(trainer)
     with together(trial, trainer.args.world_size > 1):
-        return admit(trial, _adapter(trainer, trial), too_big, prober, weight=weight, split=split, name=name)
+        return admit(
+            trial, _adapter(trainer, trial), too_big, prober, **step_options(weight, split, multiple_of, name)
+        )
 
 
 def hyperparameter_search(
@@ -83,6 +87,7 @@ def hyperparameter_search(
     prober: Prober | None = None,
     weight: Callable[[Any], Any] | None = None,
     split: Callable[[Any, int], Iterable[Any]] | None = None,
+    multiple_of: int = 1,
     name: str | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -107,7 +112,7 @@ def hyperparameter_search(
             set_up(trial)  # the model is built and hp_space is applied, and no callback has heard of it
             adapter = TrainerAdapter(trainer, trainer.model, is_prepared=True)
             asked = {key: getattr(trainer.args, key) for key in _LOWERED_ARGUMENTS}
-            admit(trial, adapter, too_big, prober, weight=weight, split=split, name=name)
+            admit(trial, adapter, too_big, prober, **step_options(weight, split, multiple_of, name))
             if isinstance(own := own_trial(trial), Trial):
                 studies[:] = [own.study]
                 _record_lowered(trainer, own, asked)

@@ -22,6 +22,7 @@ from hpo_batch.integrations.patches import Patches, unpatched_copy
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.integrations.transformers.distributed import parallel_of
 from hpo_batch.integrations.transformers.evaluation import Evaluation, batches_kept
+from hpo_batch.integrations.transformers.groups import Groups
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
 from hpo_batch.rng import preserve_rng_state
@@ -29,6 +30,7 @@ from hpo_batch.step.gradient_sync import syncing
 from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import SPLITS, TooBig
 
+_BATCH_SIZE = "per_device_train_batch_size"
 _PAIR_COLLATOR = "DataCollatorForPreference"  # of trl's DPO and reward trainers
 _LEFT_BEHIND = (
     *("train_dataset", "eval_dataset", "compute_metrics", "lr_scheduler", "gather_function", "_tr_loss"),
@@ -50,10 +52,21 @@ class TrainerAdapter(Adapter):
             )
 
     def workloads(
-        self, too_big: TooBig = "prune", weight: Any = None, split: Any = None, **options: Any
+        self,
+        too_big: TooBig = "prune",
+        weight: Any = None,
+        split: Any = None,
+        multiple_of: int = 1,
+        **options: Any,
     ) -> list[Workload]:
         trainer, twin = self.trainer, _bare_copy(self.trainer, self._model)
         training, validation = self._loaders()
+        groups = Groups.of(trainer)
+        if groups and too_big in SPLITS:
+            raise UsageError(
+                f"{type(trainer).__name__} generates and scores whole groups, which a split would break. "
+                'Pass too_big="shrink" or "prune".'
+            )
         is_stream = isinstance(training.dataset, IterableDataset)
         step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
         is_whole = step.is_overridden and too_big not in SPLITS
@@ -69,6 +82,7 @@ class TrainerAdapter(Adapter):
             parallel=parallel_of(trainer, twin),
             weight=weight or step.label_count,
             split=split or (_split_pairs if has_pairs else None),
+            multiple_of=groups.multiple(multiple_of) if groups else multiple_of,
             **options,
         )
 
@@ -100,8 +114,10 @@ class TrainerAdapter(Adapter):
             )
         if size == batch_size_of(before):
             return
-        self._set_argument(patches, "per_device_train_batch_size", size)
-        patches.set(trainer, "_train_batch_size", size)
+        groups = Groups.of(trainer)
+        for name, value in (groups.arguments(size) if groups else {_BATCH_SIZE: size}).items():
+            self._set_argument(patches, name, value)
+        patches.set(trainer, "_train_batch_size", getattr(trainer.args, _BATCH_SIZE))
         if batch_size_of(self._loaders()[0]) > size:
             raise UsageError(
                 f"A batch of {size} fits, but {type(trainer).__name__}.get_train_dataloader does not follow "
@@ -113,6 +129,8 @@ class TrainerAdapter(Adapter):
             stretch(patches, trainer.lr_scheduler, planned, partial(_position, weakref.proxy(trainer)))
 
     def set_eval_batch_size(self, patches: Patches, size: int) -> None:
+        if groups := Groups.of(self.trainer):
+            size = groups.eval_size(size)
         self._set_argument(patches, "per_device_eval_batch_size", size)
         patches.set(self.trainer, "_eval_dataloaders", {})  # those kept for their persistent workers
         if any(batch_size_of(loader) > size for loader in self._loaders()[1] if can_be_measured(loader)):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.integrations.base import Step, switch_to_training, with_methods
 from hpo_batch.integrations.transformers.evaluation import Evaluation
+from hpo_batch.integrations.transformers.groups import Groups
 from hpo_batch.patching import patched
 from hpo_batch.step.accumulation import sample_count
 
@@ -72,6 +74,7 @@ class TrainerStep(Step):
         self.autocast = _AUTOCAST.get(twin.accelerator.mixed_precision) if autocasts else None
         self.label_count = LabelCount(_shifts_labels(twin))
         self._trainer, self._is_prepared, self._is_stream = twin, is_prepared, is_stream
+        self._groups = Groups.of(twin)
         self._passes = twin.args.gradient_accumulation_steps
         syncs_always = twin.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         # Between the passes of one update, the Trainer has FSDP keep the gradients unsharded.
@@ -116,13 +119,21 @@ class TrainerStep(Step):
     def evaluate(self, evaluation: Evaluation, model: nn.Module, batch: Any) -> Any:
         self._evaluation = evaluation
         self._adopt(model)
+        batch = self._in_whole_groups(batch)
         with self.without_autocast():
             return evaluation.run(self._trainer, self._model, batch)
 
     def score(self, evaluation: Evaluation, model: nn.Module, batches: Iterable[Any]) -> dict[str, Any]:
         self._adopt(model)
         with self.without_autocast():
-            return evaluation.score(self._trainer, self._model, batches)
+            return evaluation.score(self._trainer, self._model, map(self._in_whole_groups, batches))
+
+    def _in_whole_groups(self, batch: Any) -> Any:
+        if not self._groups:
+            return batch
+        batch = list(islice(cycle(batch), self._groups.eval_size(len(batch))))
+        self._trainer.args.per_device_eval_batch_size = len(batch)
+        return batch
 
     def _adopt(self, model: nn.Module) -> None:
         """The model as it arrives in a step, where DDP has wrapped it."""
@@ -138,6 +149,8 @@ class TrainerStep(Step):
         self._adopt(model)
         if self._evaluation is not None:
             self._evaluation.end_epoch()
+        if self._groups:
+            vars(self._trainer.args).update(self._groups.arguments(len(batch)))
         switch_to_training(self._trainer.optimizer)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
         is_on_host = self.device.type == "cpu"  # where the loader reads one batch ahead
