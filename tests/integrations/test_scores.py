@@ -115,7 +115,7 @@ def test_a_mean_is_validated_at_a_lower_size_which_is_recorded(run, tight):
 
 @pytest.mark.parametrize("kind", ["contrastive", "sum"])
 def test_a_validation_loss_that_follows_the_batch_size_is_not_lowered(run, tight, kind):
-    with pytest.raises(hb.DoesNotFit, match="a lower size would change its result"):
+    with pytest.raises(hb.DoesNotFit, match="lower size would change its result"):
         run(kind, 4, True, trial=None, too_big="shrink", prober=tight)
 
 
