@@ -34,7 +34,8 @@ class Decision:
 
     Attributes:
         candidate: How to train. None exactly when the outcome is "too_big".
-        limit: What was found for whole batches.
+        limit: What was found for whole batches, with no checkpointing.
+        option: The index of the request's option that gave the candidate.
         asked_batch: The size that was wanted.
         smallest_size: The fewest samples in a forward pass that the request allows.
         need_bytes: At that size. It is over the budget exactly when too big.
@@ -52,9 +53,10 @@ class Decision:
         share: The reservation, once the scheduler has made it.
     """
 
-    outcome: Literal["fits", "shrunk", "split", "too_big"]
+    outcome: Literal["fits", "shrunk", "split", "checkpointed", "too_big"]
     candidate: Candidate | None = None
     limit: Limit
+    option: int = 0
     asked_batch: int
     smallest_size: int
     need_bytes: int
@@ -82,12 +84,16 @@ class Decision:
         return self.candidate.forward_size if self.candidate else 0
 
     @property
+    def checkpointed_blocks(self) -> int:
+        return self.candidate.checkpointed_blocks if self.candidate else 0
+
+    @property
     def constraint(self) -> float:
         return math.log(max(self.need_bytes, 1) / self.limit.budget_bytes)
 
     @property
     def is_lowered(self) -> bool:
-        """Whether the batch, its micro-batch or validation is smaller than was asked for, or refused."""
+        """Whether the batch, its micro-batch or validation is smaller, checkpointed or refused."""
         return self.outcome != "fits" or self.lowers_validation
 
     @property

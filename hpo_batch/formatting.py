@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import compress
 from typing import Any
 
-from hpo_batch.records import Breakdown
+from hpo_batch.records import ADMITTED, Breakdown
 from hpo_batch.units import format_bytes
 
 SHORT_SIGNATURE = 8
@@ -21,6 +21,7 @@ TRIAL_OUTCOMES = {
     "fits": "fits",
     "shrunk": "shrunk",
     "split": "split",
+    "checkpointed": "checkpointed",
     "too_big": "too big",
     "late_oom": "OOM in training",
     "device_busy": "GPU busy",
@@ -132,6 +133,15 @@ def ooms_in_words(ooms: Sequence[Mapping[str, Any]]) -> str:
     return f"late OOM{at}" if ooms else ""
 
 
+def mode_in_words(observation: Mapping[str, Any]) -> str:
+    """
+    >>> mode_in_words({"mode": "train", "variant": "4 checkpointed, 5e1f"})
+    'train, 4 checkpointed'
+    """
+    blocks = re.match(r"\d+ checkpointed", observation["variant"])
+    return f"{observation['mode']}, {blocks[0]}" if blocks else str(observation["mode"])
+
+
 def outcome_in_words(observation: Mapping[str, Any]) -> str:
     outcome = _OUTCOMES.get(observation["outcome"], observation["outcome"])
     return f"{outcome}{'' if observation['exact'] else ' (hint)'}"
@@ -160,7 +170,7 @@ def got_in_words(trial: Mapping[str, Any]) -> str:
 def end_in_words(trial: Mapping[str, Any]) -> str:
     """What a trial's outcome leaves unsaid: how it ended, and which trial it repeats."""
     words = [trial["state"] or ("not ended" if trial["checks"] else "")]
-    if trial["outcome"] not in ("fits", "shrunk", "split"):  # the others say how it ended
+    if trial["outcome"] not in ADMITTED:  # the others say how it ended
         words = [trial["error"] if trial["outcome"] == "failed" else ""]
     if trial["retry_of"] is not None:
         words.append(f"retry of {trial['retry_of']}")

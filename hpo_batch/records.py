@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from hpo_batch.units import format_bytes
@@ -13,7 +13,12 @@ from hpo_batch.units import format_bytes
 Bound = Literal["memory", "ceiling", "kernel"]
 Mode = Literal["train", "split", "eval"]
 Outcome = Literal["fits", "oom", "kernel", "late_oom"]
-TrialOutcome = Literal["fits", "shrunk", "split", "too_big", "device_busy", "late_oom"]
+TrialOutcome = Literal["fits", "shrunk", "split", "checkpointed", "too_big", "device_busy", "late_oom"]
+# The outcomes of a trial that was let through to training: with a remedy, and with or without one.
+REMEDIED = ("shrunk", "split", "checkpointed")
+ADMITTED = ("fits", *REMEDIED)
+Remedy = Literal["shrink", "split", "inexact_split", "checkpoint"]
+SPLITS = frozenset({"split", "inexact_split"})
 DeviceKind = Literal["cpu", "cuda"]
 
 
@@ -23,12 +28,14 @@ class Task:
 
     Attributes:
         loader_batch_size: A split's whole batch, or that of the update that precedes validation.
+        checkpointed_blocks: How many of the model's blocks recompute their activations.
         change: One that `explain` tries. It takes the new training loop, which then runs within it.
     """
 
     mode: Mode = "train"
     loader_batch_size: int = 0
     # The signature of a step that crashes its tracer is made from the repr.
+    checkpointed_blocks: int = field(default=0, repr=False)
     change: Callable[[Any], AbstractContextManager[object]] | None = field(default=None, repr=False)
 
     def loader_size(self, size: int) -> int:
@@ -44,11 +51,13 @@ class Candidate:
         batch_size: The samples in one update.
         micro_batch_size: The most samples in one forward pass, if the batch is split; else 0.
         eval_batch_size: That of validation, or 0 without one.
+        checkpointed_blocks: How many of the model's blocks recompute their activations.
     """
 
     batch_size: int
     micro_batch_size: int = 0
     eval_batch_size: int = 0
+    checkpointed_blocks: int = 0
 
     @property
     def forward_size(self) -> int:
@@ -57,7 +66,12 @@ class Candidate:
     @property
     def task(self) -> Task:
         """That of its training."""
-        return Task("split", self.batch_size) if self.micro_batch_size else Task()
+        whole = Task(checkpointed_blocks=self.checkpointed_blocks)
+        return (
+            replace(whole, mode="split", loader_batch_size=self.batch_size)
+            if self.micro_batch_size
+            else whole
+        )
 
 
 class Failure(enum.Enum):
@@ -175,7 +189,7 @@ class Observation:
     """One fact from real steps at one size."""
 
     mode: Mode
-    variant: str  # tells one `evaluate`, or one whole batch of a split, from another; "" for "train"
+    variant: str  # tells one `evaluate`, split or checkpointing from another; "" for plain training
     batch_size: int  # for a split, the size of a micro-batch
     digest: str  # of the trace at this size
     exact: bool  # if not, the row is only a hint

@@ -53,6 +53,20 @@ def preserve_generators(generators: list[Any]) -> Iterator[None]:
         yield
 
 
+def replay_of(generators: list[Any]) -> Callable[[], AbstractContextManager[None]]:
+    """Within the result, the generators draw again what they are about to draw now."""
+    states = [(write, read()) for read, write in map(_accessors, generators)]
+
+    @contextmanager
+    def replay() -> Iterator[None]:
+        with preserve_generators(generators):
+            for write, state in states:
+                write(state)
+            yield
+
+    return replay
+
+
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator

@@ -265,7 +265,7 @@ _NODE_COLUMNS = [
     Column("the last", lambda node: formatting.local_time(node.last_late_oom_at), is_figure=True),
 ]
 _OBSERVATION_COLUMNS = [
-    Column("mode", lambda seen: seen.mode),
+    Column("mode", formatting.mode_in_words),
     Column("batch", lambda seen: seen.batch_size, is_figure=True),
     Column("outcome", formatting.outcome_in_words),
     Column("peak", formatting.peak_in_words, is_figure=True),

@@ -61,6 +61,8 @@ def repeatable(draws: SameDraws, seed: int, *, autocasts: bool) -> Iterator[None
         if not autocasts:  # also in a `with torch.autocast(...)` of the user's or the trainer's
             stack.enter_context(patched_in_this_thread(torch, "set_autocast_enabled", disable))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # A checkpointed block runs again in the backward pass, and must meet this thread's patches there.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(fixed_draws(_FIRST_QUANTILE))
         stack.enter_context(draws)
         yield

@@ -18,6 +18,7 @@ from hpo_batch.device.base import Device
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.records import Comparison
 from hpo_batch.rng import seed_generators
+from hpo_batch.step.checkpointing import checkpoint_blocks
 from hpo_batch.step.tasks import Sources
 from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.worker.payload import Payload
@@ -73,6 +74,7 @@ def compare(
     payload: Payload,
     *,
     question: Callable[[Subject], Comparison],
+    checkpointed_blocks: int,
     device: Device,
     allowed_bytes: int,
     tensor_data: str | bytes,
@@ -85,7 +87,9 @@ def compare(
         seed_generators(0)
         with open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file:
             work, sources, _ = payload.open_real(file, name, ())
-        loop = TrainingLoop(work, placed(work, build_model(work), name), name)
+        model = build_model(work)
+        checkpoint_blocks(model, checkpointed_blocks)
+        loop = TrainingLoop(work, placed(work, model, name), name)
         loop.forget_optimizers()
         return question(Subject(loop, sources, is_fallback=name != device.name))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from optuna.trial import BaseTrial
@@ -25,9 +25,10 @@ from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.probe.worker import open_worker
 from hpo_batch.records import Candidate, Comparison
 from hpo_batch.step.accumulation import split_batch
+from hpo_batch.step.checkpointing import undo_checkpointing
 from hpo_batch.step.gradient_sync import Turn, turns_of
 from hpo_batch.step.workload import Workload
-from hpo_batch.study.check import TooBig, check_with_validation
+from hpo_batch.study.check import TooBig, check_with_validation, remedies_of
 from hpo_batch.units import positive_int
 
 # From a batch to its micro-batches, each with what to multiply its loss by.
@@ -62,6 +63,10 @@ class Adapter(ABC):
         """Accumulate each batch's gradient over its micro-batches, unseen by the trainer's counters."""
 
     @abstractmethod
+    def checkpoint_blocks(self, patches: Patches, count: int) -> None:
+        """Checkpoint so many blocks of a model that the trainer builds anew. The check did so in its own."""
+
+    @abstractmethod
     def evaluation_loops(self) -> list[tuple[object, str]]:
         """The methods that run an epoch without training, each as its owner and name."""
 
@@ -81,6 +86,8 @@ class Adapter(ABC):
         """Set the trainer to train as planned, and to validate at `eval_size` unless that is 0."""
         if plan.accumulation_steps > 1:
             self.split_batches(patches, partial(_micro_batches, plan, self.device))
+        if plan.checkpointed_blocks:
+            self.checkpoint_blocks(patches, plan.checkpointed_blocks)
         self.set_batch_size(patches, plan.batch_size)
         if eval_size:
             self.set_eval_batch_size(patches, eval_size)
@@ -102,6 +109,7 @@ def admit(
 ) -> Plan:
     """Check the trainer's step, and set the trainer to follow the plan. `options` are the workload's."""
     prober, patches = prober_for(adapter.device, prober), Patches.reset(adapter.trainer)
+    too_big = remedies_of(too_big) or "prune"
     check = partial(_check_all, trial, adapter, too_big, prober, options)
     can_offload = too_big != "prune" and adapter.can_offload_predictions()
     plan, wanted_eval = check(can_offload)
@@ -170,6 +178,7 @@ def _check_all(
         return plan.eval_batch_size or 0, wanted, plan
 
     works = adapter.workloads(too_big, **options)
+    undo_checkpointing(cast(nn.Module, works[0].model))  # a trainer follows its latest check alone
     answers = list(map(check, works))
     least = min((size for size, wanted, _ in answers if size < wanted), default=0)
     if least and len(works) > 1 and too_big != "prune":
@@ -181,7 +190,8 @@ def _check_all(
     plan = min((plan for _, _, plan in answers), key=lambda plan: plan.micro_batch_size)
     lowered = [(size, wanted) for size, wanted, _ in answers if size < wanted]
     size, wanted = min(lowered) if lowered else max((size, wanted) for size, wanted, _ in answers)
-    return replace(plan, eval_batch_size=size if wanted else None), wanted
+    blocks = max(plan.checkpointed_blocks for _, _, plan in answers)
+    return replace(plan, eval_batch_size=size if wanted else None, checkpointed_blocks=blocks), wanted
 
 
 def batch_size_of(loader: DataLoader[Any] | CombinedSource) -> int:

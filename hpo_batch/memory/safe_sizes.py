@@ -16,7 +16,9 @@ def bears_on(seen: Observation, mode: Mode, variant: str = "") -> bool:
     Where a micro-batch ran out of memory in training, a whole batch of that size will too.
     """
     is_late_micro_batch = (seen.mode, seen.outcome) == ("split", "late_oom")
-    return (seen.mode, seen.variant) == (mode, variant) or (is_late_micro_batch and mode == "train")
+    return (seen.mode, seen.variant) == (mode, variant) or (
+        is_late_micro_batch and (mode, variant) == ("train", "")
+    )
 
 
 def has_passed(seen: Observation, allowed_bytes: int) -> bool:

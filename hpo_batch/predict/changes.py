@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hpo_batch._torch.compat import batch_norms
 from hpo_batch.patching import patched
-from hpo_batch.step.blocks import checkpoint_blocks, checkpointing_switches, kind_of, repeated_blocks
+from hpo_batch.step.blocks import kind_of, repeated_blocks
+from hpo_batch.step.checkpointing import checkpoint_blocks, checkpointing_switches
 from hpo_batch.step.parallel import models_in
 from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.step.workload import Workload, parameters_of
@@ -74,7 +75,7 @@ class Parts:
             blocks_code=code_for_all(model, names) if names else "",
             blocks_have_batch_norm=any(map(batch_norms, blocks)),
             switches_code=tuple(
-                f"{code_for(name)}.{switch}()" for name, switch in checkpointing_switches(model)
+                f"{code_for(name)}.{switch}()" for name, switch in checkpointing_switches(model).items()
             ),
             optimizer_count=len(loop.optimizers),
             unfused=tuple(dict.fromkeys(name for name, group in groups if _can_be_fused(group))),

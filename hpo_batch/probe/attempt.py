@@ -23,6 +23,7 @@ from hpo_batch.probe.actions import Attempt, RunAttempt
 from hpo_batch.records import Failure, Reading
 from hpo_batch.rng import seed_generators, states_of
 from hpo_batch.step.accumulation import require_splittable, sample_count, split_batch
+from hpo_batch.step.checkpointing import checkpoint_blocks
 from hpo_batch.step.counters import VariationWatch
 from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.growth import steps_to_the_epochs_end
@@ -133,9 +134,9 @@ class _RealSteps:
         if self.task.mode == "split":
             for size in (self.task.loader_batch_size, _SECOND_SIZE_TO_SPLIT):
                 require_splittable(work, self.sources.training.batch(size), size)
-        self.loop = TrainingLoop(
-            work, placed(work, build_model(work), name), name, self.conditions.follows_data
-        )
+        model = build_model(work)
+        checkpoint_blocks(model, self.task.checkpointed_blocks)
+        self.loop = TrainingLoop(work, placed(work, model, name), name, self.conditions.follows_data)
         self.is_started = False
 
     def _make_batches(self) -> None:

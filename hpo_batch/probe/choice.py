@@ -1,4 +1,4 @@
-"""Choose the candidate that answers a request: the batch whole, smaller or split, with validation beside it.
+"""Choose the candidate that answers a request: whole, smaller, split or checkpointed, and its validation.
 
 Each function gives its result or, while the evidence cannot tell, the action that will show more.
 """
@@ -9,17 +9,16 @@ from functools import cached_property
 from typing import TypeVar
 
 from hpo_batch.micro_batches import chunk_size
-from hpo_batch.probe.actions import Action, RunAttempt, RunComparison, RunTrace
+from hpo_batch.probe.actions import Action, RunAttempt, RunComparison
 from hpo_batch.probe.bracket import SearchResult
+from hpo_batch.probe.checkpointing import fewest_blocks, with_all_blocks
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.search import confirm, largest_safe
-from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, sizes_accepted
+from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, first_traces, sizes_accepted
 from hpo_batch.records import Candidate, Task
 from hpo_batch.scheduler.budget import DeviceBudget
 
-# A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
-_LARGEST_SECOND_TRACE = 512
 # If no validation size fits beside training, training is lowered to these shares, one after another.
 _SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
 
@@ -61,7 +60,8 @@ class Choice:
     """What memory allows.
 
     Attributes:
-        whole: The limit for whole batches.
+        request: The option of the caller's request that this is the answer to.
+        whole: The limit for whole batches, with no checkpointing.
         chosen: How to train. None if no size that the request accepts is safe.
     """
 
@@ -122,6 +122,28 @@ class Choice:
         return RunComparison("validation", chosen.candidate, chosen.peak_bytes) if is_lower else None
 
     @property
+    def open_comparison(self) -> RunComparison | None:
+        """Memory must not change a score, so each check looks at what smaller batches do to a result."""
+        wanted = self.split_comparison, None if self.is_split_refused else self.validation_comparison
+        return next((each for each in wanted if each and each not in self.evidence.comparisons), None)
+
+    @property
+    def is_split_refused(self) -> bool:
+        compared = self.split_comparison and self.evidence.comparisons.get(self.split_comparison)
+        return bool(compared and not (compared.is_same or self.request.may_split_inexactly))
+
+    @property
+    def validation_difference(self) -> str:
+        """How the lower validation size changes its result; empty if it does not."""
+        compared = self.validation_comparison and self.evidence.comparisons.get(self.validation_comparison)
+        return compared.difference if compared else ""
+
+    @property
+    def is_accepted(self) -> bool:
+        is_validation_refused = self.validation_difference and not self.request.can_make_room_for_validation
+        return self.fits_with_validation and not (self.is_split_refused or is_validation_refused)
+
+    @property
     def eval_size_unlowered(self) -> int:
         """The size that validation would have if memory, and the other ranks, set no limit."""
         assert self.chosen
@@ -132,14 +154,20 @@ class Choice:
 
 
 def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice | Action:
-    whole, workload = Series(request, evidence, budget, Task()), evidence.workload
-    most = request.most or sizes_accepted(request, evidence)[-1]
-    if action := first_traces(evidence, Task(), most):
-        return action
-    if workload.has_validation and (
-        action := first_traces(evidence, workload.eval_task, eval_size_wanted(request, evidence))
-    ):
-        return action
+    """By the first of the request's options that does. If none does, by the first one that came near."""
+    refused = []
+    for option in request.options()[request.first_option :]:
+        choice = _choose_with_room_for_validation(Series(option, evidence, budget, Task()))
+        if isinstance(choice, Action):
+            return choice
+        if choice.open_comparison or choice.is_accepted:
+            return choice.open_comparison or choice
+        refused.append(choice)
+    return min(refused, key=lambda choice: (choice.chosen is None, choice.request.may_checkpoint))
+
+
+def _choose_with_room_for_validation(whole: Series) -> Choice | Action:
+    most = whole.request.most or sizes_accepted(whole.request, whole.evidence)[-1]
     choice = _choose_up_to(whole, most)
     if isinstance(choice, Action):
         return choice
@@ -153,45 +181,55 @@ def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice
     return choice
 
 
-def first_traces(evidence: Evidence, task: Task, up_to: int) -> RunTrace | None:
-    """A curve needs a trace at the base size and, unless the store has the curve, at a second size."""
-    base_size, multiple = evidence.workload.base_size, evidence.workload.multiple_of
-    if not (traces := evidence.traces.get(task)):
-        return RunTrace(task, base_size)
-    if len(traces.by_size) > 1 or traces.base.error or traces.has_stored_curve:
-        return None
-    is_useful = base_size < up_to <= _LARGEST_SECOND_TRACE and up_to % multiple == 0
-    sizes = [up_to, base_size + multiple] if is_useful else [base_size + multiple]
-    return next(
-        (RunTrace(task, size) for size in sizes if RunTrace(task, size) not in evidence.short_data), None
-    )
-
-
 def _choose_up_to(series: Series, most: int) -> Choice | Action:
     """With at most so many samples in a forward pass."""
-    request, wanted = series.request, sizes_accepted(series.request, series.evidence)[-1]
-    found = _joined_by_validation(series, largest_safe(series, most))
-    if isinstance(found, Action):
-        return found
-    if most < wanted and found.bound == "ceiling":
-        found = replace(found, bound="memory")
-    whole = Training(series, found)
-    chosen: Training | Action | None
-    if found.max_batch == wanted or not request.sizes:
-        chosen = whole if found.max_batch else None
-    elif request.split:
-        chosen = _largest_micro_batch(whole, wanted)
-    else:
-        chosen = _largest_accepted(whole, most)
-        if isinstance(chosen, Training) and chosen.size > whole.size:
-            whole = Training(series, replace(chosen.found, bound="memory"))
+    request, whole = series.request, _largest_whole(series, most)
+    if isinstance(whole, Action):
+        return whole
+    chosen = _checkpointed(whole, most) if request.may_checkpoint else _remedied(whole, most)
     if isinstance(chosen, Action):
         return chosen
+    if chosen and chosen.series is series and chosen.size > whole.size:
+        whole = Training(series, replace(chosen.found, bound="memory"))
     validated = _with_validation(whole)
     chosen = validated if chosen is whole else chosen and _with_validation(chosen)
     if isinstance(validated, Action):
         return validated
     return chosen if isinstance(chosen, Action) else Choice(request, series.evidence, validated, chosen)
+
+
+def _largest_whole(series: Series, most: int) -> Training | Action:
+    found = series.first_traces(most) or _joined_by_validation(series, largest_safe(series, most))
+    if isinstance(found, Action):
+        return found
+    if most < sizes_accepted(series.request, series.evidence)[-1] and found.bound == "ceiling":
+        found = replace(found, bound="memory")
+    return Training(series, found)
+
+
+def _remedied(whole: Training, most: int) -> Training | Action | None:
+    request = whole.series.request
+    if not request.sizes or whole.size == request.sizes[-1]:
+        return whole if whole.size else None
+    return _largest_micro_batch(whole, request.sizes[-1]) if request.split else _largest_accepted(whole, most)
+
+
+def _checkpointed(whole: Training, most: int) -> Training | Action | None:
+    """Alone, it takes as few blocks as the batch needs. With another remedy it takes all."""
+    plain, request = whole.series, whole.series.request
+    wanted = sizes_accepted(request, plain.evidence)[-1]
+    if whole.size == wanted and not request.fewest_blocks:
+        return whole
+    series = with_all_blocks(plain, most)
+    if not isinstance(series, Series):
+        return series
+    if len(request.remedies) > 1:
+        largest = _largest_whole(series, most)
+        return largest if isinstance(largest, Action) else _remedied(largest, most)
+    if most < wanted or wanted % plain.multiple:
+        return None
+    found = fewest_blocks(series, wanted, lambda each: _joined_by_validation(each, confirm(each, wanted)))
+    return Training(*found) if isinstance(found, tuple) else found
 
 
 def _largest_accepted(whole: Training, most: int) -> Training | Action | None:
@@ -216,7 +254,7 @@ def _largest_accepted(whole: Training, most: int) -> Training | Action | None:
 
 def _largest_micro_batch(whole: Training, wanted: int) -> Training | Action | None:
     """A split holds the gradients and the whole batch throughout, so it is confirmed as a split."""
-    series = replace(whole.series, task=Task("split", wanted))
+    series = replace(whole.series, task=replace(whole.series.task, mode="split", loader_batch_size=wanted))
     most, multiple = whole.size, series.multiple
     fewest = 2 if series.evidence.base_trace.has_batch_norm and multiple == 1 else 1
     while most >= multiple and (count := chunk_size(wanted // multiple, most // multiple, fewest)):

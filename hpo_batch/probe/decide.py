@@ -6,11 +6,12 @@ from hpo_batch.decision import Decision
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe import messages
+from hpo_batch.probe.checkpointing import would_fit
 from hpo_batch.probe.choice import Choice, Training, choose
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import sizes_accepted
-from hpo_batch.records import Candidate, Limit, Observation
+from hpo_batch.records import Candidate, Limit, Observation, Task
 from hpo_batch.scheduler.budget import DeviceBudget, with_headroom
 from hpo_batch.units import MIB, round_budget_up
 
@@ -30,6 +31,26 @@ def decide(request: Request, evidence: Evidence, budget: DeviceBudget) -> Decisi
     """Call it once `next_action` has nothing left to ask for."""
     choice = choose(request, evidence, budget)
     assert isinstance(choice, Choice)
+    decision = replace(_decision_of(choice), option=request.options().index(choice.request))
+    if decision.candidate:
+        return decision
+    return replace(decision, message=messages.sentences(decision.message, _on_checkpointing(request, choice)))
+
+
+def _on_checkpointing(request: Request, refused: Choice) -> str:
+    """What it would have done for a refused batch or, where it was allowed, why it did not do."""
+    plain, count = refused.whole.series, refused.evidence.base_trace.block_count
+    if not request.may_checkpoint:
+        return messages.checkpointing_would_do(bool(request.remedies)) if would_fit(plain) is True else ""
+    if refused.chosen and (refused.request.may_checkpoint or not refused.is_split_refused):
+        return ""  # training fits, and the refusal has another cause
+    traces = refused.evidence.traces.get(Task(checkpointed_blocks=count))
+    error = traces.base.error if traces and not plain.traces.base.error else ""
+    return messages.checkpointing_did_not_do(count, error)
+
+
+def _decision_of(choice: Choice) -> Decision:
+    request, evidence, budget = choice.request, choice.evidence, choice.whole.series.budget
     whole, chosen, sizes = choice.whole, choice.chosen, sizes_accepted(request, evidence)
     curve = _with_resident(whole)
     refusal = Decision(
@@ -58,15 +79,15 @@ def decide(request: Request, evidence: Evidence, budget: DeviceBudget) -> Decisi
     decision = _accept(refusal, chosen, shortfall)
     if split := choice.split_comparison:
         compared = evidence.comparisons[split]
-        if not (compared.is_same or request.may_split_inexactly):
+        if choice.is_split_refused:
             message = messages.sentences(shortfall, messages.split_is_refused(compared))
             return replace(refusal, need_bytes=refusal.wanted_bytes, message=message)
         cause = messages.why_inexact(compared)
         message = messages.sentences(decision.message, cause and f"The split is not exact: {cause}.")
         decision = replace(decision, is_summed=compared.is_summed, inexact_split=cause, message=message)
-    if validation := choice.validation_comparison:
+    if choice.validation_comparison:
         size, wanted = chosen.candidate.eval_batch_size, choice.eval_size_unlowered
-        if not (difference := evidence.comparisons[validation].difference):
+        if not (difference := choice.validation_difference):
             return replace(decision, lower_eval_size=size)
         if request.can_make_room_for_validation:
             return replace(decision, candidate=replace(chosen.candidate, eval_batch_size=0))
@@ -126,14 +147,17 @@ def _accept(refusal: Decision, chosen: Training, shortfall: str) -> Decision:
         warnings=_warnings(chosen),
         late_oom=_late_oom(chosen),
     )
-    if chosen.size == refusal.asked_batch or not request.sizes:
+    is_whole = chosen.size == refusal.asked_batch or not request.sizes
+    if is_whole and not chosen.candidate.checkpointed_blocks:
         return decision
     message = messages.sentences(
         shortfall,
-        messages.trains_as(chosen.candidate),
+        messages.trains_as(chosen.candidate, chosen.series.evidence.base_trace.block_count),
         refusal.limit._expandable_segments_gain(),
         messages.allows_for(budget.excess),
     )
+    if is_whole:
+        return replace(decision, outcome="checkpointed", message=message)
     return replace(decision, outcome="split" if request.split else "shrunk", message=message)
 
 

@@ -43,6 +43,10 @@ class WorkloadInfo:
     def eval_task(self) -> Task:
         return Task("eval", self.base_size)
 
+    def eval_task_beside(self, training: Task) -> Task:
+        """An update precedes validation, and it may fit only with the training's checkpointing."""
+        return replace(self.eval_task, checkpointed_blocks=training.checkpointed_blocks)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OwnObservation(Observation):
@@ -110,8 +114,7 @@ class Evidence:
         return any(seen.is_lost for seen in self.own)
 
     def key_of(self, task: Task) -> RowKey:
-        """The base trace tells one split, or one `evaluate`, from another of the same model."""
-        return task.mode, "" if task.mode == "train" else self.traces[task].base.digest[:_VARIANT_LENGTH]
+        return _key_of(task, self.traces[task].base)
 
     def within_data(self, size: int, task: Task) -> int:
         """The size or, if a data function has run out of samples below it, their number."""
@@ -128,7 +131,7 @@ class Evidence:
             self.key_of(task): traces.curve
             for task, traces in self.traces.items()
             if not (traces.has_stored_curve or task.mode == "eval")
-            and (task in measured or not traces.stored_curve)
+            and (task in measured or not (traces.stored_curve or task.checkpointed_blocks))
         }
 
     def with_stored(self, stored: Measurements) -> "Evidence":
@@ -155,7 +158,7 @@ class Evidence:
         task = action.task
         if task in self.traces:
             return replace(self, traces={**self.traces, task: self.traces[task].add(action.size, trace)})
-        stored_curve = self.stored.curves.get((task.mode, trace.digest[:_VARIANT_LENGTH]))
+        stored_curve = self.stored.curves.get(_key_of(task, trace))
         first = Traces({action.size: trace}, self.traces[Task()].caching, stored_curve)
         return replace(self, traces={**self.traces, task: first})
 
@@ -166,7 +169,7 @@ class Evidence:
         else:
             parts = {action.candidate.task: attempt}
             if attempt.validation:
-                parts[self.workload.eval_task] = attempt.validation
+                parts[self.workload.eval_task_beside(action.candidate.task)] = attempt.validation
         own = {(seen.key, seen.batch_size): seen for seen in self.own}
         for task, part in parts.items():
             seen = self._observation(task, action, part)
@@ -208,3 +211,11 @@ class Evidence:
             attempt=attempt,
             is_foreseen=is_foreseen,
         )
+
+
+def _key_of(task: Task, base: Trace) -> RowKey:
+    """The base trace tells one split, `evaluate` or checkpointing from another of the same model."""
+    digest, blocks = base.digest[:_VARIANT_LENGTH], task.checkpointed_blocks
+    if blocks:
+        return task.mode, f"{blocks} checkpointed, {digest}"
+    return task.mode, "" if task.mode == "train" else digest

@@ -8,11 +8,11 @@ from hpo_batch.decision import Decision
 from hpo_batch.errors import DeviceBusy, warn
 from hpo_batch.probe import messages
 from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunTrace, ShortData
-from hpo_batch.probe.choice import first_traces
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, Result
 from hpo_batch.probe.next_action import forecast, next_action, too_few_samples
 from hpo_batch.probe.request import Request
+from hpo_batch.probe.series import first_traces
 from hpo_batch.probe.step_errors import rows_to_share
 from hpo_batch.probe.traces import Traces
 from hpo_batch.probe.worker import Worker

@@ -1,4 +1,4 @@
-"""Say why a batch was refused, lowered or split. One sentence gives the figures, and the next one fix."""
+"""Say why a batch was refused, lowered, split or checkpointed. The figures come first, and then a fix."""
 
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.excess import Excess
@@ -31,10 +31,23 @@ def shortfall(found: SearchResult, curve: Curve, size: int, need_bytes: int, bud
     return f"batch {size} {_needs(need_bytes, budget)} ({parts}); {fitting}"
 
 
-def trains_as(candidate: Candidate) -> str:
-    if candidate.micro_batch_size:
-        return f"It trains as {describe_split(candidate.batch_size, candidate.micro_batch_size)}."
-    return f"It trains at {candidate.batch_size}."
+def trains_as(candidate: Candidate, block_count: int) -> str:
+    size, micro_size, count = candidate.batch_size, candidate.micro_batch_size, candidate.checkpointed_blocks
+    batch = f"as {describe_split(size, micro_size)}" if micro_size else f"at {size}"
+    return f"It trains {batch}{f', with {count} of its {block_count} blocks checkpointed' if count else ''}."
+
+
+def checkpointing_would_do(has_remedies: bool) -> str:
+    fix = 'add "checkpoint" to too_big' if has_remedies else 'pass too_big="checkpoint"'
+    return f"With activation checkpointing the whole batch should fit: {fix}."
+
+
+def checkpointing_did_not_do(block_count: int, error: str) -> str:
+    if not block_count:
+        return "The model has no repeated blocks to checkpoint."
+    if error:
+        return f"With its blocks checkpointed, the step fails ({error.splitlines()[0].rstrip('.')})."
+    return f"To checkpoint all {block_count} of its blocks is not enough."
 
 
 def allows_for(excess: Excess) -> str:

@@ -3,10 +3,11 @@
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.probe import search, step_errors
 from hpo_batch.probe.actions import Action, RunTrace
-from hpo_batch.probe.choice import Choice, choose, first_traces
+from hpo_batch.probe.checkpointing import would_fit
+from hpo_batch.probe.choice import Choice, choose
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
-from hpo_batch.probe.series import Series
+from hpo_batch.probe.series import Series, first_traces
 from hpo_batch.records import Task
 from hpo_batch.scheduler.budget import DeviceBudget
 
@@ -19,7 +20,9 @@ def next_action(request: Request, evidence: Evidence, budget: DeviceBudget) -> A
     """
     step_errors.raise_if_the_size_is_not_to_blame(evidence.own)
     found = step_errors.attempt_to_repeat(evidence) or choose(request, evidence, budget)
-    action = (_comparison(found) or _trace_for_advice(found)) if isinstance(found, Choice) else found
+    action = (
+        (_trace_for_advice(found) or _trace_of_checkpointing(found)) if isinstance(found, Choice) else found
+    )
     if action and (short := evidence.short_data.get(action)):
         raise too_few_samples(short.sample_count)
     return action
@@ -41,17 +44,6 @@ def too_few_samples(sample_count: int) -> InvalidWorkload:
     )
 
 
-def _comparison(choice: Choice) -> Action | None:
-    """Memory must not change a score, so what smaller batches do to a result is looked at in each check."""
-    comparisons = choice.evidence.comparisons
-    if split := choice.split_comparison:
-        if split not in comparisons:
-            return split
-        if not (comparisons[split].is_same or choice.request.may_split_inexactly):
-            return None
-    return None if choice.validation_comparison in comparisons else choice.validation_comparison
-
-
 def _trace_for_advice(choice: Choice) -> RunTrace | None:
     """Where nothing fits, the refusal names a budget that would do for the smallest candidate."""
     if choice.whole.size or not choice.request.sizes or choice.evidence.short_data:
@@ -61,3 +53,9 @@ def _trace_for_advice(choice: Choice) -> RunTrace | None:
     if not action and smallest.forward_size not in evidence.traces[smallest.task]:
         return RunTrace(smallest.task, smallest.forward_size)
     return action
+
+
+def _trace_of_checkpointing(choice: Choice) -> RunTrace | None:
+    """A refusal says whether checkpointing would have done."""
+    found = not choice.is_accepted and would_fit(choice.whole.series)
+    return found if isinstance(found, RunTrace) else None

@@ -35,16 +35,18 @@ class Plan:
         batch_size: The samples in one update. Give this to the data loader.
         micro_batch_size: The most samples in one forward pass.
         accumulation_steps: The forward passes in one update.
+        checkpointed_blocks: How many of the model's blocks the check has switched to checkpointing.
         eval_batch_size: The batch size for the validation loader; ``None`` without validation. Without
             ``eval_data`` it is at most ``batch_size``.
         device: Where to train. With ``Prober(device="auto")``, it is the GPU that this trial was given.
-        limit: What the probe found for whole batches.
+        limit: What the probe found for whole batches, with no checkpointing.
         reserved_bytes: What the trial takes of its device, a GPU's context and headroom included.
     """
 
     batch_size: int
     micro_batch_size: int
     accumulation_steps: int
+    checkpointed_blocks: int = 0
     eval_batch_size: int | None = None
     device: torch.device = field(default=torch.device("cpu"))
     limit: Limit
@@ -124,6 +126,7 @@ def plan_of(decision: Decision, work: Workload, request: Request, *, timeout_s: 
         batch_size=candidate.batch_size,
         micro_batch_size=candidate.forward_size,
         accumulation_steps=math.ceil(candidate.batch_size / candidate.forward_size),
+        checkpointed_blocks=candidate.checkpointed_blocks,
         eval_batch_size=candidate.eval_batch_size if has_validation(work) else None,
         device=torch.device(decision.device),
         limit=decision.limit,

@@ -254,6 +254,11 @@ def _check_request(work: Workload, request: Request) -> None:
     if request.split and work.loss is None:
         given = "a custom step=" if work.step else "your own train= loop"
         raise UsageError(f'too_big="split" needs a workload with loss=, since {given} cannot be split.')
+    if request.may_checkpoint and not isinstance(work.model, torch.nn.Module):
+        raise UsageError(
+            'too_big="checkpoint" switches checkpointing on in the model that you train, and this workload '
+            "has only a function that builds one. Pass the model itself: hb.Workload(model, ...)."
+        )
     sizes = request.sizes or range(request.up_to or work.multiple_of, 0, -1)
     if all(size % work.multiple_of for size in sizes):
         raise UsageError(

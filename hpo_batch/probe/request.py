@@ -1,10 +1,11 @@
 """What is asked of a prober."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from hpo_batch.memory.excess import Excess
+from hpo_batch.records import SPLITS, Remedy
 
 if TYPE_CHECKING:
     from hpo_batch.scheduler.reservations import Owner
@@ -17,8 +18,7 @@ class Request:
     Attributes:
         sizes: The acceptable batch sizes, ascending. The last is the one wanted. None asks for the limit.
         up_to: The ceiling of that limit. The default follows from the data.
-        split: Whether the wanted size may be trained in micro-batches.
-        may_split_inexactly: Whether it may, although that changes the loss.
+        remedies: What may be done if the wanted size does not fit, in order. With none, `sizes` decides.
         may_lower_validation: Whether the size of `eval_data` may be lowered. If not, it can refuse a trial.
         can_make_room_for_validation: The caller has a way to, and asks again. So a validation size that
             must not be lowered is answered with a size of 0, and not with a refusal.
@@ -29,12 +29,12 @@ class Request:
         ranks_on_device: How many of the ranks that check together use this device; 0 for a check alone.
         nccl_bytes: What a live group's NCCL has been measured to take.
         most, most_eval: The largest forward and validation sizes that another rank allows; 0 for any.
+        first_option, fewest_blocks: The option and the checkpointed blocks that another rank needs.
     """
 
     sizes: Sequence[int] | None = None
     up_to: int | None = None
-    split: bool = False
-    may_split_inexactly: bool = False
+    remedies: tuple[Remedy, ...] = ()
     may_lower_validation: bool = True
     can_make_room_for_validation: bool = False
     trainer_eval_size: int = 0
@@ -45,6 +45,32 @@ class Request:
     nccl_bytes: int | None = None
     most: int = 0
     most_eval: int = 0
+    first_option: int = 0
+    fewest_blocks: int = 0
+
+    @property
+    def split(self) -> bool:
+        return not SPLITS.isdisjoint(self.remedies)
+
+    @property
+    def may_split_inexactly(self) -> bool:
+        return "inexact_split" in self.remedies
+
+    @property
+    def may_checkpoint(self) -> bool:
+        return "checkpoint" in self.remedies
+
+    def options(self) -> list["Request"]:
+        """A request for each remedy alone, and then for checkpointing together with each of the others."""
+        if not (self.sizes and self.remedies):
+            return [self]
+        options: list[tuple[Remedy, ...]] = [(remedy,) for remedy in self.remedies]
+        if self.may_checkpoint:
+            options += [("checkpoint", remedy) for remedy in self.remedies if remedy != "checkpoint"]
+        return [
+            replace(self, remedies=each, sizes=self.sizes if "shrink" in each else self.sizes[-1:])
+            for each in options
+        ]
 
     @property
     def empties_cache(self) -> bool:

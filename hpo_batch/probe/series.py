@@ -8,13 +8,15 @@ from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.growth import describe_growth, growth_in
 from hpo_batch.memory.model import MemoryModel
-from hpo_batch.probe.actions import RowKey, RunAttempt
+from hpo_batch.probe.actions import RowKey, RunAttempt, RunTrace
 from hpo_batch.probe.evidence import Evidence, OwnObservation
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.traces import Traces
 from hpo_batch.records import Candidate, Observation, Task
 from hpo_batch.scheduler.budget import DeviceBudget
 
+# A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
+_LARGEST_SECOND_TRACE = 512
 # A validation size that was asked for and may be lowered is tried if it is predicted this near.
 _NEAR = 1.03
 # A validation size that has passed is kept if it is this share of one that is only predicted.
@@ -83,8 +85,20 @@ class Series:
     def model(self) -> MemoryModel:
         return MemoryModel(self.curve.corrected([*self._our_rows, *self.own]), self.traces.steps)
 
+    def first_traces(self, up_to: int) -> RunTrace | None:
+        """Those that a search starts from: its own, and those of the validation beside it."""
+        evidence, workload = self.evidence, self.evidence.workload
+        action = first_traces(evidence, self.task, up_to)
+        if action or not workload.has_validation:
+            return action
+        eval_size = eval_size_wanted(self.request, evidence)
+        return first_traces(evidence, workload.eval_task_beside(self.task), eval_size)
+
     def candidate(self, size: int) -> Candidate:
-        return Candidate(self.task.loader_batch_size, size) if self.task.mode == "split" else Candidate(size)
+        batch_size, micro_size = (
+            (self.task.loader_batch_size, size) if self.task.mode == "split" else (size, 0)
+        )
+        return Candidate(batch_size, micro_size, checkpointed_blocks=self.task.checkpointed_blocks)
 
     def fragments(self, size: int) -> bool:
         """Whether the allocator model fails whole epochs, under the budget or on the whole GPU."""
@@ -101,7 +115,7 @@ class Series:
         )
 
     def validation_beside(self, size: int) -> "ValidationSeries":
-        task = self.evidence.workload.eval_task
+        task = self.evidence.workload.eval_task_beside(self.task)
         return ValidationSeries(self.request, self.evidence, self.budget, task, self, size)
 
     @cached_property
@@ -275,6 +289,20 @@ class ValidationSeries(Series):
     def _is_fact(self, row: Observation) -> bool:
         """A row's digest is validation's alone, and another program may train differently."""
         return super()._is_fact(row) and not (self.budget.has_cache and self.training.shares_its_signature)
+
+
+def first_traces(evidence: Evidence, task: Task, up_to: int) -> RunTrace | None:
+    """A curve needs a trace at the base size and, unless the store has the curve, at a second size."""
+    base_size, multiple = evidence.workload.base_size, evidence.workload.multiple_of
+    if not (traces := evidence.traces.get(task)):
+        return RunTrace(task, base_size)
+    if len(traces.by_size) > 1 or traces.base.error or traces.has_stored_curve:
+        return None
+    is_useful = base_size < up_to <= _LARGEST_SECOND_TRACE and up_to % multiple == 0
+    sizes = [up_to, base_size + multiple] if is_useful else [base_size + multiple]
+    return next(
+        (RunTrace(task, size) for size in sizes if RunTrace(task, size) not in evidence.short_data), None
+    )
 
 
 def eval_size_wanted(request: Request, evidence: Evidence) -> int:

@@ -183,7 +183,13 @@ class Worker:
             )
         try:
             with progress("comparing results at two batch sizes"):
-                return self._on_real_tensors(compare, device, cap_bytes, question=question)
+                return self._on_real_tensors(
+                    compare,
+                    device,
+                    cap_bytes,
+                    question=question,
+                    checkpointed_blocks=candidate.checkpointed_blocks,
+                )
         except WorkerLost as lost:
             return Comparison(obstacle=f"its worker was lost ({str(lost).splitlines()[0]})")
 

@@ -2,13 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from functools import partial
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-# A transformers model has its own switch, which also turns its key-value cache off. The newer name is first.
-_CHECKPOINTING_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
 
 
 def repeated_blocks(model: nn.Module) -> list[str]:
@@ -20,25 +15,6 @@ def repeated_blocks(model: nn.Module) -> list[str]:
     """
     counts = Counter(kind_of(module) for module in model.modules() if _is_block(module))
     return outermost(model, lambda module: _is_block(module) and counts[kind_of(module)] > 1)
-
-
-def checkpoint_blocks(model: nn.Module) -> None:
-    """Switch on activation checkpointing, with the model's own methods if it has any."""
-    if switches := checkpointing_switches(model):
-        for name, switch in switches:
-            getattr(model.get_submodule(name), switch)()
-        return
-    for block in map(model.get_submodule, repeated_blocks(model)):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def checkpointing_switches(model: nn.Module) -> list[tuple[str, str]]:
-    """The modules that checkpoint themselves, each with the name of its method."""
-    found = []
-    for name in outermost(model, lambda part: getattr(part, "supports_gradient_checkpointing", None) is True):
-        module = model.get_submodule(name)
-        found += [(name, switch) for switch in _CHECKPOINTING_SWITCHES if hasattr(module, switch)][:1]
-    return found
 
 
 def outermost(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[str]:

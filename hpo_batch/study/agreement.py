@@ -13,7 +13,7 @@ from hpo_batch.errors import UsageError, warn
 from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
-from hpo_batch.records import Origin
+from hpo_batch.records import Origin, Remedy
 from hpo_batch.scheduler import reservations
 from hpo_batch.step.workload import Workload
 from hpo_batch.study.overruns import excess_of
@@ -36,7 +36,7 @@ class _Member:
 
     place: tuple[str, str]  # the same for ranks that share a device
     has_nccl: bool
-    smallest: tuple[int, bool]  # the least batch that it accepts, and whether that may be split
+    smallest: tuple[int, tuple[Remedy, ...]]  # the least batch that it accepts, and its remedies
     has_trial: bool
     is_guarded: bool
     origin: Origin
@@ -60,7 +60,7 @@ class Agreement:
         own = _Member(
             place=(socket.gethostname(), device.identity()),
             has_nccl=device.has_cache and nccl.is_live(),
-            smallest=(request.sizes[0], request.split),
+            smallest=(request.sizes[0], request.remedies),
             has_trial=trial is not None,
             is_guarded=guarded is not None,
             origin=Origin(study=live.study.study_name, trial=live.number, params=live.params)
@@ -125,6 +125,13 @@ def _lower_until_equal(ranks: Ranks, request: Request, answer: Callable[[Request
         least: Decision = min(decisions, key=lambda each: (each.micro_batch_size, -each.constraint))
         size, eval_size = least.micro_batch_size, min(eval_sizes)
         is_equal = all(each.micro_batch_size == size for each in decisions)
+        # A remedy may run collectives of its own, so all ranks take that of the one that needs the most.
+        neediest = max(decisions, key=_remedy)
+        if size and any(_remedy(each) != _remedy(neediest) for each in decisions):
+            limiting = replace(neediest, message=f"Rank {decisions.index(neediest)}: {neediest.message}")
+            option, blocks = _remedy(neediest)
+            request = replace(request, first_option=option, fewest_blocks=blocks, most=0, most_eval=0)
+            continue
         if limiting is None or size < limiting.micro_batch_size:
             rank = "" if is_equal or not least.message else f"Rank {decisions.index(least)}: "
             limiting = replace(least, message=rank + least.message)
@@ -137,7 +144,12 @@ def _lower_until_equal(ranks: Ranks, request: Request, answer: Callable[[Request
 
 
 def _is_above(decision: Decision, request: Request) -> bool:
-    return decision.micro_batch_size > request.most or 0 < request.most_eval < _eval_size(decision)
+    is_larger = 0 < request.most < decision.micro_batch_size or 0 < request.most_eval < _eval_size(decision)
+    return is_larger or _remedy(decision) < (request.first_option, request.fewest_blocks)
+
+
+def _remedy(decision: Decision) -> tuple[int, int]:
+    return decision.option, decision.checkpointed_blocks
 
 
 def _eval_size(decision: Decision) -> int:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from optuna.trial import FrozenTrial
 
+from hpo_batch.records import TrialOutcome
 from hpo_batch.study.internals import RunningTrial
 
 # User attributes: these are public.
@@ -16,11 +17,12 @@ MESSAGE = "hpo_batch:message"
 PEAK_BYTES = "hpo_batch:peak_bytes"
 EVAL_BATCH_SIZE = "hpo_batch:eval_batch_size"
 INEXACT_SPLIT = "hpo_batch:inexact_split"
+CHECKPOINTED_BLOCKS = "hpo_batch:checkpointed_blocks"
 LOWERED_PARAMS = "hpo_batch:lowered_params"
 RETRY_OF = "hpo_batch:retry_of"
 CHECKS = "hpo_batch:checks"
 
-OUTCOMES = ("fits", "shrunk", "split", "too_big", "device_busy", "late_oom")
+OUTCOMES = get_args(TrialOutcome)
 
 _REPORT = "hpo_batch:report"
 

@@ -4,17 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal, get_args
+from weakref import WeakKeyDictionary, ref
 
 from optuna import Trial, TrialPruned
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
+from torch import nn
 
 from hpo_batch.decision import Decision
 from hpo_batch.errors import DoesNotFit, UsageError, warn
 from hpo_batch.probe.plan import Plan
 from hpo_batch.probe.prober import Prober, checked_prober
 from hpo_batch.probe.request import Request
-from hpo_batch.records import Origin
+from hpo_batch.records import Origin, Remedy
+from hpo_batch.step.checkpointing import checkpoint_blocks, undo_checkpointing
 from hpo_batch.step.workload import Workload
 from hpo_batch.study import internals, retry, trial_end
 from hpo_batch.study.agreement import Agreement
@@ -27,8 +30,10 @@ from hpo_batch.study.trained_size import record_size
 from hpo_batch.study.trial_probe import TrialProbes, admissions, public_attrs
 from hpo_batch.units import positive_int
 
-TooBig = Literal["prune", "shrink", "split", "inexact_split"]
-SPLITS = ("split", "inexact_split")
+TooBig = Literal["prune"] | Remedy | Sequence[Literal["prune"] | Remedy]
+
+# The trial for which a check last switched checkpointing on in a model.
+_checkpointed_for: WeakKeyDictionary[nn.Module, ref[BaseTrial]] = WeakKeyDictionary()
 
 
 def check(
@@ -50,6 +55,9 @@ def check(
         too_big: If it does not fit, ``"prune"`` the trial, ``"shrink"`` the batch to the largest that fits,
             or ``"split"`` it into micro-batches whose gradients add up to the whole batch's. A split that
             would change the loss (a contrastive one, say) is refused, unless this is ``"inexact_split"``.
+            ``"checkpoint"`` switches on activation checkpointing in as few of the model's repeated blocks as
+            the batch needs. Several remedies, such as ``("split", "checkpoint", "shrink")``, are tried in
+            order, and then checkpointing together with each of the others. If none does, it prunes.
         prober: The store, device and budget. The default is ``Prober()``.
 
     Raises:
@@ -70,10 +78,11 @@ def check_with_validation(
 ) -> Plan:
     """:func:`check` for a trainer, whose validation batch is known. `validation` goes into the request."""
     with _together(trial, work) as ranks:
-        _check_arguments(trial, work, too_big)
+        _check_arguments(trial, work)
+        remedies = remedies_of(too_big)
         wanted = positive_int(batch_size, "batch_size")
-        sizes = sizes_to_shrink_to(wanted, work) if too_big == "shrink" else range(wanted, wanted + 1)
-        plan = _admit(trial, work, sizes, too_big, checked_prober(prober), ranks, **validation)
+        sizes = sizes_to_shrink_to(wanted, work) if "shrink" in remedies else range(wanted, wanted + 1)
+        plan = _admit(trial, work, sizes, remedies, checked_prober(prober), ranks, **validation)
     return _refreshing(trial, plan)
 
 
@@ -98,7 +107,8 @@ def suggest_batch(
     The other arguments and the errors are those of :func:`check`.
     """
     with _together(trial, work) as ranks:
-        _check_arguments(trial, work, too_big)
+        _check_arguments(trial, work)
+        remedies = remedies_of(too_big)
         prober, own = checked_prober(prober), internals.own_trial(trial)
         allowed = _distribution(low, high, step, log, choices)
         choose = partial(_sizes_for, own, work, name, allowed)
@@ -108,10 +118,12 @@ def suggest_batch(
         else:
             sizes, is_fixed = choose()
         note = ""
-        if is_fixed and too_big == "shrink":
+        if is_fixed and "shrink" in remedies:
             fix = f"fix {name}_request to allow that"
             note = f" {name}={sizes[0]} was fixed for this trial, so it is not lowered; {fix}."
-        plan = _admit(trial, work, sizes if too_big == "shrink" else sizes[-1:], too_big, prober, ranks, note)
+        plan = _admit(
+            trial, work, sizes if "shrink" in remedies else sizes[-1:], remedies, prober, ranks, note
+        )
         if not (is_fixed or own is None or isinstance(own, FixedTrial | FrozenTrial)):
             record_size(own, name, plan.batch_size, allowed)
         if isinstance(own, Trial) and not (is_fixed or _is_derived(own, name)):
@@ -151,18 +163,18 @@ def _admit(
     trial: BaseTrial | None,
     work: Workload,
     sizes: Sequence[int],
-    too_big: TooBig,
+    remedies: tuple[Remedy, ...],
     prober: Prober,
     ranks: Ranks | None,
     refusal_note: str = "",
     **validation: Any,
 ) -> Plan:
     own, guarded = internals.own_trial(trial), admissions.get()
+    _undo_for_another_trial(work.model, trial)
     request = Request(
         sizes=sizes,
-        split=too_big in SPLITS,
-        may_split_inexactly=too_big == "inexact_split",
-        may_lower_validation=too_big != "prune",
+        remedies=remedies,
+        may_lower_validation=bool(remedies),
         **validation,
         owner=None if trial is None or isinstance(own, Trial) else trial_end.owner_of_studyless(trial),
     )
@@ -188,9 +200,29 @@ def _admit(
             _mark_studyless(own, decision)
     if decision.candidate is None:
         raise refusal(decision.message + refusal_note)
-    if decision.inexact_split and too_big == "split" and _is_first_with(decision.inexact_split, own):
+    if (
+        decision.inexact_split
+        and not request.may_split_inexactly
+        and _is_first_with(decision.inexact_split, own)
+    ):
         warn(f"A split batch is not the same training as a whole one: {decision.inexact_split}.")
+    if decision.checkpointed_blocks:
+        assert isinstance(work.model, nn.Module)
+        checkpoint_blocks(work.model, decision.checkpointed_blocks)
+        if trial is not None:
+            _checkpointed_for[work.model] = ref(trial)
     return prober._plan(work, request, decision)
+
+
+def _undo_for_another_trial(model: object, trial: BaseTrial | None) -> None:
+    """Trials may share a model. In one trial, or outside a study, an earlier plan may still be in use."""
+    if (
+        isinstance(model, nn.Module)
+        and model in _checkpointed_for
+        and _checkpointed_for[model]() is not trial
+    ):
+        del _checkpointed_for[model]
+        undo_checkpointing(model)
 
 
 def _is_first_with(cause: str, trial: BaseTrial | None) -> bool:
@@ -254,12 +286,31 @@ def _distribution(
     return IntDistribution(low, high, log=log, step=step)
 
 
-def _check_arguments(trial: object, work: object, too_big: object) -> None:
+def _check_arguments(trial: object, work: object) -> None:
     if trial is not None and not isinstance(trial, BaseTrial):
         raise UsageError(
             f"trial must be the objective's trial, or None outside a study, not a {type(trial).__name__}."
         )
     if not isinstance(work, Workload):
         raise UsageError(f"work must be a hb.Workload(model, data, ...), not a {type(work).__name__}.")
-    if too_big not in get_args(TooBig):
-        raise UsageError(f'too_big must be "prune", "shrink", "split" or "inexact_split", not {too_big!r}.')
+
+
+def remedies_of(too_big: object) -> tuple[Remedy, ...]:
+    """In order. Pruning is what is left when no remedy does, so it is none.
+
+    >>> remedies_of("prune"), remedies_of(["split", "checkpoint", "prune"])
+    ((), ('split', 'checkpoint'))
+    """
+    names: list[Any] = list(too_big) if isinstance(too_big, list | tuple) else [too_big]
+    if names[-1:] == ["prune"]:
+        names.pop()
+    if not all(name in get_args(Remedy) for name in names):
+        raise UsageError(
+            'too_big must be "prune", "shrink", "split", "inexact_split" or "checkpoint", or a list of them '
+            f'in the order in which to try them, with "prune" last if at all. It is {too_big!r}.'
+        )
+    return tuple(dict.fromkeys(names))
+
+
+def may_split(too_big: TooBig) -> bool:
+    return Request(remedies=remedies_of(too_big)).split

@@ -12,6 +12,7 @@ from hpo_batch.device.peaks import PeakWatch
 from hpo_batch.errors import warn
 from hpo_batch.memory.excess import Excess, Overrun
 from hpo_batch.probe.request import Request
+from hpo_batch.records import ADMITTED
 from hpo_batch.study import internals
 from hpo_batch.study.attrs import OUTCOME, PEAK_BYTES
 from hpo_batch.study.internals import RunningTrial
@@ -58,7 +59,7 @@ def _overruns(study: Study) -> dict[int | None, Overrun | None]:
 
 def _has_trained(trial: FrozenTrial) -> bool:
     has_ended = trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
-    return has_ended and trial.user_attrs.get(OUTCOME) in ("fits", "shrunk", "split")
+    return has_ended and trial.user_attrs.get(OUTCOME) in ADMITTED
 
 
 class TrainingWatch:

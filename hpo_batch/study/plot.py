@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from hpo_batch.records import REMEDIED
 from hpo_batch.study.attrs import TrialReport
 from hpo_batch.units import unit_for
 
@@ -13,6 +14,7 @@ _STYLES = {
     "fits": ("o", "#0072b2"),
     "shrunk": ("v", "#009e73"),
     "split": ("s", "#e69f00"),
+    "checkpointed": ("h", "#56b4e9"),
     "too_big": ("x", "#d55e00"),
     "late_oom": ("*", "#cc79a7"),
 }
@@ -32,7 +34,7 @@ def draw(reports: Mapping[int, TrialReport]) -> Figure:
     budgets = [report.budget_bytes / unit_bytes for report in probed.values()]
     lefts, rights = [n - 0.5 for n in probed], [n + 0.5 for n in probed]
     axes.hlines(budgets, lefts, rights, color="black", linewidth=1, label="budget")
-    lowered = {n: report for n, report in probed.items() if report.outcome in ("shrunk", "split")}
+    lowered = {n: report for n, report in probed.items() if report.outcome in REMEDIED}
     if lowered:
         wanted = [report.wanted_bytes / unit_bytes for report in lowered.values()]
         used = [report.peak_bytes / unit_bytes for report in lowered.values()]

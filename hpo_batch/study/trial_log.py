@@ -13,6 +13,7 @@ from optuna.trial import BaseTrial, Trial, TrialState
 from hpo_batch.device.failures import is_out_of_memory
 from hpo_batch.errors import Error
 from hpo_batch.probe.prober import Prober
+from hpo_batch.records import ADMITTED
 from hpo_batch.store import exchange
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Check, TrialRecord
@@ -45,7 +46,7 @@ class _Log:
         if error and not isinstance(error, Error) and is_out_of_memory(error):  # with no guard to say so
             outcome, message = "late_oom", str(error).partition("\n")[0]
         deciding = next((check for check in reversed(self.checks) if check.outcome == outcome), last)
-        if outcome in ("fits", "shrunk", "split"):
+        if outcome in ADMITTED:
             message = deciding.message
         record = TrialRecord(
             study=self.trial.study.study_name,

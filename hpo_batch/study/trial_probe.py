@@ -21,11 +21,12 @@ from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.worker import TraceMemo
-from hpo_batch.records import Origin
+from hpo_batch.records import REMEDIED, Origin
 from hpo_batch.step.workload import Workload
 from hpo_batch.store.exchange import Check, Grant
 from hpo_batch.study import history, trial_end, trial_log
 from hpo_batch.study.attrs import (
+    CHECKPOINTED_BLOCKS,
     CHECKS,
     EVAL_BATCH_SIZE,
     INEXACT_SPLIT,
@@ -74,7 +75,11 @@ admissions: ContextVar[Admissions | None] = ContextVar("admissions", default=Non
 
 def public_attrs(decision: Decision, present: Mapping[str, Any]) -> dict[str, Any]:
     """Optuna cannot remove an attribute, so one that is present and no longer holds becomes None."""
-    changes = {EVAL_BATCH_SIZE: decision.lower_eval_size, INEXACT_SPLIT: decision.inexact_split}
+    changes = {
+        EVAL_BATCH_SIZE: decision.lower_eval_size,
+        INEXACT_SPLIT: decision.inexact_split,
+        CHECKPOINTED_BLOCKS: decision.checkpointed_blocks,
+    }
     told = {key: value or None for key, value in changes.items() if value or key in present}
     return {MAX_BATCH: decision.limit.max_batch, SIGNATURE: decision.limit.signature, **told}
 
@@ -155,8 +160,9 @@ class TrialProbes:
             checks = self._record_check(decision, message)
             if outcome == "fits":  # which must not hide that an earlier check has lowered or split a batch
                 for earlier in checks:
-                    if earlier["outcome"] in ("shrunk", "split"):
+                    if earlier["outcome"] in REMEDIED:
                         outcome, message = earlier["outcome"], earlier["message"]
+        peak_bytes = decision.peak_bytes if decision.checkpointed_blocks else decision.limit.peak_bytes
         self.save(
             decision,
             outcome=outcome,
@@ -164,7 +170,7 @@ class TrialProbes:
             is_fact=decision.is_fact,
             need_bytes=decision.need_bytes,
             wanted_bytes=decision.wanted_bytes,
-            peak_bytes=decision.limit.peak_bytes if decision.candidate else 0,
+            peak_bytes=peak_bytes if decision.candidate else 0,
             budget_bytes=decision.limit.budget_bytes,
         )
         if not decision.candidate:

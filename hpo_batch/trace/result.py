@@ -39,6 +39,7 @@ class Trace:
         lacks_values: Whether a value had to be made up.
         checksum: Of the batches' integers, if it followed them. Its real steps must have the same.
         compiled: Whether it shows the eager step, where a compiled one will run.
+        block_count: How many of the model's blocks could be checkpointed. Only the base trace counts them.
         touched: The payload's storages that the steps used: a teacher, an EMA copy.
         optional: The allocations that a kernel can do without.
         model_end: The number of events until the model is built.
@@ -62,6 +63,7 @@ class Trace:
     checksum: int | None = None
     compiled: bool = False
     has_batch_norm: bool = False
+    block_count: int = 0
     touched: frozenset[int] = frozenset()
     optional: frozenset[int] = frozenset()
     quantiles: "Quantiles" = ()

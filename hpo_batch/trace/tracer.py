@@ -30,6 +30,7 @@ from hpo_batch.records import Breakdown, Description, Failure, Task
 from hpo_batch.rng import seed_generators
 from hpo_batch.sandbox.intercept import intercepted
 from hpo_batch.sandbox.refusals import raise_if_refused
+from hpo_batch.step.checkpointing import checkpoint_blocks, checkpointable_blocks
 from hpo_batch.step.counters import VariationWatch
 from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.tasks import HostBatches, Sources, start_training, validation_steps
@@ -128,11 +129,13 @@ class _Tracer:
         self.watch: VariationWatch | None = None
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
-        self.model_end = self.checksum = 0
+        self.model_end = self.checksum = self.block_count = 0
 
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
         model = self.faker.model(work)
+        self.block_count = len(checkpointable_blocks(model)) if self.size == base_size_of(work) else 0
+        checkpoint_blocks(model, task.checkpointed_blocks)
         source = sources.validation if task.mode == "eval" else sources.training
         _note_structure(recorder, work, source, model, task)
         if work.parallel:
@@ -193,6 +196,7 @@ class _Tracer:
             checksum=self.checksum if recorder.values else None,
             compiled=self.compiled,
             has_batch_norm=bool(loop and batch_norms(loop.model)),
+            block_count=self.block_count,
             touched=touched,
             optional=frozenset(recorder.optional),
             quantiles=self.quantiles,
@@ -283,6 +287,8 @@ def _note_structure(
         recorder.note(
             repr(work.parallel), [isinstance(norm, nn.SyncBatchNorm) for norm in batch_norms(model)]
         )
+    if task.checkpointed_blocks:
+        recorder.note("checkpointed", task.checkpointed_blocks)
     if task.mode == "split":  # these decide how its batches are cut
         recorder.note(
             *(f and getattr(getattr(f, "__code__", f), "co_code", True) for f in (work.weight, work.split))

@@ -30,6 +30,7 @@ OUTCOME_STYLES = {
     "fits": ("o", "#0072b2", "●"),
     "shrunk": ("v", "#009e73", "▼"),
     "split": ("s", "#e69f00", "■"),
+    "checkpointed": ("^", "#56b4e9", "▲"),
     "too_big": ("x", "#d55e00", "✕"),
     "late_oom": ("*", "#b0236b", "★"),
     "failed": ("P", "#444444", "✚"),
@@ -189,7 +190,7 @@ def _points(one: AttrDict) -> list[tuple[str, int, int]]:
             max(seen.peak_bytes, seen.allowed_bytes if "oom" in seen.outcome else 1),
         )
         for seen in one.observations
-        if seen.mode == "train" or seen.outcome == "late_oom"
+        if (seen.mode, seen.variant) == ("train", "") or seen.outcome == "late_oom"
     ]
 
 

@@ -13,10 +13,12 @@ from torch.nn import functional as F
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning, UsageError
-from tests.models import MIB
+from tests import models
+from tests.models import ADAM, MIB, labelled
 from tests.parallel import workloads
 from tests.parallel.ranks import outcome_of
 from tests.parallel.workloads import batch_of, classify, shallow
+from tests.study.test_checkpoint import assert_trains_alike, checkpointed, deep
 
 BUDGETS = (3 * MIB, 2 * MIB)
 small = partial(workloads.workload, model=shallow)
@@ -193,3 +195,20 @@ def test_ranks_on_one_device_share_its_default_budget(ranks):
         )
 
     assert ranks(ask) == [pytest.approx(0.5, abs=0.1)] * 2
+
+
+@pytest.mark.parametrize("budgets", [(64 * MIB, 8 * MIB), (10 * MIB, 6 * MIB)], ids=["one fits", "neither"])
+def test_all_checkpoint_the_blocks_of_the_tightest_rank_and_train_as_without(ranks, budgets):
+    def train(rank):
+        model = deep()
+        work = hb.Workload(model, labelled, loss=models.classify, optimizer=ADAM, parallel=hb.DDP(2))
+        plan = hb.check(None, work, 1024, ("checkpoint", "shrink"), prober(rank, budgets))
+        assert_trains_alike(*map(nn.parallel.DistributedDataParallel, (model, deep())), loss=own_batch)
+        return plan.batch_size, plan.checkpointed_blocks, checkpointed(model)
+
+    def own_batch(model, batch):
+        model.broadcast_buffers = False  # DDP would write to them between the two passes of an update
+        return models.classify(model, (batch[0] + torch.distributed.get_rank(), batch[1]))
+
+    first, second = ranks(train)
+    assert first == second and first[0] == 1024 and 0 < first[1] == first[2] < 6

@@ -29,6 +29,7 @@ class Device:
         is_gpu: A GPU only throws, and validates in training's attempt. The CPU measures a little overshoot.
         eval_need: What validation needs, if the workload has one. Its traces show a third of the slope.
         failure: Makes the real steps at a size fail in another way than for want of memory.
+        blocks: The model's. With all of them checkpointed, a sample needs the share of one.
         ran: The candidate of each attempt, and whether all of it passed.
     """
 
@@ -38,6 +39,7 @@ class Device:
     is_gpu: bool = False
     eval_need: Callable[[int], float] | None = None
     failure: Callable[[int], Failure | None] = lambda size: None
+    blocks: int = 0
     sample_count: int = 10**6
     comparison: Comparison = field(default_factory=Comparison)
     stored: Measurements = field(default_factory=Measurements)
@@ -76,8 +78,10 @@ class Device:
 
     def trace(self, task, size):
         slope, steps = (self.slope // 3, 5) if task.mode == "eval" else (self.slope, 3)
+        slope = int(slope * self.share_kept(task.checkpointed_blocks if task.mode != "eval" else 0))
         return Trace(
-            digest=f"{task.mode} {task.loader_batch_size} {size}",
+            digest=f"{task.mode} {task.loader_batch_size} {task.checkpointed_blocks} {size}",
+            block_count=self.blocks,
             events=[self.weights, *(event for step in range(steps) for event in (slope * size, ~(step + 1)))],
             resident=Breakdown(weights=self.weights),
             description=DESCRIPTION,
@@ -91,7 +95,10 @@ class Device:
             return Attempt()
         result = Attempt()
         if action.training_key:
-            result = self.steps(self.true_need(size), self.failure(size), action.allowed_bytes)
+            activations = (self.true_need(size) - self.weights) * self.share_kept(
+                candidate.checkpointed_blocks
+            )
+            result = self.steps(self.weights + activations, self.failure(size), action.allowed_bytes)
         if candidate.eval_batch_size and not result.failure:
             result.validation = self.steps(
                 self.eval_need(candidate.eval_batch_size), None, action.allowed_bytes
@@ -99,6 +106,9 @@ class Device:
         last = result.validation or result
         self.ran.append((candidate, not last.failure and last.reading.peak_bytes <= action.allowed_bytes))
         return result
+
+    def share_kept(self, count):
+        return max(self.blocks - count, 1) / self.blocks if count else 1
 
     def true_need(self, size):
         return self.need(size) if self.need else self.weights + self.slope * size

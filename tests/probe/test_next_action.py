@@ -20,7 +20,7 @@ randoms = st.randoms(use_true_random=False)
 requests = st.one_of(
     st.integers(1, 5000).map(lambda size: Request(up_to=size)),
     st.integers(1, 5000).map(lambda size: Request(sizes=range(1, size + 1))),
-    st.integers(1, 5000).map(lambda size: Request(sizes=[size], split=True)),
+    st.integers(1, 5000).map(lambda size: Request(sizes=[size], remedies=("split",))),
     st.sets(st.integers(1, 5000), min_size=1, max_size=4).map(lambda sizes: Request(sizes=sorted(sizes))),
 )
 
@@ -160,10 +160,10 @@ def test_short_data_lowers_a_ceiling_but_not_a_size_that_was_asked_for():
 
 
 def test_a_split_is_compared_on_a_hit_too():
-    device, request = Device(0, 10**6), Request(sizes=[2048], split=True)
+    device, request = Device(0, 10**6), Request(sizes=[2048], remedies=("split",))
     assert device.ask(request).outcome == "split"
     device.comparison = Comparison(difference="7.49 became 4.63")
     refused = device.ask(request)
     assert (refused.outcome, refused.limit.attempts) == ("too_big", ())
     assert "7.49 became 4.63" in refused.message
-    assert device.ask(replace(request, may_split_inexactly=True)).inexact_split == "7.49 became 4.63"
+    assert device.ask(replace(request, remedies=("inexact_split",))).inexact_split == "7.49 became 4.63"

@@ -29,6 +29,7 @@ def test_counts_and_plots_a_study_loaded_from_its_database(prober, tmp_path):
         "fits": 2,
         "shrunk": 1,
         "split": 0,
+        "checkpointed": 0,
         "too_big": 1,
         "device_busy": 0,
         "late_oom": 0,

@@ -18,8 +18,9 @@ from hpo_batch.integrations.lightning.step import LightningStep
 from hpo_batch.integrations.patches import Patches
 from hpo_batch.integrations.schedules import stretch
 from hpo_batch.probe.plan import Plan
+from hpo_batch.step.checkpointing import checkpoint_blocks
 from hpo_batch.step.workload import Workload
-from hpo_batch.study.check import SPLITS, TooBig
+from hpo_batch.study.check import TooBig, may_split
 
 
 class LightningAdapter(Adapter):
@@ -60,11 +61,11 @@ class LightningAdapter(Adapter):
 
     def workloads(self, too_big: TooBig = "prune", **options: Any) -> list[Workload]:
         assert self._fit is not None
-        fit, step = self._fit, LightningStep(self._fit, may_split=too_big in SPLITS)
-        if too_big in SPLITS and not step.has_plain_backward:
+        fit, step = self._fit, LightningStep(self._fit, may_split=may_split(too_big))
+        if may_split(too_big) and not step.has_plain_backward:
             raise UsageError(
-                f'too_big="{too_big}" needs automatic optimization and the standard backward(). '
-                'Pass too_big="shrink" or "prune".'
+                'too_big="split" needs automatic optimization and the standard backward(). '
+                'Pass too_big="shrink", "checkpoint" or "prune".'
             )
         if too_big in SPLITS:
             options |= fit.training.split_options(options["weight"], options["split"], options["multiple_of"])
@@ -125,6 +126,13 @@ class LightningAdapter(Adapter):
         closure = partial(accumulating_closure, self.trainer, micro_batches, strategy.batch_to_device)
         patches.wrap(optimization, "_make_closure", closure)
         patches.wrap(strategy, "batch_to_device", partial(move_only, self.trainer))
+
+    def checkpoint_blocks(self, patches: Patches, count: int) -> None:
+        def set_up(setup: Any, trainer: Any) -> None:  # after `configure_model`, and before DDP wraps it
+            checkpoint_blocks(trainer.lightning_module, count)
+            setup(trainer)
+
+        patches.wrap(self.trainer.strategy, "setup", set_up)
 
     def evaluation_loops(self) -> list[tuple[object, str]]:
         others = (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop)

@@ -26,9 +26,10 @@ from hpo_batch.integrations.transformers.groups import Groups
 from hpo_batch.integrations.transformers.step import TrainerStep, weighted
 from hpo_batch.patching import patched
 from hpo_batch.rng import preserve_rng_state
+from hpo_batch.step.checkpointing import checkpoint_blocks
 from hpo_batch.step.gradient_sync import syncing
 from hpo_batch.step.workload import Workload
-from hpo_batch.study.check import SPLITS, TooBig
+from hpo_batch.study.check import TooBig, may_split
 
 _BATCH_SIZE = "per_device_train_batch_size"
 _PAIR_COLLATOR = "DataCollatorForPreference"  # of trl's DPO and reward trainers
@@ -69,7 +70,7 @@ class TrainerAdapter(Adapter):
             )
         is_stream = isinstance(training.dataset, IterableDataset)
         step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
-        is_whole = step.is_overridden and too_big not in SPLITS
+        is_whole = step.is_overridden and not may_split(too_big)
         has_pairs = _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__)
         work = Workload(
             twin.model,
@@ -150,6 +151,14 @@ class TrainerAdapter(Adapter):
         patches.wrap(
             self.trainer, "training_step", partial(_accumulate, weakref.proxy(self.trainer), micro_batches)
         )
+
+    def checkpoint_blocks(self, patches: Patches, count: int) -> None:
+        def build(call_model_init: Any, *args: Any, **kwargs: Any) -> Any:
+            checkpoint_blocks(model := call_model_init(*args, **kwargs), count)
+            return model
+
+        if not self._is_prepared:  # a search has built this trial's model already
+            patches.wrap(self.trainer, "call_model_init", build)
 
     def evaluation_loops(self) -> list[tuple[object, str]]:
         return [(self.trainer, "evaluation_loop")]

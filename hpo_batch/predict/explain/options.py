@@ -174,7 +174,9 @@ class Options:
         )
         note = "The gradients stay the same, and each block's forward pass runs twice."
         if parts.blocks_have_batch_norm:
-            note += " So BatchNorm updates its running statistics twice."
+            note += (
+                ' So with this code BatchNorm updates its statistics twice; too_big="checkpoint" does not.'
+            )
         return _option(
             "checkpointing",
             _traced(sizer, Task(change=checkpointed), self._size),

@@ -22,7 +22,7 @@ from sqlalchemy import (
 )
 
 from hpo_batch.errors import StoreError
-from hpo_batch.records import TrialOutcome
+from hpo_batch.records import ADMITTED, TrialOutcome
 from hpo_batch.store import text
 from hpo_batch.store.exchange import Grant
 from hpo_batch.store.queries import lookup
@@ -43,7 +43,6 @@ from hpo_batch.store.schema import (
 )
 
 OUTCOMES = (*get_args(TrialOutcome), "failed", OVER_LIMIT)
-_ADMITTED = ("fits", "shrunk", "split")
 _GRANT = tuple(field.name for field in fields(Grant))
 _AS_STORED = (*_GRANT, "model_class", "parameter_count", "state", "error", "retry_of")
 # Without the host, since the ranks of one trial may be on several.
@@ -85,7 +84,7 @@ def one_run(stored: Sequence[AttrDict], run: str = "", user: str = "", trial: in
 
 def outcome_of(row: Row) -> str:
     """A trial that passed its checks and then raised has failed, whatever they said."""
-    return "failed" if row["state"] == "failed" and row["outcome"] in _ADMITTED else str(row["outcome"])
+    return "failed" if row["state"] == "failed" and row["outcome"] in ADMITTED else str(row["outcome"])
 
 
 def runs_of(rows: Iterable[Row]) -> list[list[Row]]:
