@@ -67,7 +67,7 @@ class LightningAdapter(Adapter):
                 'too_big="split" needs automatic optimization and the standard backward(). '
                 'Pass too_big="shrink", "checkpoint" or "prune".'
             )
-        if too_big in SPLITS:
+        if may_split(too_big):
             options |= fit.training.split_options(options["weight"], options["split"], options["multiple_of"])
         work = Workload(
             fit.model,

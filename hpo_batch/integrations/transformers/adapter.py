@@ -63,7 +63,7 @@ class TrainerAdapter(Adapter):
         trainer, twin = self.trainer, _bare_copy(self.trainer, self._model)
         training, validation = self._loaders()
         groups = Groups.of(trainer)
-        if groups and too_big in SPLITS:
+        if groups and may_split(too_big):
             raise UsageError(
                 f"{type(trainer).__name__} generates and scores whole groups, which a split would break. "
                 'Pass too_big="shrink" or "prune".'
