@@ -67,7 +67,9 @@ def timed(prober, work):
 def measure(names):
     """Prints one line of JSON for each model."""
     works = {name: workload(name) for name in names}
-    small = hb.Workload(torch.nn.Conv2d(3, 4, 3), images, loss=lambda m, b: m(b[0]).mean(), optimizer=torch.optim.AdamW)
+    small = hb.Workload(
+        torch.nn.Conv2d(3, 4, 3), images, loss=lambda m, b: m(b[0]).mean(), optimizer=torch.optim.AdamW
+    )
     hb.Prober().probe(small, up_to=4)
     for name, work in works.items():
         miss_s, miss = timed(hb.Prober(), work)
@@ -98,7 +100,9 @@ def main():
         archive = subprocess.check_output(["git", "archive", arguments.beside, "hpo_batch"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
         rows = zip(on_null_gpu(earlier, arguments.names), on_null_gpu(ROOT, arguments.names), strict=True)
-    print(f"{'':14}{'batch':>14}{'miss, s':>22}{'hit, s':>22}   (at {arguments.beside}, now, and times as fast)")
+    print(
+        f"{'':14}{'batch':>14}{'miss, s':>22}{'hit, s':>22}   (at {arguments.beside}, now, and times as fast)"
+    )
     for (name, *then), (_, *now) in rows:
         seconds = "".join(f"{a:10.2f}{b:6.2f}{a / b:6.1f}" for a, b in zip(then[1:], now[1:], strict=True))
         print(f"{name:14}{then[0]:8}{now[0]:6}{seconds}")

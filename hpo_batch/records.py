@@ -19,6 +19,7 @@ REMEDIED = ("shrunk", "split", "checkpointed")
 ADMITTED = ("fits", *REMEDIED)
 Remedy = Literal["shrink", "split", "inexact_split", "checkpoint"]
 SPLITS = frozenset({"split", "inexact_split"})
+QUICK_STEPS = "Confirmed in quick steps, which hold only where three times their peak is allowed."
 DeviceKind = Literal["cpu", "cuda"]
 
 
@@ -179,6 +180,11 @@ class Environment:
     settings: Mapping[str, str]  # library versions, torch's flags, allocator settings, threads
 
     @property
+    def is_quick(self) -> bool:
+        """Whether it passed in the few, plain steps that do where there is room to spare."""
+        return self.message == QUICK_STEPS
+
+    @property
     def key(self) -> str:
         parts = [self.kind, self.device, self.capacity_bytes, sorted(self.settings.items())]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -198,7 +204,12 @@ class Observation:
     peak_bytes: int  # what the budget bounds; for a failure, as much as was seen
     tensor_bytes: int  # the peak of live tensors over all steps; 0 if the steps were cut short
     seconds: float = 0.0
-    message: str = ""  # a kernel's error, or what piles up in validation
+    message: str = ""  # a kernel's error, what piles up over an epoch, or `QUICK_STEPS`
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it passed in the few, plain steps that do where there is room to spare."""
+        return self.message == QUICK_STEPS
 
     @property
     def key(self) -> tuple[Mode, str]:

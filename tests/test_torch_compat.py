@@ -51,9 +51,9 @@ def test_compiled_code_is_noticed_and_taken_apart():
         return x * 2
 
     compiled = torch.compile(double, backend=backend)
-    with _torch_compat.compiler_switched_off(lambda: calls.append(1)):
+    with _torch_compat.compiler_switched_off(calls.append):
         compiled(torch.ones(2))
-    assert (calls, graphs) == ([1], [])
+    assert (calls, graphs) == ([""], [])
     decorator, original = _torch_compat.compiled_parts(compiled)
     assert original is double
     decorator(original)(torch.ones(2))
@@ -84,6 +84,14 @@ def test_a_modules_tables_hooks_and_sparse_parts():
     norm.weight.register_post_accumulate_grad_hook(print)
     assert _torch_compat.tensor_hooks(norm.weight) == ([abs], [print])
     assert [part.shape for part in _torch_compat.sparse_parts(torch.eye(3).to_sparse())] == [(2, 3), (3,)]
+
+
+def test_the_backends_and_options_of_torch_are_told_apart():
+    calls = []
+    with _torch_compat.compiler_switched_off(calls.append):
+        for options in ({}, {}, {"mode": "reduce-overhead"}, {"dynamic": True}, {"backend": "aot_eager"}):
+            torch.compile(lambda value: value, **options)(1)
+    assert all(calls) and calls[0] == calls[1] and len(set(calls)) == 4
 
 
 def test_a_compiled_module_is_unwrapped():

@@ -150,16 +150,28 @@ def _legacy_config() -> Any:
 
 
 @contextmanager
-def compiler_switched_off(on_compiled_call: Callable[[], None]) -> Iterator[None]:
-    """Run compiled code eagerly, and report that there was some."""
+def compiler_switched_off(on_compiled_call: Callable[[str], None]) -> Iterator[None]:
+    """Run compiled code eagerly, and report its backend with the options; or "" for one of the user's."""
     import torch._dynamo.eval_frame as frames
 
     def no_callback(callback: object) -> None:
         if callback not in (None, False):
-            on_compiled_call()
+            on_compiled_call(_backend_of(callback))
 
     with patched(frames, "_callback_from_stance", no_callback):
         yield
+
+
+def _backend_of(callback: Any) -> str:
+    while inner := vars(callback).get("_torchdynamo_orig_backend") or vars(callback).get(
+        "_torchdynamo_orig_callable"
+    ):
+        callback = inner
+    home = getattr(getattr(callback, "compiler_fn", type(callback)), "__module__", "")
+    if not (hasattr(callback, "compiler_name") and home.partition(".")[0] == "torch"):
+        return ""
+    options = vars(callback).get("config") or vars(callback).get("kwargs") or {}
+    return repr((callback.compiler_name, sorted(options.items()), callback.dynamic))
 
 
 def compiled_parts(function: Any) -> tuple[Any, Any] | None:

@@ -21,7 +21,8 @@ from hpo_batch._torch.compat import has_own_iterator
 from hpo_batch.data.containers import Shapes, copy_sample, copy_to, element_total, map_tensors, shapes_of
 from hpo_batch.data.ranking import Tier
 from hpo_batch.data.reader import Collate, with_batch_sampler
-from hpo_batch.data.scan import reader_of, scan
+from hpo_batch.data.scan import reader_of
+from hpo_batch.data.scan_cache import cached_scan
 from hpo_batch.data.wrappers import layers_of, wrapped_collate
 from hpo_batch.errors import InvalidWorkload, WorkloadError
 from hpo_batch.rng import own_generators, seed_generators, states_of
@@ -263,7 +264,7 @@ def batch_source(data: Any, keeps_its_size: bool = False) -> BatchSource:
     layers = _layers(data)
     loader = layers[-1] if layers else DataLoader(data)
     # A subclass with an `__iter__` of its own may not use its collate function at all.
-    found = scan(loader, may_keep_batches=bool(layers) and not has_own_iterator(loader))
+    found = cached_scan(loader, may_keep_batches=bool(layers) and not has_own_iterator(loader))
     reader = reader_of(loader, found.in_workers)
     collate, by_key = reader.load if found.by_key else _without_dataset(loader.collate_fn), found.by_key
     if layers and (wrapped := wrapped_collate(layers, found)):

@@ -1,19 +1,19 @@
-"""Find a loader's heaviest samples or batches, once for all trials."""
+"""Find a loader's heaviest samples or batches."""
 
 import itertools
 import logging
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from hpo_batch.data.containers import Shapes, copy_sample, shapes_of
-from hpo_batch.data.fingerprint import Fingerprint, fingerprint
+from hpo_batch.data.known_samples import KnownSamples, name_in_whole, whole_data_set
 from hpo_batch.data.ranking import HeaviestBatches, Ranking, Tier
 from hpo_batch.data.reader import Collate, Reader, are_samples, reading, worker_options
 from hpo_batch.data.samplers import (
@@ -21,14 +21,11 @@ from hpo_batch.data.samplers import (
     batch_sampler_of,
     epochs,
     has_one_batch_size,
-    keys_of,
     longest_batch,
     name_of,
 )
-from hpo_batch.data.state import preserve_attributes
-from hpo_batch.data.thread_rng import Seed, private_generators
-from hpo_batch.errors import InvalidWorkload, WorkloadError, warn
-from hpo_batch.progress import progress
+from hpo_batch.data.thread_rng import Seed
+from hpo_batch.errors import InvalidWorkload, WorkloadError
 
 MOST_SAMPLES = 200_000
 SECONDS_WHILE_UNIFORM = 20.0
@@ -37,10 +34,8 @@ _SAMPLES_OF_TENSORS = 256
 _SAMPLES_OF_LATER_EPOCHS = 50_000
 _SECONDS_OF_LATER_EPOCHS = 10.0
 _BATCHES_THAT_SHOW_CHANCE = 16
-_MOST_SPOT_CHECKS = 16
-_SAMPLES_PER_SPOT_CHECK = 50
 _SAMPLES_READ_TOGETHER = 6
-_REMEMBERED_SCANS = 8
+_UNREAD = ...  # stands for a sample whose shapes alone are known
 
 logger = logging.getLogger(__name__)
 
@@ -60,80 +55,18 @@ class Scan:
     warning: str = ""
 
 
-@dataclass(frozen=True, eq=False)
-class _Remembered:
-    scan: Scan
-    before: Fingerprint
-    after: Fingerprint
-    spot_checks: list[Shapes]
-
-
-_scans: deque[_Remembered] = deque(maxlen=_REMEMBERED_SCANS)
-_lock = threading.RLock()
-
-
-def scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Scan:
-    """The loader's position, attributes and generators stay as they were.
-
-    Args:
-        may_keep_batches: If the heaviest samples cannot share a batch, take the loader's own batches.
-    """
-    with _lock, reading():
-        sampler, keys = batch_sampler_of(loader), Keys(())
-        if has_one_batch_size(loader):
-            with preserve_attributes(*_roots(loader)), private_generators(*_roots(loader)):
-                sampler, keys = None, keys_of(loader)
-        init = loader.worker_init_fn if loader.num_workers else None
-        state = loader.dataset, loader.collate_fn, sampler, keys, init, may_keep_batches
-        before = fingerprint(state)
-        found = _recall(loader, before)
-        if found is None:
-            with preserve_attributes(*_roots(loader)):
-                with private_generators(*_roots(loader)) as seed, progress("scanning the data") as tell:
-                    found = _read(loader, keys, seed, may_keep_batches, tell)
-                after = fingerprint(state)
-            if found.longest_batch is None or sampler is not None:  # else the order of the keys decides
-                _scans.append(_Remembered(found, before, after, _spot_checks(loader, found)))
-    if found.warning:
-        warn(found.warning)
-    return found
-
-
 def reader_of(loader: DataLoader[Any], in_workers: bool = False) -> Reader:
     return Reader(loader.dataset, loader.collate_fn, worker_options(loader) if in_workers else {})
 
 
-def _recall(loader: DataLoader[Any], now: Fingerprint) -> Scan | None:
-    for known in list(_scans):
-        if now.matches(known.before, known.after):
-            _scans.remove(known)
-            if _spot_checks(loader, known.scan) == known.spot_checks:
-                _scans.append(known)
-                return known.scan
-    return None
-
-
-def _spot_checks(loader: DataLoader[Any], found: Scan) -> list[Shapes]:
-    """A few samples read again, for a change that no fingerprint shows: in a database, say."""
-    reader = reader_of(loader, found.in_workers)
-    count = min(max((found.length or MOST_SAMPLES) // _SAMPLES_PER_SPOT_CHECK, 1), _MOST_SPOT_CHECKS)
-    tiers = found.orders[0]
-    keys = [key for key, _ in (*(tier.sample for tier in tiers), *tiers[-1].peers)][:count]
-    with preserve_attributes(*_roots(loader)), private_generators(*_roots(loader)) as seed:
-        singles = reader.stream(seed) if reader.is_stream else reader.fetch([[key] for key in keys], seed)
-        return [_measure(fetched, reader.collate) for _, fetched in itertools.islice(singles, count)]
-
-
-def _roots(loader: DataLoader[Any]) -> tuple[Any, ...]:
-    return loader.dataset, loader.collate_fn, loader.sampler, batch_sampler_of(loader)
-
-
-def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: bool, tell: Tell) -> Scan:
+def scan(
+    loader: DataLoader[Any], keys: Keys, known: KnownSamples, seed: Seed, may_keep_batches: bool, tell: Tell
+) -> Scan:
     def read(in_workers: bool) -> Scan:
         reader, sampler = reader_of(loader, in_workers), batch_sampler_of(loader)
         with reading():
             if has_one_batch_size(loader):
-                found = _read_samples(reader, keys, seed, tell)
+                found = _read_samples(reader, keys, known, seed, tell)
                 if not may_keep_batches or _can_mix(found, reader, loader.batch_size or sampler.batch_size):
                     return replace(found, in_workers=in_workers)
             return replace(_read_batches(reader, sampler, seed, tell), in_workers=in_workers)
@@ -151,19 +84,35 @@ def _read(loader: DataLoader[Any], keys: Keys, seed: Seed, may_keep_batches: boo
     return read(in_workers=True)
 
 
-def _read_samples(reader: Reader, keys: Keys, seed: Seed, tell: Tell) -> Scan:
+def _read_samples(reader: Reader, keys: Keys, known: KnownSamples, seed: Seed, tell: Tell) -> Scan:
     length = None if reader.is_stream else len(keys.keys)
     has_one_size = _is_tensors(reader.dataset) and reader.collate is default_collate
     most = _SAMPLES_OF_TENSORS if has_one_size else MOST_SAMPLES
+    name = partial(name_in_whole, indices=whole_data_set(reader.dataset)[1])
     ranking, started, warning = Ranking(), time.monotonic(), ""
-    spread = ([keys.keys[position]] for position in _spread(length or 0))
-    for single, fetched in reader.stream(seed) if reader.is_stream else reader.fetch(spread, seed):
+    spread: Iterable[Any] = (keys.keys[position] for position in _spread(length or 0))
+    if known.shapes and not (has_one_size or reader.is_stream):
+        names = [(key, name(key)) for key in itertools.islice(spread, most + 1)]
+        spread = [key for key, its_name in names if its_name not in known.shapes]
+        # Those whose samples we still have come first, so that they stand for their like.
+        for key, its_name in sorted(names, key=lambda pair: pair[1] not in known.samples):
+            if its_name in known.shapes:
+                ranking.add((key, known.samples.get(its_name, _UNREAD)), known.shapes[its_name])
+        most = ranking.seen if known.was_cut_short and ranking.seen else most
+    for single, fetched in (
+        reader.stream(seed) if reader.is_stream else reader.fetch(([k] for k in spread), seed)
+    ):
         if ranking.seen >= most or (ranking.seen and _is_late(started, ranking.is_uniform)):
             among = "a stream" if length is None else f"{length:,}"
             warning = "" if has_one_size else _short_scan(ranking.seen, among, ranking.is_uniform)
+            known.was_cut_short = True
             break
-        sample = fetched[0] if are_samples(fetched, single) else None
-        ranking.add((single[0], sample), _measure(fetched, reader.collate))
+        sample, shapes = (
+            fetched[0] if are_samples(fetched, single) else None,
+            measure_sample(fetched, reader.collate),
+        )
+        ranking.add((single[0], sample), shapes)
+        known.add(name(single[0]), shapes)
         tell(f"{ranking.seen:,} of {length:,} samples" if length else f"{ranking.seen:,} samples")
     else:
         length = ranking.seen
@@ -171,8 +120,23 @@ def _read_samples(reader: Reader, keys: Keys, seed: Seed, tell: Tell) -> Scan:
     orders = ranking.orders(scale=(length or MOST_SAMPLES * ranking.seen) / ranking.seen)
     if keys.with_replacement and not ranking.is_uniform:
         orders += ranking.orders_with_replacement()
+    tiers = [*itertools.chain(*orders), *filter(None, [ranking.lightest()])]
+    _read_what_was_only_known(tiers, reader, seed)
+    known.samples = {name(key): sample for tier in tiers for key, sample in (tier.sample, *tier.peers)}
     found = Scan(orders=orders, length=length, lightest=ranking.lightest(), warning=warning)
     return replace(found, by_key=_depends_on_its_batch(found, reader, seed))
+
+
+def _read_what_was_only_known(tiers: list[Tier], reader: Reader, seed: Seed) -> None:
+    unread = {name_of(tier.sample[0]): [tier.sample[0]] for tier in tiers if tier.sample[1] is _UNREAD}
+    read = {
+        name_of(single[0]): copy_sample(fetched[0]) if are_samples(fetched, single) else None
+        for single, fetched in (reader.fetch(unread.values(), seed) if unread else ())
+    }
+    for tier in tiers:
+        key, sample = tier.sample
+        tier.sample = key, read[name_of(key)] if sample is _UNREAD else sample
+        tier.peers = [peer for peer in tier.peers if peer[1] is not _UNREAD]
 
 
 def _depends_on_its_batch(found: Scan, reader: Reader, seed: Seed) -> bool:
@@ -244,7 +208,7 @@ def _read_batches(reader: Reader, sampler: Any, seed: Seed, tell: Tell) -> Scan:
     if heaviest.seen > length and len(seen) > _BATCHES_THAT_SHOW_CHANCE and heaviest.has_outlier:
         # Batches of one length that chance fills may bring the heaviest samples together.
         if len(heaviest.batches()[0][0]) == longest:
-            found = _read_samples(reader, Keys(list(all_keys.values())), seed, tell)
+            found = _read_samples(reader, Keys(list(all_keys.values())), KnownSamples(), seed, tell)
             if _can_mix(found, reader, longest):
                 return found
         warning = warning or (
@@ -262,14 +226,14 @@ def _ranked(reader: Reader, keys: Sequence[Any], samples: list[Any] | None, seed
     ranking = Ranking()
     if samples is None:
         for single, fetched in reader.fetch([[key] for key in keys], seed):
-            ranking.add((single[0], None), _measure(fetched, reader.collate))
+            ranking.add((single[0], None), measure_sample(fetched, reader.collate))
     else:
         for key, sample in zip(keys, samples, strict=True):
-            ranking.add((key, sample), _measure([sample], reader.collate))
+            ranking.add((key, sample), measure_sample([sample], reader.collate))
     return ranking.whole()
 
 
-def _measure(single: Any, collate: Collate) -> Shapes:
+def measure_sample(single: Any, collate: Collate) -> Shapes:
     """The sizes of what was fetched for one key."""
     shapes = shapes_of(single[0] if are_samples(single, [None]) else single, "sample")
     if collate is not default_collate:
@@ -307,7 +271,7 @@ def _spread(length: int) -> Iterator[int]:
 
 
 def _is_tensors(dataset: Any) -> bool:
-    return _is_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+    return type(whole_data_set(dataset)[0]) is TensorDataset
 
 
 def _is_late(started: float, is_uniform: bool) -> bool:

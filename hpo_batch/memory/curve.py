@@ -93,6 +93,11 @@ class Curve:
             uneven=uneven,
         )
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether every allocation lies on a line through all of its traces."""
+        return not (self.uneven or self.anchors or any(any(each[2:]) for each in self.polynomials))
+
     def corrected(self, observations: Iterable[Observation]) -> "Curve":
         """This curve, bent through what real steps measured."""
         measured: dict[int, int] = {}

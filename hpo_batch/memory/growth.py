@@ -1,22 +1,31 @@
-"""Tensors that pile up over a validation epoch, such as logits for a metric."""
+"""Tensors that pile up over an epoch, such as logits for a metric."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hpo_batch.units import format_bytes
+from hpo_batch.units import KIB, format_bytes
 
 # The first has nothing before it, and the next two show whether anything piles up.
 REPEATS_OF_A_VALIDATION_BATCH = 3
+# What a whole epoch of training keeps is left to the margin if it is less than this.
+LEAST_PILE_BYTES = 64 * KIB
 
 
 def growth_in(held_bytes: Sequence[int]) -> int:
-    """What each step adds, given the bytes that were alive after each. The last steps had the same batch."""
-    steps = pairwise(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])
-    return max(min((after - before for before, after in steps), default=0), 0)
+    """What each step adds, given the bytes that were alive after each of several steps.
+
+    A loop may hold more between its updates, so the lowest points of the three thirds are compared.
+    """
+    if not (third := len(held_bytes) // 3):
+        return 0
+    last = held_bytes[-3 * third :]
+    floors = [min(last[start : start + third]) for start in range(0, len(last), third)]
+    return max(min(after - before for before, after in pairwise(floors)), 0) // third
 
 
-def describe_growth(bytes_per_sample: float, sample_count: int | None) -> str:
+def describe_growth(phase: str, bytes_per_sample: float, sample_count: int | None) -> str:
+    """`phase` is "Training" or "Validation"."""
     if sample_count is None:
-        return f"Validation keeps {format_bytes(bytes_per_sample)} for each sample until its epoch ends."
+        return f"{phase} keeps {format_bytes(bytes_per_sample)} for each sample until its epoch ends."
     total = format_bytes(bytes_per_sample * sample_count)
-    return f"Validation keeps {total} for its {sample_count:,} samples until its epoch ends."
+    return f"{phase} keeps {total} for its {sample_count:,} samples until its epoch ends."

@@ -34,6 +34,10 @@ class MemoryModel:
         """The peak of the heavier of training and validation. Under a cap, a cache takes less."""
         return max(curve.bytes_at(size, cap_bytes) for curve, size in self._parts(candidate))
 
+    def need_side_by_side(self, candidate: Candidate) -> int:
+        """What it takes if validation can use none of training's cache."""
+        return sum(curve.bytes_at(size) for curve, size in self._parts(candidate))
+
     def fits(self, candidate: Candidate, *caps: int) -> bool:
         """Whether its steps fit under the first cap, and whole epochs under each."""
         is_served = all(curve.fits(size, caps[0]) for curve, size in self._parts(candidate))
@@ -56,8 +60,7 @@ class MemoryModel:
 
     def may_fragment(self, candidate: Candidate, cap_bytes: int) -> bool:
         """False if there is so much room that the order of the steps cannot matter."""
-        side_by_side_bytes = sum(curve.bytes_at(size) for curve, size in self._parts(candidate))
-        return self.training.caching and _WORST_FRAGMENTATION * side_by_side_bytes > cap_bytes
+        return self.training.caching and _WORST_FRAGMENTATION * self.need_side_by_side(candidate) > cap_bytes
 
     def replays(self, candidate: Candidate, cap_bytes: int) -> bool:
         """Whether training's epochs can be replayed: its traces allow that, and real steps follow them."""

@@ -8,6 +8,8 @@ from hpo_batch.records import Mode, Observation
 
 # A size that ran out of memory in training had passed its probe, as one sample less would. So step well back.
 _SHARE_KEPT_AFTER_LATE_OOM = 0.8
+# Quick steps leave out the last batch, turns with validation, autotuning and compiling. This covers them all.
+QUICK_STEPS_FACTOR = 3
 
 
 def bears_on(seen: Observation, mode: Mode, variant: str = "") -> bool:
@@ -23,7 +25,10 @@ def bears_on(seen: Observation, mode: Mode, variant: str = "") -> bool:
 
 def has_passed(seen: Observation, allowed_bytes: int) -> bool:
     """Whether all of its steps ran, and within these bytes."""
-    return seen.tensor_bytes > 0 and seen.peak_bytes <= allowed_bytes
+    return (
+        seen.tensor_bytes > 0
+        and seen.peak_bytes * (QUICK_STEPS_FACTOR if seen.is_quick else 1) <= allowed_bytes
+    )
 
 
 def first_unsafe(seen: Observation, allowed_bytes: int, *, caching: bool) -> float:

@@ -29,6 +29,9 @@ class RunAttempt:
         multiple: The step takes only multiples of this, so a short last batch is one too.
         empties_cache: Whether the real loop empties the cache between training and validation.
         watches_growth: Whether to look for tensors that pile up over a validation epoch.
+        watches_training: The same for an epoch of training.
+        is_quick: There is room to spare, so fewer and plainer steps do: no short batch, no turns with
+            validation, no autotuning and no compiling.
         halves: Run the batch's halves instead, to tell a fault in its values from a limit on its size.
     """
 
@@ -41,6 +44,8 @@ class RunAttempt:
     multiple: int = 1
     empties_cache: bool = False
     watches_growth: bool = False
+    watches_training: bool = False
+    is_quick: bool = False
     halves: bool = False
 
     @property
@@ -66,7 +71,7 @@ class Attempt:
     """What real steps showed.
 
     Attributes:
-        message: The error, or what piles up in validation.
+        message: The error, or what piles up over an epoch.
         checksum: Of the batches' integers, where a step may read them.
         validation: The validation steps, which follow if training has passed.
     """

@@ -5,20 +5,22 @@ import io
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import torch
 
+from hpo_batch._torch.compat import compiler_switched_off
 from hpo_batch.data.batches import BatchSource, ShortBatch
 from hpo_batch.data.containers import copy_to, tensors_of
 from hpo_batch.device.base import Device, Run
 from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
-from hpo_batch.memory.epochs import SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
+from hpo_batch.memory.epochs import FULL, SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.probe.actions import Attempt, RunAttempt
 from hpo_batch.records import Failure, Reading
 from hpo_batch.rng import seed_generators, states_of
@@ -26,7 +28,7 @@ from hpo_batch.step.accumulation import require_splittable, sample_count, split_
 from hpo_batch.step.checkpointing import checkpoint_blocks
 from hpo_batch.step.counters import VariationWatch
 from hpo_batch.step.fixed_draws import Quantiles
-from hpo_batch.step.growth import steps_to_the_epochs_end
+from hpo_batch.step.growth import training_to_the_epochs_end, validation_to_the_epochs_end
 from hpo_batch.step.tasks import HostBatches, start_training, validation_steps
 from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.step.user_loop import Step
@@ -69,6 +71,7 @@ def attempt(
             device.enforce(allowed_bytes, own_process=own_process),
             open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file,
             no_collections(),
+            _plainly() if action.is_quick else nullcontext(),
         ):
             _RealSteps(payload, device, action, conditions, allowed_bytes, file).run(result)
     except (Error, ShortBatch):
@@ -88,6 +91,17 @@ def attempt(
     return result
 
 
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """Autotuning and compiling take seconds for each shape, and save or cost little memory."""
+    was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        with compiler_switched_off(lambda _: None):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = was_tuning
+
+
 @dataclass
 class _RealSteps:
     payload: Payload
@@ -100,6 +114,7 @@ class _RealSteps:
     def __post_init__(self) -> None:
         self.candidate = self.action.candidate
         self.task = self.candidate.task if self.action.training_key else self.action.task
+        self._runs_epochs = self.device.has_cache and not self.action.is_quick
 
     def run(self, result: Attempt) -> None:
         self._build()
@@ -111,12 +126,20 @@ class _RealSteps:
                 self._validate_last(result, end_step)
             return
         with self._measuring(result.reading) as end_step:
-            self._start_training(end_step, TRAINING_FIRST[0].batches if self.device.has_cache else ())
+            rest: Iterable[Step] = ()
+            if self.action.watches_training:
+                rest = training_to_the_epochs_end(
+                    self.training, self.device, partial(setattr, result, "message")
+                )
+            self._start_training(end_step, TRAINING_FIRST[0].batches if self._runs_epochs else (), rest)
         result.resident = self.loop.resident
         if self.candidate.eval_batch_size:
             result.validation = Attempt(
                 reading=replace(result.reading, tensor_bytes=0), checksum=self._checksum(self.validation)
             )
+            if self.action.is_quick:
+                self._take_turns([Phase(False, (FULL, FULL))], result.validation)
+                return
             self._take_turns(TRAINING_FIRST[1:], result.validation)
             del self.loop, self.sources, self.touched
             gc.collect()
@@ -153,7 +176,7 @@ class _RealSteps:
 
     def _batches(self, source: BatchSource, size: int) -> HostBatches:
         by_size = {size: source.batches(size)} if size else {}
-        if size and self.device.has_cache:
+        if size and self._runs_epochs:
             by_size.setdefault(short := short_size(size, self.action.multiple), [source.batch(short)])
         on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
         return HostBatches(size, on_host, source.length)
@@ -178,8 +201,10 @@ class _RealSteps:
         )
         return self.device.measure(run, reading)
 
-    def _start_training(self, end_step: Callable[[], None], kinds: Sequence[bool] = ()) -> None:
-        later = self._steps_of(kinds, self.training)
+    def _start_training(
+        self, end_step: Callable[[], None], kinds: Sequence[bool] = (), rest: Iterable[Step] = ()
+    ) -> None:
+        later = chain(self._steps_of(kinds, self.training), rest)
         if self.conditions.is_untraced and self.task.mode != "eval":
             self._start_untraced(end_step, later)
         else:
@@ -196,7 +221,7 @@ class _RealSteps:
             )
         self.is_started = True
 
-    def _start_untraced(self, end_step: Callable[[], None], later: list[Step]) -> None:
+    def _start_untraced(self, end_step: Callable[[], None], later: Iterable[Step]) -> None:
         """Real steps must show what a trace would have: whether a counter or chance makes some heavier."""
         watch, batches = VariationWatch(self.loop), self.training.full
         torch_state = states_of([torch.default_generator])
@@ -249,7 +274,7 @@ class _RealSteps:
         """Only the last validation may go to its epoch's end: we cannot clear what it leaves."""
         steps = validation_steps(self.validation)
         if self.action.watches_growth:
-            steps = steps_to_the_epochs_end(
+            steps = validation_to_the_epochs_end(
                 steps, self.validation, self.device, partial(setattr, result, "message")
             )
         self.loop.validate(self.validation.loader(steps, end_step))

@@ -144,7 +144,7 @@ def _accept(refusal: Decision, chosen: Training, shortfall: str) -> Decision:
         tensor_bytes=_tensor_bytes(chosen),
         reserved_bytes=_bytes_to_reserve(chosen),
         lowers_validation=chosen.eval_size is not None and chosen.eval_size < chosen.validation.up_to,
-        warnings=_warnings(chosen),
+        warnings=(*_training_warnings(chosen), *_validation_warnings(chosen)),
         late_oom=_late_oom(chosen),
     )
     is_whole = chosen.size == refusal.asked_batch or not request.sizes
@@ -173,6 +173,9 @@ def _tensor_bytes(chosen: Training) -> int:
 def _bytes_to_reserve(chosen: Training) -> int:
     """Held to its probed peak, a loop can still run out of memory, since its cache fragments."""
     budget, candidate, peak_bytes = chosen.series.budget, chosen.candidate, chosen.peak_bytes
+    passes = [chosen.found.best_pass, *(chosen.validation.passes if chosen.eval_size else ())]
+    if budget.caps_training and any(seen and seen.is_quick for seen in passes):
+        return with_headroom(peak_bytes, safe_sizes.QUICK_STEPS_FACTOR)
     if not (budget.caps_training and budget.caching):
         return with_headroom(peak_bytes) if budget.has_cache else peak_bytes
     model = chosen.validation.model if chosen.eval_size else chosen.series.model
@@ -207,7 +210,12 @@ def _late_oom(chosen: Training) -> Observation:
     )
 
 
-def _warnings(chosen: Training) -> tuple[str, ...]:
+def _training_warnings(chosen: Training) -> tuple[str, ...]:
+    growth, is_counted = chosen.series.growth, chosen.series.evidence.workload.sample_count is not None
+    return (messages.growth_is_not_counted(growth, "data"),) if growth and not is_counted else ()
+
+
+def _validation_warnings(chosen: Training) -> tuple[str, ...]:
     if chosen.eval_size is None:
         return ()
     validation, allowed_bytes = chosen.validation, chosen.series.allowed_bytes
@@ -216,7 +224,7 @@ def _warnings(chosen: Training) -> tuple[str, ...]:
         return (messages.no_validation_fits(allowed_bytes, validation.growth),) if is_worth_telling else ()
     warnings = []
     if validation.growth and validation.evidence.workload.eval_sample_count is None:
-        warnings.append(messages.growth_is_not_counted(validation.growth))
+        warnings.append(messages.growth_is_not_counted(validation.growth, "eval_data"))
     if _shares_segments_unevenly(chosen, chosen.eval_size):
         warnings.append(messages.may_fragment(chosen.size, chosen.eval_size, allowed_bytes))
     return tuple(warnings)
@@ -244,6 +252,8 @@ def _why_training_is_refused(choice: Choice, refusal: Decision, curve: Curve) ->
         fix = ""
     else:
         fix = messages.raise_the_budget(choice.smallest_candidate, _budget_that_would_do(choice), budget)
+    if pile := choice.whole.series.large_pile:
+        fix = messages.sentences(pile, messages.FIX_FOR_GROWTH)
     shortfall = messages.shortfall(found, curve, size, need_bytes, budget)
     return messages.sentences(shortfall, fix, messages.allows_for(budget.excess))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe.actions import Action, Attempt, RowKey, RunAttempt, RunComparison, RunTrace, ShortData
 from hpo_batch.probe.traces import Traces
-from hpo_batch.records import Comparison, Environment, Failure, Observation, Outcome, Task
+from hpo_batch.records import QUICK_STEPS, Comparison, Environment, Failure, Observation, Outcome, Task
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace
 
@@ -25,6 +25,7 @@ class WorkloadInfo:
         default_up_to: The largest batch of interest, unless the user names one.
         has_loss: Whether it has `loss=`, which a split needs.
         has_own_loop: Whether it has `train=`.
+        sample_count: The length of `data`, if it has one.
         eval_loader_size: The batch size of `eval_data`, if that is a loader; else 0.
         eval_sample_count: The length of `eval_data`, if it has one.
     """
@@ -36,6 +37,7 @@ class WorkloadInfo:
     has_own_loop: bool = False
     has_validation: bool = False
     has_eval_data: bool = False
+    sample_count: int | None = None
     eval_loader_size: int = 0
     eval_sample_count: int | None = None
 
@@ -130,7 +132,7 @@ class Evidence:
         return {
             self.key_of(task): traces.curve
             for task, traces in self.traces.items()
-            if not (traces.has_stored_curve or task.mode == "eval")
+            if not traces.has_stored_curve
             and (task in measured or not (traces.stored_curve or task.checkpointed_blocks))
         }
 
@@ -205,7 +207,11 @@ class Evidence:
             peak_bytes=reading.peak_bytes,
             tensor_bytes=0 if attempt.failure else reading.tensor_bytes,
             seconds=attempt.seconds,
-            message="" if outcome == "oom" else attempt.message,
+            message=QUICK_STEPS
+            if action.is_quick and outcome == "fits"
+            else ""
+            if outcome == "oom"
+            else attempt.message,
             task=task,
             action=action,
             attempt=attempt,

@@ -8,7 +8,7 @@ from hpo_batch.records import Candidate, Comparison
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.units import format_budget, format_bytes, unit_for
 
-_FIX_FOR_GROWTH = "Move what it collects to the host, or reduce it in each step."
+FIX_FOR_GROWTH = "Move what it collects to the host, or reduce it in each step."
 
 
 def sentences(*parts: str) -> str:
@@ -119,10 +119,10 @@ def no_validation_fits(allowed_bytes: int, growth: str) -> str:
     return sentences(lead, growth, _fix_validation(growth))
 
 
-def growth_is_not_counted(growth: str) -> str:
+def growth_is_not_counted(growth: str, argument: str) -> str:
     return (
         f"{growth} The limit does not allow for that, since the number of samples is unknown. "
-        f"Pass the validation set as eval_data=. Or: {_FIX_FOR_GROWTH}"
+        f"Pass a data set as {argument}=. Or: {FIX_FOR_GROWTH}"
     )
 
 
@@ -147,7 +147,7 @@ def _validation_shortfall(size: int, need_bytes: int, budget: DeviceBudget, fitt
 
 
 def _fix_validation(growth: str) -> str:
-    return _FIX_FOR_GROWTH if growth else "Validate on smaller samples."
+    return FIX_FOR_GROWTH if growth else "Validate on smaller samples."
 
 
 def _fitting(size: int) -> str:

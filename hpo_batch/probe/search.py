@@ -60,6 +60,7 @@ def _search(series: Series, up_to: int, multiple: int, *, is_only: bool) -> Sear
     if series.shares_its_signature and (action := _trace_at_rows(series, series.rows)):
         return action
     known = [*series.facts, *_ooms_among_hints(series), *series.own]
+    known = [seen for seen in known if not series.is_too_large_for_quick_steps(seen)]
     bracket = _bracket(series, known, up_to, multiple)
     # A step may take only multiples of some number. The size that was asked for is run all the same.
     has_errors = any(seen.may_be_a_bug for seen in series.own)
@@ -154,7 +155,8 @@ def _trace_to_predict(series: Series, size: int, multiple: int) -> RunTrace | No
 def _trace_of_short_batch(series: Series, size: int, multiple: int) -> RunTrace | None:
     """Scratch memory follows no curve, and a replay of epochs needs it at the last batch's size too."""
     traces, candidate, short = series.traces, series.candidate(size), short_size(size, multiple)
-    if short in traces or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
+    is_foreseen = short in traces or (len(traces.by_size) > 2 and traces.curve.is_linear)
+    if is_foreseen or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
         return None
     return (
         RunTrace(series.task, short) if series.model.may_fragment(candidate, series.allowed_bytes) else None
@@ -170,6 +172,8 @@ def _is_covered_by_its_pass(series: Series, found: SearchResult) -> bool | RunTr
         return RunTrace(series.task, size)
     smaller, larger = traces[size], traces[passed.batch_size]
     if smaller.error != larger.error or smaller.peak_bytes > larger.peak_bytes:
+        return False
+    if series.piles_up_more(size, than=passed.batch_size):
         return False
     if size < passed.batch_size and (action := _trace_of_short_batch(series, size, series.multiple)):
         return action

@@ -6,7 +6,12 @@ from functools import cached_property
 
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
-from hpo_batch.memory.growth import describe_growth, growth_in
+from hpo_batch.memory.growth import (
+    LEAST_PILE_BYTES,
+    REPEATS_OF_A_VALIDATION_BATCH,
+    describe_growth,
+    growth_in,
+)
 from hpo_batch.memory.model import MemoryModel
 from hpo_batch.probe.actions import RowKey, RunAttempt, RunTrace
 from hpo_batch.probe.evidence import Evidence, OwnObservation
@@ -21,6 +26,8 @@ _LARGEST_SECOND_TRACE = 512
 _NEAR = 1.03
 # A validation size that has passed is kept if it is this share of one that is only predicted.
 _NEAR_ENOUGH = 0.95
+_CAPPED_TRIALS_ON_A_GPU = 8
+_SAME_PILE = 1.02
 
 
 @dataclass(frozen=True)
@@ -46,8 +53,8 @@ class Series:
 
     @cached_property
     def curve(self) -> Curve:
-        """As it was traced."""
-        return self.traces.curve
+        """As it was traced, with all that piles up until the epoch's end."""
+        return self.traces.curve.holding(self._pile_bytes(max(self.traces.by_size)))
 
     @property
     def multiple(self) -> int:
@@ -81,6 +88,23 @@ class Series:
         """The rows of steps that follow their data. They only choose which size to run first."""
         return [row for row in self._our_rows if row not in self.facts]
 
+    @property
+    def passes(self) -> list[Observation]:
+        known = (*self.own, *self._our_rows)
+        return [seen for seen in known if safe_sizes.has_passed(seen, self.allowed_bytes)]
+
+    @property
+    def growth(self) -> str:
+        """What piles up over an epoch, in words, as real steps have found it."""
+        return next((seen.message for seen in self.passes if self._may_grow and not seen.is_quick), "")
+
+    @property
+    def large_pile(self) -> str:
+        """In words, if the traces show that an epoch of training keeps half of the budget or more."""
+        pile_bytes, count = self._pile_bytes(max(self.traces.by_size)), self.evidence.workload.sample_count
+        is_large = 2 * pile_bytes >= self.allowed_bytes
+        return describe_growth("Training", pile_bytes / count, count) if count and is_large else ""
+
     @cached_property
     def model(self) -> MemoryModel:
         return MemoryModel(self.curve.corrected([*self._our_rows, *self.own]), self.traces.steps)
@@ -112,7 +136,17 @@ class Series:
             allowed_bytes=self.allowed_bytes,
             need_bytes=0 if self.evidence.base_trace.error else self.curve.bytes_at(size),
             multiple=multiple,
+            watches_training=self._may_grow,
+            is_quick=self._is_quick(size),
         )
+
+    def is_too_large_for_quick_steps(self, seen: Observation) -> bool:
+        """Such a pass corrects the curve, and shows no size to be safe."""
+        return seen.is_quick and not self._has_room_to_spare(seen.peak_bytes)
+
+    def piles_up_more(self, size: int, than: int) -> bool:
+        """A smaller batch makes more steps, and a loop may keep something for each of them."""
+        return self._pile_bytes(size) > self._pile_bytes(than) * _SAME_PILE
 
     def validation_beside(self, size: int) -> "ValidationSeries":
         task = self.evidence.workload.eval_task_beside(self.task)
@@ -121,6 +155,30 @@ class Series:
     @cached_property
     def _our_rows(self) -> list[Observation]:
         return [row for row in self.rows if not (self.shares_its_signature and self._is_foreign(row))]
+
+    @property
+    def _may_grow(self) -> bool:
+        base = self.traces.base
+        has_length = self.evidence.workload.sample_count is not None
+        return bool(self._pile_bytes(self.traces.base_size) if has_length else base.growth_bytes)
+
+    def _pile_bytes(self, size: int) -> int:
+        """What an epoch of training keeps, by the trace at this size."""
+        samples_in_a_step = self.task.loader_size(size)
+        pile_bytes = (
+            self.traces[size].growth_bytes * (self.evidence.workload.sample_count or 0) // samples_in_a_step
+        )
+        return pile_bytes if pile_bytes >= LEAST_PILE_BYTES else 0
+
+    def _has_room_to_spare(self, need_bytes: int) -> bool:
+        """A capped trial must reserve what quick steps hold for, which is worth it only for a small one."""
+        room_bytes = self.allowed_bytes // (_CAPPED_TRIALS_ON_A_GPU if self.budget.caps_training else 1)
+        return self.budget.has_cache and need_bytes * safe_sizes.QUICK_STEPS_FACTOR <= room_bytes
+
+    def _is_quick(self, size: int) -> bool:
+        if self.traces.base.error or self._may_grow or any(seen.batch_size == size for seen in self.own):
+            return False
+        return self._has_room_to_spare(self.model.need_side_by_side(self.candidate(size)))
 
     def _bears_on(self, row: Observation) -> bool:
         return safe_sizes.bears_on(row, *self.key)
@@ -225,23 +283,22 @@ class ValidationSeries(Series):
         return self.curve_alone.fits(1, self.budget.allowed_bytes)
 
     @property
-    def passes(self) -> list[Observation]:
-        return [
-            seen for seen in (*self.own, *self._our_rows) if safe_sizes.has_passed(seen, self.allowed_bytes)
-        ]
-
-    @property
     def growth(self) -> str:
         """What piles up over an epoch, in words, as real steps have found it or, failing that, the trace."""
         per_sample, sample_count = self._growth_per_sample, self.evidence.workload.eval_sample_count
-        traced = describe_growth(per_sample, sample_count) if per_sample else ""
-        return next((seen.message for seen in self.passes), traced)
+        traced = describe_growth("Validation", per_sample, sample_count) if per_sample else ""
+        return super().growth if self.passes else traced
 
     def candidate(self, size: int) -> Candidate:
         return replace(self.training.candidate(self.training_size), eval_batch_size=size)
 
     def attempt_at(self, size: int, multiple: int) -> RunAttempt:
-        own = replace(super().attempt_at(size, multiple), eval_key=self.key, watches_growth=self._may_grow)
+        own = replace(
+            super().attempt_at(size, multiple),
+            eval_key=self.key,
+            watches_growth=self._may_grow,
+            watches_training=False,
+        )
         if not self.budget.has_cache:
             return replace(own, candidate=Candidate(self.task.loader_batch_size, 0, size), training_key=None)
         training = self.training.attempt_at(self.training_size, self.training.multiple)
@@ -250,6 +307,8 @@ class ValidationSeries(Series):
             training_key=training.training_key,
             need_bytes=own.need_bytes + training.need_bytes,
             multiple=training.multiple,
+            watches_training=training.watches_training,
+            is_quick=own.is_quick and training.is_quick,
             empties_cache=self.request.empties_cache,
         )
 
@@ -264,11 +323,18 @@ class ValidationSeries(Series):
     @cached_property
     def _growth_per_sample(self) -> float:
         base = self.traces.base
-        return 0 if base.error else growth_in(base.held_after_steps) / self.traces.base_size
+        return (
+            0
+            if base.error
+            else growth_in(base.held_after_steps[-REPEATS_OF_A_VALIDATION_BATCH:]) / self.traces.base_size
+        )
 
     @property
     def _may_grow(self) -> bool:
         return bool(self._growth_per_sample or self.traces.base.error)
+
+    def _pile_bytes(self, size: int) -> int:
+        return 0  # validation's is in its curve, for each sample
 
     @cached_property
     def _variant(self) -> str:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from hpo_batch.comparison.validation import compare_validation
 from hpo_batch.data.batches import ShortBatch, batch_source
 from hpo_batch.device.base import Device
 from hpo_batch.device.trace_target import TraceTarget
-from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost
+from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost, tolerating
 from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunComparison, RunTrace, ShortData
 from hpo_batch.probe.attempt import Conditions, attempt
 from hpo_batch.probe.evidence import Result, WorkloadInfo
@@ -99,6 +99,7 @@ class Worker:
         self._is_inline = timeout_s is None
         self._runner = InlineRunner(payload) if timeout_s is None else ProcessRunner(payload, timeout_s)
         self._crashes_when_traced = False
+        self._tensor_data: dict[bool, str | bytes] = {}
         self._files = ExitStack()
 
     def run(self, action: Action, cap_bytes: int = 0, device: Device | None = None) -> Result:
@@ -152,20 +153,30 @@ class Worker:
             "Running %s at batch %d within %s", action.task.mode, action.size, format_bytes(cap_bytes)
         )
         base = self.trace(action.candidate.task if action.training_key else action.task)
+        bases = [self.trace(task) for task, traces in self.traces.items() if traces]
         conditions = Conditions(
             quantiles=base.quantiles,
             compiled=base.compiled,
             touched=base.touched,
             follows_data=base.follows_data,
             is_untraced=bool(base.error),
-            checks_values=any(
-                self.trace(task).checksum is not None for task in self.traces if self.traces[task]
-            ),
+            checks_values=any(each.checksum is not None for each in bases),
             updates=self._updates_needed(action, device),
         )
+        run = partial(self._on_real_tensors, attempt, device, cap_bytes, action=action, conditions=conditions)
         try:
             with progress(f"running real steps at batch {action.size}"):
-                return self._on_real_tensors(attempt, device, cap_bytes, action=action, conditions=conditions)
+                # Large weights take longer to send than a GPU takes for the steps, which seldom read them.
+                if (
+                    device.has_cache
+                    and self.writer.large_weights
+                    and not any(each.follows_data for each in bases)
+                ):
+                    with tolerating(InvalidWorkload, doing="running steps on random weights"):
+                        found = run(has_weights=False)
+                        if (found.validation or found).failure in (None, Failure.OUT_OF_MEMORY):
+                            return found
+                return run()
         except WorkerLost as lost:
             failure = Failure.TIMED_OUT if isinstance(lost, TimedOut) else Failure.WORKER_LOST
             return Attempt(failure=failure, message=str(lost))
@@ -194,10 +205,17 @@ class Worker:
             return Comparison(obstacle=f"its worker was lost ({str(lost).splitlines()[0]})")
 
     def _on_real_tensors(
-        self, function: Callable[..., Returned], device: Device, cap_bytes: int, **arguments: Any
+        self,
+        function: Callable[..., Returned],
+        device: Device,
+        cap_bytes: int,
+        has_weights: bool = True,
+        **arguments: Any,
     ) -> Returned:
         """A trace may have left a fake tensor in the user's globals, and real steps leave memory behind."""
         self._runner.close()
+        if has_weights not in self._tensor_data:
+            self._tensor_data[has_weights] = self._write_tensor_data(has_weights)
         with ExitStack() as after:
             after.callback(self._runner.close)
             if self._is_inline:
@@ -207,16 +225,18 @@ class Worker:
                 function,
                 device=device,
                 allowed_bytes=cap_bytes,
-                tensor_data=self._tensor_data,
+                tensor_data=self._tensor_data[has_weights],
                 own_process=not self._is_inline,
                 **arguments,
             )
 
     def _updates_needed(self, action: RunAttempt, device: Device) -> int:
-        """Every step shapes a GPU's cache, and a trace does not show how DDP rebuilds its buckets."""
-        if device.has_cache or self.work.parallel or action.halves or action.task.mode == "eval":
+        """Every step shapes a GPU's cache, and a trace shows neither a recompile nor DDP's new buckets."""
+        task, size = action.candidate.task, action.candidate.forward_size
+        is_plain = action.is_quick or not (device.has_cache or self.trace(task).compiled)
+        if not (is_plain and action.training_key) or self.work.parallel or action.halves:
             return UPDATES
-        is_repeated = is_steady(self.trace(action.task)) and is_steady(self.trace(action.task, action.size))
+        is_repeated = is_steady(self.trace(task)) and is_steady(self.trace(task, size))
         return UPDATES - 1 if is_repeated else UPDATES
 
     def _trace_base(self, task: Task) -> Trace:
@@ -281,19 +301,18 @@ class Worker:
         digest = hashlib.sha256(self._payload.fingerprint() + repr(task).encode()).hexdigest()
         return Trace(digest=digest, events=[], resident=Breakdown(), description=description, error=error)
 
-    @cached_property
-    def _tensor_data(self) -> str | bytes:
+    def _write_tensor_data(self, has_weights: bool) -> str | bytes:
         """The path of a file that holds the weights or, if the disk is full, the weights themselves."""
         try:
             with ExitStack() as stack:
                 file, path = stack.enter_context(scratch_file())
-                self.writer.write_tensor_data(file)
+                self.writer.write_tensor_data(file, has_weights)
                 self._files.push(stack.pop_all())
                 return path
         except OSError as error:
             logger.debug("The weights go to the worker through a pipe: %r", error)
         in_memory = io.BytesIO()
-        self.writer.write_tensor_data(in_memory)
+        self.writer.write_tensor_data(in_memory, has_weights)
         return in_memory.getvalue()
 
 
@@ -304,6 +323,7 @@ def _info_of(writer: PayloadWriter) -> WorkloadInfo:
         base_size=base_size_of(work),
         multiple_of=work.multiple_of,
         default_up_to=min(sources.training.length or MOST_SAMPLES_IN_A_BATCH, MOST_SAMPLES_IN_A_BATCH),
+        sample_count=sources.training.length,
         has_loss=work.loss is not None,
         has_own_loop=work.train is not None,
         has_validation=has_validation(work),

@@ -1,4 +1,4 @@
-"""Follow tensors that pile up over a validation epoch, such as logits for a metric, to the epoch's end."""
+"""Follow tensors that pile up over an epoch, such as logits for a metric, to the epoch's end."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from hpo_batch.device.base import Device
-from hpo_batch.memory.growth import describe_growth, growth_in
+from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH, describe_growth, growth_in
 from hpo_batch.step.tasks import HostBatches
 from hpo_batch.step.user_loop import Step
 from hpo_batch.units import KIB
@@ -16,25 +16,62 @@ from hpo_batch.units import KIB
 LEAST_GROWTH_BYTES = KIB
 # The epoch runs for real this long. One tensor then stands in for what the rest of it would keep.
 _SECONDS_OF_REAL_STEPS = 5
+# Training runs half an epoch, within these bounds, so that a queue of past outputs has time to fill.
+_FEWEST_TRAINING_STEPS, _MOST_TRAINING_STEPS = 64, 1024
+# The last so many span several updates of a loop that accumulates gradients.
+_TRAINING_STEPS_COMPARED = 24
 
 
-def steps_to_the_epochs_end(
+def validation_to_the_epochs_end(
     steps: Iterable[Step], batches: HostBatches, device: Device, report: Callable[[str], None]
 ) -> Iterator[Step]:
     """The steps and, if tensors pile up in them, the rest of the epoch. `report` is then told how much."""
-    held_bytes = []
+    held_bytes: list[int] = []
+    yield from _noting(steps, device, held_bytes)
+    if (growth_bytes := growth_in(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])) >= LEAST_GROWTH_BYTES:
+        report(describe_growth("Validation", growth_bytes / batches.batch_size, batches.sample_count))
+        yield from _noting(
+            _for_a_while(batches, _steps_in(batches) - len(held_bytes) - 1), device, held_bytes
+        )
+        yield from _last_step(batches, _steps_in(batches) - len(held_bytes), growth_bytes, device)
+
+
+def training_to_the_epochs_end(
+    batches: HostBatches, device: Device, report: Callable[[str], None]
+) -> Iterator[Step]:
+    """More steps of an epoch that has begun and, if tensors still pile up after them, its last step."""
+    held_bytes: list[int] = []
+    yield from _noting([Step(batches.full[0])] * REPEATS_OF_A_VALIDATION_BATCH, device, held_bytes)
+    most = min(max(_steps_in(batches) // 2, _FEWEST_TRAINING_STEPS), _MOST_TRAINING_STEPS)
+    most = min(most, _steps_in(batches) or most)
+    yield from _noting(_for_a_while(batches, most - len(held_bytes)), device, held_bytes)
+    if growth_bytes := growth_in(held_bytes[-_TRAINING_STEPS_COMPARED:]):
+        if batches.sample_count or growth_bytes >= LEAST_GROWTH_BYTES:
+            report(describe_growth("Training", growth_bytes / batches.batch_size, batches.sample_count))
+        # The loop may have begun a new epoch among our steps, so all of an epoch's pile is made up for.
+        piled_bytes = max(held_bytes[-1] - min(held_bytes), 0)
+        yield from _last_step(batches, _steps_in(batches) - piled_bytes // growth_bytes, growth_bytes, device)
+
+
+def _steps_in(batches: HostBatches) -> int:
+    return math.ceil((batches.sample_count or 0) / batches.batch_size)
+
+
+def _noting(steps: Iterable[Step], device: Device, held_bytes: list[int]) -> Iterator[Step]:
     for step in steps:
         yield step
         held_bytes.append(device.held_bytes())
-    if (growth_bytes := growth_in(held_bytes)) < LEAST_GROWTH_BYTES:
-        return
-    report(describe_growth(growth_bytes / batches.batch_size, batches.sample_count))
-    left = math.ceil((batches.sample_count or 0) / batches.batch_size) - len(held_bytes)
+
+
+def _for_a_while(batches: HostBatches, most: int) -> Iterator[Step]:
     give_up = time.monotonic() + _SECONDS_OF_REAL_STEPS
-    while left > 1 and time.monotonic() < give_up:
-        yield step
-        left -= 1
-    if left > 0:
-        rest = torch.empty((left - 1) * growth_bytes, dtype=torch.uint8, device=device.name)
-        yield step
+    for _ in range(most):
+        if time.monotonic() < give_up:
+            yield Step(batches.full[0])
+
+
+def _last_step(batches: HostBatches, steps_left: int, growth_bytes: int, device: Device) -> Iterator[Step]:
+    if steps_left > 0:
+        rest = torch.empty((steps_left - 1) * growth_bytes, dtype=torch.uint8, device=device.name)
+        yield Step(batches.full[0])
         del rest

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpo_batch.memory.allocator import peak_live, without_optional
+from hpo_batch.memory.growth import growth_in
 from hpo_batch.records import Breakdown, Description
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
@@ -99,6 +100,15 @@ class Trace:
     def held_after_steps(self) -> list[int]:
         return [step.left_bytes for step in self.steps]
 
+    @cached_property
+    def growth_bytes(self) -> int:
+        """What each step of training leaves alive beyond what the one before it did."""
+        held, period = self.held_after_steps, self.batch_count
+        if self.error or len(held) <= period:
+            return 0
+        # Batches of several shapes take turns, so only the steps on one of them can be compared.
+        return growth_in(held) if len(held) >= 3 * period else max(held[-1] - held[-1 - period], 0) // period
+
     @property
     def needed_events(self) -> list[int]:
         """With no bytes for what a kernel can do without."""
@@ -110,7 +120,7 @@ class Trace:
 
     @property
     def exact(self) -> bool:
-        return not (self.error or self.guessed or self.compiled)
+        return not (self.error or self.guessed)
 
     @property
     def follows_data(self) -> bool:

@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from typing import Any
@@ -25,6 +26,7 @@ from hpo_batch.device.failures import classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.epochs import VALIDATION_FIRST
+from hpo_batch.memory.growth import LEAST_PILE_BYTES
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description, Failure, Task
 from hpo_batch.rng import seed_generators
@@ -158,7 +160,7 @@ class _Tracer:
         assert self.loop is not None
         loop, task, validation = self.loop, self.task, self.validation
         with (
-            compiler_switched_off(partial(setattr, self, "compiled", True)),
+            compiler_switched_off(self._note_compiled_call),
             self.faker.lazy_modules(),
             saving_fakes(),
             self.numbers.tracking(*functions_of(loop.work)),
@@ -184,8 +186,8 @@ class _Tracer:
         guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.quantiles))
         recorder.note(bool(error), guessed, self.compiled)
         batches = self.validation if self.task.mode == "eval" else self.training
-        return Trace(
-            digest=recorder.digest(),
+        found = Trace(
+            digest="",
             events=recorder.events,
             resident=loop.resident if loop else Breakdown(),
             description=_describe(work, loop, batches.full[0]),
@@ -210,6 +212,19 @@ class _Tracer:
             shortcuts=recorder.shortcuts.learned,
             labels=recorder.labels,
         )
+        # Rows are shared between data sets, unless what piles up makes the need depend on an epoch's length.
+        pile_bytes = (
+            found.growth_bytes * (self.training.sample_count or 0) / self.training.batch_size if loop else 0
+        )
+        if self.task.mode != "eval" and pile_bytes >= LEAST_PILE_BYTES:
+            recorder.note(self.training.sample_count)
+        return replace(found, digest=recorder.digest())
+
+    def _note_compiled_call(self, backend: str) -> None:
+        """What a backend of the user's own makes of the step cannot be told from its name."""
+        self.compiled = True
+        self.is_unsure |= not backend
+        self.recorder.note(backend)
 
     def _following_wrappers(self) -> ExitStack:
         stack = ExitStack()

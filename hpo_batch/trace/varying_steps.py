@@ -6,17 +6,14 @@ Three steps would miss a penalty on every 16th, or the one batch in which LayerD
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
-from hpo_batch.errors import warn
 from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.training_loop import UPDATES
 from hpo_batch.trace.result import StepBytes, Trace
-from hpo_batch.units import KIB, format_bytes
 
 _LONGEST_PERIOD = 16
 # The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
 _FEW_QUANTILES = (1 - 2**-20, 2**-20, 4 / 8)
 _MANY_QUANTILES = (*_FEW_QUANTILES, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
-_GROWTH_WORTH_A_WARNING = KIB
 
 
 def heaviest_trace(plain: Trace, trace: Callable[[Quantiles], Trace]) -> Trace:
@@ -83,10 +80,4 @@ def _weights(steps: list[StepBytes], batch_count: int) -> list[tuple[int, int]]:
     """What piles up without end is left out, since no number of steps would cover it."""
     growth = [after.kept_bytes - before.kept_bytes for before, after in pairwise(steps[::batch_count])][-3:]
     piles_up = len(growth) == 3 and min(growth) > 0
-    if piles_up and min(growth) >= _GROWTH_WORTH_A_WARNING * batch_count:
-        warn(
-            f"Each step leaves more tensors alive than the last ({format_bytes(min(growth) / batch_count)} "
-            "more at the smallest batch), and the limit does not allow for them. "
-            "Keep numbers in place of tensors, move what you collect to the host, or raise the margin."
-        )
     return [(step.allocated_bytes, step.peak_bytes - (step.kept_bytes if piles_up else 0)) for step in steps]

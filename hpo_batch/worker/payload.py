@@ -116,14 +116,18 @@ class Payload:
     ) -> tuple[Workload, Sources, list[torch.Tensor]]:
         """Rebuild it for real steps. The tensors over the `wanted` storages come third."""
         tensor_data.seek(0)
-        samples = pickle.load(tensor_data)
+        samples, left_out = pickle.load(tensor_data)
         loaded = {}
         for index, spec in enumerate(self.storages):
             if spec.values is not None:
                 continue
             # A module's globals may still hold the last copy, and two of a teacher might not fit.
             storage = self._loaded[index]() if index in self._loaded and self.shared is None else None
-            if storage is None:
+            if index in left_out:
+                storage = (
+                    _random_weights(spec.size_bytes, left_out[index], device) if storage is None else storage
+                )
+            elif storage is None:
                 storage = torch.UntypedStorage(spec.size_bytes, device="cpu")
                 tensor_data.readinto(memory_of(storage))  # type: ignore[attr-defined]
                 stays = spec.on_host or index in self.to_be_sharded
@@ -224,6 +228,15 @@ def memory_of(storage: torch.UntypedStorage) -> memoryview:
     if not storage.nbytes():
         return memoryview(bytearray())
     return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+
+
+def _random_weights(size_bytes: int, dtype: torch.dtype, device: str) -> torch.UntypedStorage:
+    """Small enough that no layer overflows."""
+    return (
+        torch.empty(size_bytes // dtype.itemsize, dtype=dtype, device=device)
+        .normal_(std=0.01)
+        .untyped_storage()
+    )
 
 
 def _view(storage: torch.UntypedStorage, spec: TensorSpec) -> torch.Tensor:

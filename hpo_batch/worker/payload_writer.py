@@ -25,6 +25,7 @@ from hpo_batch.step.parallel import FSDP
 from hpo_batch.step.tasks import Sources
 from hpo_batch.step.training_loop import optimizer_tensors
 from hpo_batch.step.workload import Workload, optimizer_instances
+from hpo_batch.units import MIB
 from hpo_batch.user_code import reachable
 from hpo_batch.worker.payload import FIX, Payload, Samples, StorageSpec, memory_of
 from hpo_batch.worker.pickler import (
@@ -35,6 +36,9 @@ from hpo_batch.worker.pickler import (
 )
 
 logger = logging.getLogger(__name__)
+
+_LARGE_WEIGHT_BYTES = MIB
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # cloudpickle's list of the modules that go by value is global.
 _pickling = threading.RLock()
@@ -100,11 +104,26 @@ class PayloadWriter:
         pickled = self._pickle_samples(training)
         return [pickled, pickled if validation is training else self._pickle_samples(validation)]
 
-    def write_tensor_data(self, file: IO[bytes]) -> None:
-        """What only real steps need: the weights, and samples with varied values."""
-        pickle.dump(self.samples, file, protocol=5)
+    @cached_property
+    def large_weights(self) -> dict[int, torch.dtype]:
+        """The storages of the model's large parameters, by index, for which random values could stand in."""
+        is_instance = isinstance(self.work.model, nn.Module) and not self.work.parallel
+        large = [
+            p
+            for p in own_tensors(self.work)
+            if is_instance and is_plain(p) and p.nbytes >= _LARGE_WEIGHT_BYTES
+        ]
+        found = {
+            self._table.index(p): p.dtype for p in large if isinstance(p, nn.Parameter) and p.dtype in _FLOATS
+        }
+        return {index: dtype for index, dtype in found.items() if index not in self._table.with_values}
+
+    def write_tensor_data(self, file: IO[bytes], has_weights: bool = True) -> None:
+        """What only real steps need: samples with varied values, and the weights or the small ones."""
+        left_out = {} if has_weights else self.large_weights
+        pickle.dump((self.samples, left_out), file, protocol=5)
         for index, storage in enumerate(self._table.storages):
-            if index not in self._table.with_values:
+            if index not in self._table.with_values and index not in left_out:
                 on_host = storage.cpu()
                 file.write(memory_of(on_host))
         file.flush()

@@ -1,5 +1,6 @@
 """A scan leaves no trace, and is skipped only for the data set that it was made of."""
 
+import logging
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, random_split
 
 from hpo_batch.data.batches import batch_source
 
@@ -180,3 +181,34 @@ def test_a_data_sets_own_way_to_pickle_is_not_run_and_hides_no_state():
 
     collate = partial(pad_sequence, batch_first=True)
     assert [longest(DataLoader(Closing(length), collate_fn=collate)) for length in (3, 9)] == [4, 9]
+
+
+class Texts(Dataset):
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        logging.getLogger("reads").warning("%d", index)
+        return torch.ones(int(self.lengths[index]))
+
+
+@pytest.mark.parametrize("way", ["subset", "sampler"])
+def test_a_new_split_reads_few_samples_again_and_has_its_own_heaviest_batch(way, caplog):
+    whole = Texts(torch.randint(1, 50, (3000,), generator=torch.Generator().manual_seed(len(way))))
+    whole.lengths[7], seen = 200, set()
+    for seed in range(6):
+        part, _ = random_split(whole, [0.6, 0.4], torch.Generator().manual_seed(seed))
+        options = (
+            {"dataset": part}
+            if way == "subset"
+            else {"dataset": whole, "sampler": SubsetRandomSampler(part.indices)}
+        )
+        caplog.clear()
+        batch = batch_source(DataLoader(**options, batch_size=8, collate_fn=pad_sequence)).batch(8)
+        reads = [record.args[0] for record in caplog.records]
+        assert len(batch) == whole.lengths[part.indices].max()
+        assert set(part.indices) >= set(reads) and sum(index in seen for index in reads) < 80
+        seen.update(reads)

@@ -62,7 +62,7 @@ def test_a_split_that_runs_out_of_memory_is_run_again_to_the_same_gradients():
 
 def test_a_refusals_budget_does_and_explain_foresees_the_limit():
     with pytest.raises(hb.DoesNotFit) as refused:
-        hb.check(None, wide(), 512, prober=hb.Prober(budget=BUDGET))
+        hb.check(None, wide(), 512, prober=hb.Prober(budget="1MiB"))
     budget = re.search(r"a budget of (.+)\.$", str(refused.value))[1]
     assert hb.check(None, wide(), 512, prober=hb.Prober(budget=budget)).batch_size == 512
     budget_bytes = parse_budget(budget).bytes_of(0)

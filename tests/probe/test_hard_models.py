@@ -107,7 +107,7 @@ def test_steps_that_a_gradient_scaler_skips_do_not_count():
 
 
 @pytest.mark.parametrize("way", ["module", "in_place", "function", "in_the_worker"])
-def test_compiled_steps_run_compiled_and_are_confirmed_each_time(way, tmp_path):
+def test_steps_with_a_backend_of_the_users_run_compiled_and_are_confirmed_each_time(way, tmp_path):
     def backend(graph, inputs):
         really_write(tmp_path / "compiled")
         return graph.forward
@@ -127,6 +127,14 @@ def test_compiled_steps_run_compiled_and_are_confirmed_each_time(way, tmp_path):
     assert (tmp_path / "compiled").exists()
     assert 0.85 <= training_peak(workload(), limit.max_batch) / (4 * MIB) <= 1
     assert prober.probe(workload(model, loss=loss)).attempts
+
+
+def test_a_model_that_torch_compiles_is_a_hit_under_the_same_options_alone():
+    def attempts(**options):
+        return hb.Prober(budget="4MiB").probe(workload(torch.compile(mlp(), **options)), up_to=8).attempts
+
+    assert attempts(backend="eager") and not attempts(backend="eager")
+    assert attempts(backend="eager", dynamic=True)
 
 
 class Wrapped(nn.Module):

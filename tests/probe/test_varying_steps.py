@@ -215,11 +215,6 @@ def test_a_queue_counts_when_it_is_full():
     assert 0.85 <= share_used(work, hb.Prober(budget=BUDGET_BYTES).probe(work)) <= 1
 
 
-def test_tensors_that_pile_up_without_end_get_a_warning():
-    with pytest.warns(UserWarning, match="more tensors alive than the last"):
-        hb.Prober(budget=BUDGET_BYTES).probe(workload(Remembering(None)), up_to=8)
-
-
 def test_a_split_is_confirmed_on_the_heavy_step():
     work = counted_in_a_closure(12)
     plan = hb.check(None, work, batch_size=2048, too_big="split", prober=hb.Prober(budget=BUDGET_BYTES))

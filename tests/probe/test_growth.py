@@ -1,0 +1,90 @@
+"""Tensors that pile up over an epoch of training are counted to its end, and nothing else is."""
+
+import warnings
+from collections import deque
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import hpo_batch as hb
+from tests.models import MIB, classify, mlp
+
+CLASSES = 100
+
+
+def keeping(make_store, keep=torch.Tensor.detach, accumulates=1):
+    def epoch(model, loader, optimizer):
+        kept, device = make_store(), next(model.parameters()).device
+        for index, (inputs,) in enumerate(loader, 1):
+            (output := model(inputs.to(device))).square().mean().backward()
+            if index % accumulates == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            kept.append(keep(output))
+
+    return epoch
+
+
+def work_on(sample_count, epoch, width=1024):
+    data = TensorDataset(torch.zeros(1, 16).expand(sample_count, -1))
+    return hb.Workload(mlp(16, width, CLASSES), data, train=epoch, optimizer=torch.optim.SGD)
+
+
+def peak_of_an_epoch(work, size):
+    """By the profiler, which the probe's prediction and its stand-in for the pile know nothing of."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work.train(work.model, DataLoader(work.data, size), torch.optim.SGD(work.model.parameters()))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("accumulates", [1, 4])
+def test_room_is_left_for_the_logits_of_a_whole_epoch(accumulates):
+    work = work_on(25_000, keeping(list, accumulates=accumulates))  # 9.5 MiB of logits
+    limit = hb.Prober(budget="16MiB").probe(work)
+    with warnings.catch_warnings(action="ignore"):
+        assert 0.8 * 16 * MIB < peak_of_an_epoch(work, limit.max_batch) <= 16 * MIB
+    assert hb.Prober(budget="16MiB").probe(work).attempts == ()
+
+
+def test_a_shorter_data_set_does_not_speak_for_a_longer_one():
+    prober = hb.Prober(budget="16MiB")
+    assert hb.check(None, work_on(1000, keeping(list)), 64, prober=prober).batch_size == 64
+    with pytest.raises(hb.DoesNotFit, match=r"Training keeps 19\.1 MiB for its 50,000 samples.*to the host"):
+        hb.check(None, work_on(50_000, keeping(list)), 64, prober=prober)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "epoch", [keeping(lambda: deque(maxlen=30)), keeping(list, keep=lambda output: output.detach().mean())]
+)
+def test_a_bounded_queue_and_scalars_are_no_pile(epoch):
+    assert hb.check(None, work_on(50_000, epoch), 64, prober=hb.Prober(budget="16MiB")).batch_size == 64
+
+
+def test_with_no_length_to_project_it_over_a_pile_gets_a_warning_also_on_a_hit():
+    kept = []
+
+    def loss(model, batch):
+        kept.append(batch[0] * 2)
+        return classify(model, batch)
+
+    def data(size):
+        return torch.randn(size, 16), torch.zeros(size, dtype=torch.int64)
+
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="Training keeps 64 B for each sample.*data="):
+            hb.Prober(budget="4MiB").probe(
+                hb.Workload(mlp(), data, loss=loss, optimizer=torch.optim.SGD), 512
+            )
+
+
+@pytest.mark.null_gpu(gpu="T4", mib=4096)
+def test_an_epoch_that_keeps_its_logits_trains_on_a_gpu():
+    work = work_on(4_000_000, keeping(list), width=8192)
+    plan = hb.check(None, work, 65536, too_big="shrink")
+    model, inputs = work.model.cuda(), work.data.tensors[0]
+    work.train(model, zip(inputs.split(plan.batch_size)), torch.optim.SGD(model.parameters()))
+    assert torch.cuda.max_memory_allocated() > 0.75 * plan.limit.budget_bytes
