@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from hpo_batch.study.check import check as check
     from hpo_batch.study.check import suggest_batch as suggest_batch
     from hpo_batch.study.guard import guard as guard
+    from hpo_batch.study.optimize import optimize as optimize
     from hpo_batch.study.pruner import MemoryPruner as MemoryPruner
     from hpo_batch.study.sampler import MemorySampler as MemorySampler
     from hpo_batch.study.summary import summary as summary
@@ -52,6 +53,7 @@ _HOMES = {
     "estimate": "predict.estimate",
     "explain": "predict.explain",
     "guard": "study.guard",
+    "optimize": "study.optimize",
     "suggest_batch": "study.check",
     "summary": "study.summary",
 }

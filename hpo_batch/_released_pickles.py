@@ -3,6 +3,7 @@
 Unpickling any name of ours imports the package first, and so the old modules are there in time.
 """
 
+import importlib
 import pkgutil
 import sys
 from types import ModuleType
@@ -29,6 +30,10 @@ class _MovedModule(ModuleType):
         if name not in _MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return pkgutil.resolve_name(_MOVED[self.__name__][name])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle takes a module along if a function that it sends uses the parts of its name."""
+        return importlib.import_module, (self.__name__,)
 
 
 class _Settings:

@@ -49,6 +49,6 @@ def no_reservation_is_left():
         if trial_log := sys.modules.get("hpo_batch.study.trial_log"):
             trial_log._logs.clear()
         for key in list(trial_end._running):
-            trial_end._end(*key, state=None)
+            trial_end.end(*key, state=None)
     if reservations := sys.modules.get("hpo_batch.scheduler.reservations"):
         reservations.release(reservations.holds())

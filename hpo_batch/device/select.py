@@ -34,7 +34,7 @@ def open_device(device: str | int | torch.device | None = None) -> Device:
     if name is None:
         return Cuda(_current_index()) if torch.cuda.is_available() else cpu_for_want_of_a_gpu()
     if name == AUTO:
-        return Cuda(0) if torch.cuda.device_count() else cpu_for_want_of_a_gpu()
+        return Cuda(_current_index()) if torch.cuda.device_count() else cpu_for_want_of_a_gpu()
     if _CPU.fullmatch(name):
         return Cpu()
     if not (gpu := _GPU.fullmatch(name)):

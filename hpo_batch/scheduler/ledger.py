@@ -134,6 +134,10 @@ def processes() -> list[Process]:
     return _ledger.read()
 
 
+def leave() -> None:
+    _ledger.close()
+
+
 def _folders() -> list[Path]:
     if chosen := os.environ.get("HPO_BATCH_LOCK_DIR"):
         return [parse_path(chosen, "HPO_BATCH_LOCK_DIR").absolute()]
@@ -194,6 +198,6 @@ def _start_afresh() -> None:
     _ledger = _Ledger()
 
 
-atexit.register(lambda: _ledger.close())
+atexit.register(leave)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

@@ -13,7 +13,7 @@ from hpo_batch.decision import Decision, Share
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import parked_on_host
 from hpo_batch.errors import DeviceBusy
-from hpo_batch.scheduler import ledger, monitor, reservations
+from hpo_batch.scheduler import ledger, monitor, pool, reservations
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.scheduler.policy import Entry, Room
 from hpo_batch.scheduler.reservations import BYTES_WORTH_FREEING, Hold, Owner
@@ -62,7 +62,8 @@ class Placement:
         self._rules = {device.name: rules.for_device(device, largest_bytes) for device in devices}
         self.is_inline, self._owner, self._caps = is_inline, owner, caps
         self.trains, self.has_choice = trains, trains and len(devices) > 1
-        self.timeout_s = timeout_s
+        # In a pool, the holder of a lease may be waiting for this process's context.
+        self.timeout_s = 0.0 if pool.has_context() else timeout_s
         entry = Entry(id=uuid.uuid4().hex, process="", group="", since=time.monotonic(), is_alone=caps)
         self._waiter, self._closing = Waiter(entry, held, stop_worker, timeout_s, is_rank), ExitStack()
         self._budgets: dict[str, DeviceBudget] = {}
@@ -80,6 +81,7 @@ class Placement:
                 stack.enter_context(self._owner.checking)
             ledger.join()
             group, is_under_way = reservations.begin_check(self._owner, self.trains)
+            is_pinned = pool.begin_check(self.trains) or is_under_way
             monitor.check_begins(self._devices.values())
             stack.callback(monitor.check_ends)
             stack.callback(self._waiter.close)
@@ -87,7 +89,9 @@ class Placement:
                 # The line is waiting for a trial that is under way, so its further checks go first.
                 entry, label = self._waiter.entry, self._owner.label if self._owner else ""
                 since = 0.0 if is_under_way else entry.since
-                self._waiter.entry = replace(entry, process=own.id, group=group, since=since, label=label)
+                self._waiter.entry = replace(
+                    entry, process=own.id, group=group, since=since, label=label, is_pinned=is_pinned
+                )
             for device in self._devices.values():
                 _free_stranded_memory(device, self._waiter.held)
             self._closing = stack.pop_all()
@@ -224,10 +228,12 @@ class Placement:
             self._owner.sizes[key] = max(self._owner.sizes.get(key, 0), decision.micro_batch_size)
         cap_bytes = taken.size_bytes if is_capped and taken.size_bytes < budget.whole_bytes else 0
         own_bytes = min(reservations.trials_bytes(hold), taken.size_bytes)
+        reserved_bytes = min(device.worker_bytes + beside_bytes + own_bytes, device.capacity_bytes())
+        pool.report("training", device.name, reserved_bytes)
         return Share(
             token=hold.token,
             device_id=device.identity(),
-            reserved_bytes=min(device.worker_bytes + beside_bytes + own_bytes, device.capacity_bytes()),
+            reserved_bytes=reserved_bytes,
             cap_bytes=cap_bytes,
             held_bytes=held_bytes,
             waited_s=self._waiter.waited_s,

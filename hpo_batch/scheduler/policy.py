@@ -22,6 +22,9 @@ class Entry:
         wants: While it waits, the bytes that it asks of each device that would do.
         in_worker: Its bytes are those of a worker process, which has a time limit.
         is_alone: It will cap its process's allocator, so it cannot share a GPU with another thread.
+        has_context: Its process has a CUDA context, which only the end of that process frees.
+        needs_contexts: What it waits for cannot be had until other processes of its pool have ended.
+        is_pinned: Its trial has come too far to start again in another process.
     """
 
     id: str
@@ -36,6 +39,9 @@ class Entry:
     is_training: bool = False
     in_worker: bool = False
     is_alone: bool = False
+    has_context: bool = False
+    needs_contexts: bool = False
+    is_pinned: bool = False
 
 
 @dataclass(kw_only=True)
@@ -48,6 +54,7 @@ class Process:
         last_active: When its latest check or reservation ended.
         resident_bytes: What it keeps on each device beside its entries: its context, and other tensors.
         others: For each device, when it measured what other people's processes hold, and those bytes.
+        pool: The same for all workers of one call of ``hb.optimize``.
         is_stopped: Filled in by the reader.
     """
 
@@ -59,6 +66,7 @@ class Process:
     resident_bytes: dict[str, int] = field(default_factory=dict)
     others: dict[str, tuple[float, int]] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
+    pool: str = ""
     is_stopped: bool = False
 
 
@@ -69,11 +77,18 @@ class Room(NamedTuple):
         total_bytes: What our trials can share.
         others_bytes: What other people's processes hold, and ours that are idle, stopped or finished.
         free_bytes: What nobody holds now, with what the check itself holds.
+        yielding_bytes: The part of the total that workers of this pool keep, and give up on demand.
     """
 
     total_bytes: int
     others_bytes: int
     free_bytes: int
+    yielding_bytes: int = 0
+
+    @property
+    def present_bytes(self) -> int:
+        """What our trials can share while those workers stay."""
+        return self.total_bytes - self.yielding_bytes
 
 
 def live_entries(processes: Iterable[Process]) -> list[Entry]:
@@ -104,6 +119,9 @@ def blockers(
     holding, ahead = holders(entry, device, entries), []
     if entry.device != device or size_bytes > entry.size_bytes + entry.context_bytes:
         ahead = [other for other in entries if device in other.wants and _is_before(other, entry)]
+    if entry.has_context and any(other.needs_contexts for other in ahead):
+        # The line waits for this process to end, so its trial goes first.
+        ahead = [other for other in ahead if other.has_context and not other.needs_contexts]
     if threads := _other_threads(entry, holding + ahead):
         return threads
     # One that waits for a thread of its own process could not use the bytes yet.
@@ -134,6 +152,23 @@ def resident_bytes(entry: Entry, device: str, processes: Sequence[Process]) -> i
         or max((other.context_bytes for other in holding if other.process == process.id), default=0)
         for process in processes
     )
+
+
+def yielding_bytes(entry: Entry, device: str, pool: str, others: Iterable[Process]) -> int:
+    """What the pool's other workers keep on a device. Two pinned trials must not wait for each other."""
+    yielding = [
+        process
+        for process in others
+        if pool and process.pool == pool and not process.is_stopped
+        if not (entry.is_pinned and any(e.is_pinned and not e.is_training for e in process.entries.values()))
+    ]
+    return resident_bytes(entry, device, yielding)
+
+
+def must_yield(entry: Entry, entries: Iterable[Entry]) -> bool:
+    """Of two checks that each need the room of the other's context, whether this one has to start again."""
+    rivals = [other for other in entries if other.needs_contexts and other.has_context]
+    return entry.has_context and any(other.is_pinned or _is_before(other, entry) for other in rivals)
 
 
 def left_behind_bytes(device: str, context_bytes: int, others: Iterable[Process], now: float) -> int:

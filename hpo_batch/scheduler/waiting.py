@@ -14,7 +14,7 @@ import torch
 from hpo_batch.device.base import Device
 from hpo_batch.device.storages import parked_on_host
 from hpo_batch.errors import DeviceBusy
-from hpo_batch.scheduler import ledger, liveness, policy
+from hpo_batch.scheduler import ledger, liveness, policy, pool
 from hpo_batch.scheduler.policy import Entry, Process, Room
 from hpo_batch.units import format_bytes
 
@@ -86,7 +86,7 @@ class Waiter:
         started, is_waiting = time.monotonic(), False
         if not in_worker:
             self._end_worker(wanted)
-        self.entry = replace(self.entry, in_worker=in_worker)
+        self.entry = replace(self.entry, in_worker=in_worker, has_context=pool.has_context())
         while True:
             waited_s = time.monotonic() - started
             with liveness.own_work(), ledger.editing():
@@ -96,7 +96,11 @@ class Waiter:
                 self._gives_up += waited_s
                 self.waited_s += waited_s if is_waiting else 0.0
                 self._parking.close()
+                pool.report("checking")
                 return taken
+            pool.report("waiting")
+            if self.entry.needs_contexts:
+                pool.ask_for_contexts(self.entry)
             if not is_waiting or (blockers and self.entry.size_bytes):
                 self._give_up(wanted, parks=bool(blockers))
                 is_waiting = True
@@ -148,30 +152,32 @@ class Waiter:
         self, wanted: Mapping[Device, int], in_worker: bool, is_overdue: bool
     ) -> tuple[Taken | None, list[Entry]]:
         """Take the bytes on the best device that has them. Else get in line, and say behind whom."""
-        wants, blockers = {}, []
+        wants, out_of_reach, blockers = {}, {}, []
         measured = {device: self._measure(device) for device in wanted}
         for device in sorted(wanted, key=lambda device: self._preference(device, measured[device][1])):
             (room, entries), name = measured[device], device.identity()
             context_bytes = device.worker_bytes if in_worker or not device.has_context() else 0
             size_bytes = max(min(wanted[device] + context_bytes, room.total_bytes), 0)
+            if room.yielding_bytes and size_bytes > room.present_bytes:
+                out_of_reach[name] = size_bytes
+                continue
             ahead = self._blockers(device, size_bytes, room, entries)
             lasting_bytes = 0 if in_worker else min(context_bytes, size_bytes)
             if not ahead and self._claim(device, size_bytes, lasting_bytes, room):
                 return Taken(device, size_bytes - context_bytes, room), []
             # If the bytes are ours by right and yet not free, only a pause in our trials shows who has them.
-            wants[name] = room.total_bytes if is_overdue and not ahead else size_bytes
+            wants[name] = room.present_bytes if is_overdue and not ahead else size_bytes
             blockers += ahead or policy.holders(self.entry, name, entries)
-        self._update(wants=wants)
-        return None, blockers
+        self._update(wants=wants or out_of_reach, needs_contexts=not wants)
+        return None, blockers if wants else [self.entry]
 
     def _claim(self, device: Device, size_bytes: int, context_bytes: int, room: Room) -> bool:
         """Publish that the bytes are ours, and take that back if another process has just done the same."""
-        if size_bytes > room.free_bytes:
+        if size_bytes > min(room.free_bytes, max(room.present_bytes, 0)):
             return False
         before, name = self.entry, device.identity()
-        self._update(
-            device=name, size_bytes=size_bytes - context_bytes, context_bytes=context_bytes, wants={}
-        )
+        claimed = {"size_bytes": size_bytes - context_bytes, "context_bytes": context_bytes}
+        self._update(device=name, wants={}, needs_contexts=False, **claimed)
         if not self._blockers(device, size_bytes, *self._measure(device)):
             return True
         self.entry = before
@@ -179,7 +185,7 @@ class Waiter:
         return False
 
     def _blockers(self, device: Device, size_bytes: int, room: Room, entries: list[Entry]) -> list[Entry]:
-        return policy.blockers(self.entry, device.identity(), size_bytes, room.total_bytes, entries)
+        return policy.blockers(self.entry, device.identity(), size_bytes, room.present_bytes, entries)
 
     def _measure(self, device: Device) -> tuple[Room, list[Entry]]:
         """What others hold cannot be told from our trials' memory, so it is measured while none runs."""
@@ -201,9 +207,10 @@ class Waiter:
             when, others_bytes = now, usable_bytes - free_bytes
         own.others[name] = (when, int(others_bytes))
         left_bytes = policy.left_behind_bytes(name, device.worker_bytes, rest, now)
-        room = Room(
-            int(usable_bytes - others_bytes), int(others_bytes + left_bytes), free_bytes + worker_bytes
-        )
+        yielding_bytes = policy.yielding_bytes(self.entry, name, own.pool, rest)
+        yielding_bytes += pool.leftover_bytes(device, self.entry)
+        total_bytes = int(usable_bytes - others_bytes + yielding_bytes)
+        room = Room(total_bytes, int(others_bytes + left_bytes), free_bytes + worker_bytes, yielding_bytes)
         return room, entries
 
     def _preference(self, device: Device, entries: list[Entry]) -> tuple[bool, bool, bool, int, int]:
@@ -240,8 +247,10 @@ class Waiter:
 
     def _tell(self, wanted: Mapping[Device, int], blockers: list[Entry]) -> None:
         self._has_told, device = True, next(iter(wanted))
-        with ledger.editing():
-            whom = _behind(blockers, ledger.processes())
+        with ledger.editing() as own:
+            whom = _behind(blockers, processes := ledger.processes())
+        # To wait for each other is what a pool's workers are meant to do.
+        _named.update(process.id for process in processes if own.pool and process.pool == own.pool)
         is_news = _named.isdisjoint(blocker.process for blocker in blockers)
         _named.update(blocker.process for blocker in blockers)
         size = format_bytes(wanted[device] or device.worker_bytes)

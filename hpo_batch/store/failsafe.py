@@ -248,7 +248,7 @@ def _save(connection: Connection, rows: Rows) -> None:
         upsert.save(connection, under_stored_environment(connection, rows))
 
 
-def _send_at_exit() -> None:
+def send_at_exit() -> None:
     """Wait briefly for the backlogs, and for longer only while they are going through."""
     waiting = [database for database in list(_databases.values()) if database.has_backlog()]
     sent, give_up = sum(database.sent_count for database in waiting), time.monotonic() + DEADLINE_S
@@ -264,6 +264,6 @@ def _after_fork() -> None:
         database.reset_threads()
 
 
-atexit.register(_send_at_exit)
+atexit.register(send_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -24,6 +24,8 @@ CHECKS = "hpo_batch:checks"
 
 OUTCOMES = get_args(TrialOutcome)
 
+# A system attribute of a trial that failed only because its process was told to end.
+INTERRUPTED = "hpo_batch:interrupted"
 _REPORT = "hpo_batch:report"
 
 Asker = Literal["check", "sampler", "pruner", "guard"]

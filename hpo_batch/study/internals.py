@@ -1,4 +1,7 @@
-"""All that we use of Optuna beyond its public interface. tests/study/test_internals.py notices a change."""
+"""What we use of Optuna beyond its public interface. tests/study/test_internals.py notices a change.
+
+What only `hb.optimize` needs is in optimize/remote.py.
+"""
 
 import copy
 import sys
@@ -87,14 +90,14 @@ class RunningTrial:
 
     def replace_param(self, name: str, value: Any, distribution: BaseDistribution) -> None:
         """Set a parameter that may have a value already. An SQL storage would silently keep the first."""
-        storage = getattr(self.study._storage, "_backend", self.study._storage)
         if self.frozen.params.get(name, value) != value:
-            if isinstance(storage, RDBStorage):
-                row = {"trial": self.frozen._trial_id, "name": name}
-                row["value"] = distribution.to_internal_repr(value)
-                row["distribution"] = distribution_to_json(distribution)
-                with storage.engine.begin() as connection:
-                    connection.execute(text(_UPDATE_PARAM), row)
+            row = {
+                "trial": self.frozen._trial_id,
+                "name": name,
+                "value": distribution.to_internal_repr(value),
+            }
+            row["distribution"] = distribution_to_json(distribution)
+            _where_stored(self.study._storage, _update_param, row)
             del self.frozen.params[name]
         self.set_param(name, value, distribution)
 
@@ -109,19 +112,36 @@ class RunningTrial:
         """Like ``enqueue_trial``, which would lose the cell that a grid's trial stands for."""
         attrs = {key: value for key, value in self.system_attrs.items() if key in _GRID_CELL_ATTRS}
         attrs |= {**system_attrs, _ENQUEUED_ATTR: params}
-        _start_each_trial_once(self.study)
+        start_each_trial_once(self.study)
         self.study.add_trial(
             create_trial(state=TrialState.WAITING, system_attrs=attrs, user_attrs=user_attrs)
         )
 
 
-def _start_each_trial_once(study: Study) -> None:
+def _where_stored(storage: BaseStorage, function: Callable[..., None], *args: Any) -> None:
+    """Call a function of the real storage. For a worker of `hb.optimize`, that is in the caller's process."""
+    if call := getattr(storage, "call_with_real_storage", None):
+        call(_where_stored, function, *args)
+    else:
+        function(getattr(storage, "_backend", storage), *args)
+
+
+def _update_param(storage: BaseStorage, row: dict[str, Any]) -> None:
+    if isinstance(storage, RDBStorage):
+        with storage.engine.begin() as connection:
+            connection.execute(text(_UPDATE_PARAM), row)
+
+
+def start_each_trial_once(study: Study) -> None:
     """Keep two workers from taking the same waiting trial from SQLite, which ignores ``FOR UPDATE``.
 
     Optuna takes the trigger's error to mean that another worker was first. Since the trigger is in the
     database, it also holds for a worker that asks for a trial before it has run any of our code.
     """
-    storage = getattr(study._storage, "_backend", study._storage)
+    _where_stored(study._storage, _add_trigger)
+
+
+def _add_trigger(storage: BaseStorage) -> None:
     if isinstance(storage, RDBStorage) and storage.engine.name == "sqlite":
         with storage.engine.begin() as connection:
             connection.exec_driver_sql(_START_ONCE)

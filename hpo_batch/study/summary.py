@@ -4,11 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import accumulate
 from statistics import median_high
 from typing import TYPE_CHECKING
 
 from optuna import Study
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from hpo_batch.errors import UsageError, warn
 from hpo_batch.paths import parse_path
@@ -37,6 +39,7 @@ class Summary:
         prunes: Why each trial was pruned for memory, by its number.
         peak_bytes: What each guarded trial on a GPU really allocated at its peak, by its number.
         retries: The trials that ran an earlier trial's point again.
+        at_once: The most trials that ran at the same time, not counting those that probed or waited.
         eval_batch_sizes: The validation size of each trial for which it was lowered, by its number.
         inexact_splits: Why a trial's split was not the same training as its whole batch, by its number.
     """
@@ -52,6 +55,7 @@ class Summary:
     _reports: Mapping[int, TrialReport]
     peak_bytes: Mapping[int, int] = field(default_factory=dict)
     retries: int = 0
+    at_once: int = 1
     eval_batch_sizes: Mapping[int, int] = field(default_factory=dict)
     inexact_splits: Mapping[int, str] = field(default_factory=dict)
 
@@ -73,6 +77,8 @@ class Summary:
             f"Cache hits:  {self.hits} of {self.admitted} admitted trials",
             f"Probing:     {self.probing_seconds:.1f} s{share}",
         ]
+        if self.at_once > 1:
+            lines.append(f"At once:     up to {self.at_once} trials")
         if self.redraws:
             lines.append(f"Redraws:     {self.redraws}")
         if self.retries:
@@ -139,7 +145,19 @@ def summary(study: Study) -> Summary:
         },
         peak_bytes={t.number: t.user_attrs[PEAK_BYTES] for t in trials if PEAK_BYTES in t.user_attrs},
         retries=sum(RETRY_OF in trial.user_attrs for trial in trials),
+        at_once=_most_at_once(trials, reports),
         eval_batch_sizes={t.number: size for t in trials if (size := t.user_attrs.get(EVAL_BATCH_SIZE))},
         inexact_splits={t.number: cause for t in trials if (cause := t.user_attrs.get(INEXACT_SPLIT))},
         _reports=reports,
     )
+
+
+def _most_at_once(trials: list[FrozenTrial], reports: Mapping[int, TrialReport]) -> int:
+    changes = []
+    for trial in trials:
+        if trial.datetime_start and trial.datetime_complete:
+            report = reports.get(trial.number, TrialReport())
+            began = trial.datetime_start + timedelta(seconds=report.seconds)
+            if began < trial.datetime_complete and not report.is_refusal:
+                changes += [(began, 1), (trial.datetime_complete, -1)]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)

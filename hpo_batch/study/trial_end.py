@@ -30,7 +30,7 @@ def owner_of(trial: RunningTrial) -> Owner:
     with _lock:
         if type(storage) not in _watches:
             _watches[type(storage)] = ExitStack()
-            _watches[type(storage)].enter_context(internals.calling_at_trial_end(type(storage), _end))
+            _watches[type(storage)].enter_context(internals.calling_at_trial_end(type(storage), end))
         label = f"trial {trial.frozen.number} of study {trial.study.study_name!r}"
         return _running.setdefault(key, Owner(label, partial(_is_over, *key)))
 
@@ -51,7 +51,7 @@ def owner_of_studyless(trial: BaseTrial) -> Owner:
         return _studyless[id(trial)]
 
 
-def _end(storage: BaseStorage, trial_id: int, state: TrialState) -> None:
+def end(storage: BaseStorage, trial_id: int, state: TrialState) -> None:
     ended_us = time.time_ns() // 1000
     with _lock:
         owner, callback = _running.pop((storage, trial_id), None), _callbacks.pop((storage, trial_id), None)
@@ -74,7 +74,7 @@ def _is_over(storage: BaseStorage, trial_id: int) -> bool:
     with tolerating(Exception, doing="reading a trial's state"):  # each storage has errors of its own
         state = storage.get_trial(trial_id).state
     if state.is_finished():
-        _end(storage, trial_id, state)
+        end(storage, trial_id, state)
     return state.is_finished()
 
 

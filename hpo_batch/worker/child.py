@@ -72,13 +72,16 @@ class Program:
 
 def serve(requests: IO[bytes], replies: IO[bytes], scratch: str) -> None:
     faulthandler.enable()
+    if callable(job := pickle.load(requests)):  # a process that runs trials, and so has no sandbox
+        job(requests, replies)
+        return
     warnings.simplefilter("ignore")
     stop_starting_early()  # a module of the user's may make a prober when it is imported
     # If the host runs out of memory, the kernel should take us and not the study.
     with tolerating(OSError, doing="setting the OOM score"):
         Path("/proc/self/oom_score_adj").write_text("1000")
     inherited = set(sys.modules)
-    program, payload = pickle.load(requests)
+    program, payload = job
     program.adopt()
     sandbox_this_process(scratch, program.runs)
     importlib.invalidate_caches()  # the fork server's view of the folders may be hours old

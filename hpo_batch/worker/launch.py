@@ -79,8 +79,19 @@ class Spawned:
         return code
 
 
+class Server(Protocol):
+    """A process that runs the fork server's loop."""
+
+    def request(self, frameworks: list[str], descriptors: list[int], scratch: str) -> None: ...
+
+    def log_tail(self) -> str: ...
+
+    def kill(self) -> None: ...
+
+
 class Forked:
-    def __init__(self, frameworks: list[str], log: IO[bytes]) -> None:
+    def __init__(self, frameworks: list[str], log: IO[bytes], server: Server | None = None) -> None:
+        self._server = server = server or _servers.start()
         self._log, self._scratch = log, new_scratch_path()
         self._channel, child_channel = socket.socketpair()
         self._status, child_status = socket.socketpair()
@@ -91,12 +102,11 @@ class Forked:
         try:
             with child_channel, child_status:
                 descriptors = [each.fileno() for each in (child_channel, child_status, log)]
-                self._server = server = _servers.request(frameworks, descriptors, self._scratch)
+                server.request(frameworks, descriptors, self._scratch)
             with tolerating(OSError, doing="waiting for a worker"):
                 if self._status.recv(1):
                     return
-            server.process.kill()  # so that the next request starts another
-            server.process.wait()
+            server.kill()  # so that the next request starts another
             raise WorkerNotStarted(f"The probe's fork server did not start a worker.\n{server.log_tail()}")
         except BaseException:
             self.kill()
@@ -136,13 +146,36 @@ class _ForkServer:
             streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
             self.process = _python(entry, pass_fds=[theirs.fileno()], **streams)
 
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def request(self, frameworks: list[str], descriptors: list[int], scratch: str) -> None:
+        send_request(self.control, frameworks, descriptors, scratch)
+
     def log_tail(self) -> str:
         return "" if self._log.closed else tail_of(self._log)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self.process.kill()  # its children die with it
         self.process.wait()
+
+    def stop(self) -> None:
+        self.kill()
         _close(self.control, self._log)
+
+
+class _BorrowedServer(_ForkServer):
+    """The fork server of the process that started this one."""
+
+    def __init__(self, control: int) -> None:
+        self.settings, self.asked_for, self._log = _import_settings(), set(), scratch_log()
+        self.control = socket.socket(fileno=control)
+
+    def is_running(self) -> bool:
+        return self.control.fileno() >= 0
+
+    def kill(self) -> None:
+        self.control.close()
 
 
 class _ForkServers:
@@ -159,7 +192,7 @@ class _ForkServers:
         with self._lock:
             settings = _import_settings()
             for server in self._started:
-                if server.settings == settings and server.process.poll() is None:
+                if server.settings == settings and server.is_running():
                     return server
             # The one before stays, since another thread may have a job in it.
             while len(self._started) > 1:
@@ -167,12 +200,8 @@ class _ForkServers:
             self._started.append(_ForkServer())
             return self._started[-1]
 
-    def request(self, frameworks: list[str], descriptors: list[int], scratch: str = "") -> _ForkServer:
-        """With no descriptors it only imports."""
-        server = self.start()
-        with tolerating(OSError, doing="asking for a worker"):  # its death shows as a closed status socket
-            socket.send_fds(server.control, [json.dumps([frameworks, scratch]).encode()], descriptors)
-        return server
+    def borrow(self, control: int) -> None:
+        self._started.append(_BorrowedServer(control))
 
     def stop(self) -> None:
         while self._started:
@@ -199,6 +228,26 @@ def launch(frameworks: list[str], log: IO[bytes]) -> Process:
         return Forked(frameworks, log)
 
 
+def send_request(control: socket.socket, frameworks: list[str], descriptors: list[int], scratch: str) -> None:
+    """With no descriptors the server only imports."""
+    with tolerating(OSError, doing="asking for a worker"):  # its death shows as a closed status socket
+        socket.send_fds(control, [json.dumps([frameworks, scratch]).encode()], descriptors)
+
+
+def lend_fork_server() -> int:
+    """A descriptor with which another process can call :func:`borrow_fork_server`."""
+    return _servers.start().control.fileno()
+
+
+def borrow_fork_server(control: int) -> None:
+    """Have another process's fork server start this one's workers, which saves seconds of imports."""
+    _servers.borrow(control)
+
+
+def can_fork() -> bool:
+    return _can_fork
+
+
 def import_ahead(names: list[str]) -> None:
     """Have the fork server import what a worker had to, so that the next one need not."""
     _imported_by_workers.extend(set(names).difference(_imported_by_workers))
@@ -213,7 +262,7 @@ def warm_up() -> None:
             raise not_started(error) from error
         if names := sorted(set(frameworks_among(_MODEL_LIBRARIES)) - server.asked_for):
             server.asked_for.update(names)
-            _servers.request(names, [])
+            server.request(names, [], "")
 
 
 def warm_up_early() -> None:

@@ -133,7 +133,7 @@ class ProcessRunner:
                 f"The step did not finish within the timeout of {self._timeout_s:g} s. "
                 "If it is slow and not hung, raise hb.Prober(timeout=...)."
             )
-        raise WorkerLost(f"The worker {_ending(code)} and left no result.\n{tail_of(self._log)}".strip())
+        raise WorkerLost(f"The worker {ending_of(code)} and left no result.\n{tail_of(self._log)}".strip())
 
 
 def _is_users_code(item: object) -> bool:
@@ -147,7 +147,7 @@ def _clear_if_filled(misses: dict[Any, int]) -> None:
             cached.cache_clear()
 
 
-def _ending(code: int | None) -> str:
+def ending_of(code: int | None) -> str:
     if code is None:
         return "was lost with its fork server"
     if code >= 0:

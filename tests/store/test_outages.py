@@ -178,7 +178,7 @@ def test_at_exit_a_backlog_is_waited_for_as_long_as_it_moves(tmp_path, monkeypat
     )
     monkeypatch.setattr(failsafe, "wait", wait_for_one_report)
     monkeypatch.setattr(failsafe, "DEADLINE_S", 120)
-    failsafe._send_at_exit()
+    failsafe.send_at_exit()
     assert len(stored(path, schema.answers)) == 2 * len(KEYS)
 
 
