@@ -19,6 +19,7 @@ _ROUNDING = 32 * MIB
 _UNSEEN_BYTES = 384 * MIB
 
 _measured: dict[str, int] = {}  # by the GPU's UUID
+_used: set[str] = set()
 _unmeasured: dict[str, int] = {}  # the indices of the GPUs that have been used since `measure`
 
 
@@ -26,8 +27,11 @@ def allowed_bytes(uuid: str, capability: tuple[int, int]) -> int:
     return max(_measured.get(uuid, 0), likely_context_bytes(capability))
 
 
-def note_use(uuid: str, index: int) -> None:
-    _unmeasured[uuid] = index
+def note_use(uuid: str, index: int, *, runs_kernels: bool) -> None:
+    """Only kernels make a context grow, so a process's later traces need no measurement."""
+    if runs_kernels or uuid not in _used:
+        _used.add(uuid)
+        _unmeasured[uuid] = index
 
 
 def measure(*, was_full: bool) -> dict[str, int]:

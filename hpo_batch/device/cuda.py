@@ -166,6 +166,7 @@ class Cuda(Device):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         with self._in_use():
+            context.note_use(self._uuid, self.index, runs_kernels=False)
             # Before Ampere, autocast finds this out once with a tensor, which only a first trace would show.
             torch.cuda.is_bf16_supported()
             with like_real_tensors(torch.device(self.name).type):
@@ -179,6 +180,7 @@ class Cuda(Device):
     @contextmanager
     def enforce(self, allowed_bytes: int, *, own_process: bool) -> Iterator[None]:
         with self._in_use(), ExitStack() as stack:
+            context.note_use(self._uuid, self.index, runs_kernels=True)
             self.release_cache()
             self._others_bytes = torch.cuda.memory_reserved(self.index)
             self._others_tensor_bytes = self._tensor_bytes("current")
@@ -242,7 +244,6 @@ class Cuda(Device):
                 if (gpu := read_gpu(self._uuid)) and gpu.exclusive:
                     message += ' It admits one process at a time: pass isolation="inline".'
                 raise DeviceBusy(f"{message} ({headline(error)})") from error
-            context.note_use(self._uuid, self.index)
             yield
 
     def _raise_if_not_ours(self, error: Exception, cap_bytes: int) -> None:
