@@ -1,5 +1,6 @@
 """The commands that size one workload: ``probe`` and ``estimate``."""
 
+import re
 from dataclasses import asdict
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ from hpo_batch import defaults, formatting
 from hpo_batch.cli import options, output
 from hpo_batch.cli.output import Column, Format
 from hpo_batch.cli.progress import working
+from hpo_batch.errors import UsageError
 from hpo_batch.records import Breakdown, Origin
 from hpo_batch.store.queries.filters import split_params
 from hpo_batch.store.store import Store
@@ -33,6 +35,11 @@ def probe(
     device: options.Device = None,
     budget: Annotated[str | None, Option(metavar="SIZE", help='Such as "12GiB" or "80%".')] = None,
     up_to: UpTo = None,
+    largest: Annotated[
+        str | None, Option(metavar="LOW:HIGH", help="Find the largest n at which FUNCTION(n) fits instead.")
+    ] = None,
+    batch_size: Annotated[int | None, options.batch_size_option("With --largest: the batch. Else 8.")] = None,
+    multiple_of: Annotated[int | None, Option(min=1, help="With --largest: only such n.")] = None,
     margin: Annotated[float, Option(help="The share of the budget that is left unused.")] = defaults.MARGIN,
     isolation: Annotated[str, Option(metavar="process|inline", help="Where the steps run.")] = "process",
     timeout: Annotated[float, Option(help="Seconds for one attempt.")] = defaults.TIMEOUT_S,
@@ -40,8 +47,8 @@ def probe(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """Measure a workload's largest safe batch here, and store it."""
-    opened = Store(store)
+    """Measure a workload's largest safe batch, or its largest input, and store it."""
+    opened, bounds = Store(store), _bounds(largest, up_to or param, batch_size or multiple_of)
     if budget is not None:
         parse_budget(budget, "--budget")  # before the seconds that torch takes to import
     with working(f"Loading {target}") as stage:
@@ -50,14 +57,38 @@ def probe(
 
         settings: dict[str, Any] = {"margin": margin, "isolation": isolation, "timeout": timeout}
         prober = Prober(store=opened, device=device, budget=budget, **settings)
-        work, params = Target(target).at(split_params(param))
-        stage(f"Probing {work.name or target}")
-        limit = prober._probe(work, up_to, Origin(params=params))
+        if bounds:
+            if not (function := Target(target)).accepts(bounds[0]):
+                raise UsageError(f"With --largest, {target} must be a function of one argument: the size n.")
+            stage(f"Probing {target}")
+            size = prober.largest(function.workload, *bounds, batch_size or 8, multiple_of or 1)
+        else:
+            work, params = Target(target).at(split_params(param))
+            stage(f"Probing {work.name or target}")
+            limit = prober._probe(work, up_to, Origin(params=params))
+    if bounds:
+        record = {"largest": size, "batch_size": batch_size or 8, "device": str(prober.device)}
+        output.print_record(record, output_format, {key.replace("_", " "): record[key] for key in record})
+        return
     public = {name: value for name, value in asdict(limit).items() if not name.startswith("_")}
     found = {"name": work.name, "device": str(prober.device), **public}
     tried = ", ".join(map(str, limit.attempts)) or "none was needed"
     more = {"budget": format_bytes(limit.budget_bytes), "signature": limit.signature, "attempts": tried}
     output.print_record(found, output_format, formatting.limit_in_words(found) | more)
+
+
+def _bounds(typed: str | None, for_batch: object, for_input: object) -> tuple[int, int] | None:
+    if typed is None:
+        if for_input:
+            raise UsageError(
+                "--batch-size and --multiple-of go with --largest. To bound the batch, use --up-to."
+            )
+        return None
+    if for_batch:
+        raise UsageError("--largest calls the function with n alone, so it takes no --up-to and no --param.")
+    if not (found := re.fullmatch(r"(\d+):(\d+)", typed.strip())):
+        raise UsageError(f"--largest takes two whole numbers, as in --largest 128:8192, not {typed!r}.")
+    return int(found[1]), int(found[2])
 
 
 def estimate(

@@ -70,7 +70,7 @@ class Target:
             raise UsageError(f"{self.text} never asks for {unused[0]!r}. It asks for {list(trial.params)}.")
         return made, trial.params
 
-    def workload(self, *trial: BaseTrial) -> Workload:
+    def workload(self, *trial: BaseTrial | int) -> Workload:
         if isinstance(self._found, Workload):
             return self._found
         with _as_users_code(self.text, argv=[self.text]):

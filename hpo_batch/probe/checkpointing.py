@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from hpo_batch.memory.model import AIM, MemoryModel
+from hpo_batch.memory.model import AIM
 from hpo_batch.probe.actions import Action, RunTrace
 from hpo_batch.probe.bracket import SearchResult
 from hpo_batch.probe.series import Series, first_traces
@@ -71,7 +71,12 @@ def fewest_blocks(
 def would_fit(plain: Series) -> bool | RunTrace:
     """For a refusal's advice: whether the batch that was refused is predicted to fit with checkpointing."""
     request, base = plain.request, plain.traces.base
-    if not (request.sizes and base.block_count) or base.error or plain.evidence.short_data:
+    if (
+        not (request.sizes and base.block_count)
+        or request.is_yes_or_no
+        or base.error
+        or plain.evidence.short_data
+    ):
         return False
     size, kept_bytes = request.sizes[-1], base.resident.weights + base.resident.optimizer
     need_bytes = plain.curve.live_bytes(size)
@@ -95,12 +100,8 @@ def _with_blocks(series: Series, count: int) -> Series:
 
 
 def _predicted_share(series: Series, size: int) -> float | RunTrace:
-    """By traces alone, so that a later check comes to the same number of blocks, and finds its row."""
-    if series.task not in series.evidence.traces:
-        return RunTrace(series.task, series.evidence.workload.base_size)
-    if size not in series.traces:
-        return RunTrace(series.task, size)
-    aim_bytes, model = int(series.allowed_bytes * AIM), MemoryModel(series.curve, series.traces.steps)
-    share = series.curve.bytes_at(size, aim_bytes) / aim_bytes
-    is_safe = share <= 1 and not model.fragments(series.candidate(size), *series.budget.caps())
-    return share if is_safe else max(share, _NEAR)
+    """Of the bytes that a search aims at. It is over 1 too if whole epochs are predicted to fail."""
+    found = series.forecast(size)
+    if isinstance(found, RunTrace):
+        return found
+    return found.share / AIM if found.share <= AIM and not found.fragments else max(found.share / AIM, _NEAR)

@@ -169,7 +169,7 @@ def choose(request: Request, evidence: Evidence, budget: DeviceBudget) -> Choice
 def _choose_with_room_for_validation(whole: Series) -> Choice | Action:
     most = whole.request.most or sizes_accepted(whole.request, whole.evidence)[-1]
     choice = _choose_up_to(whole, most)
-    if isinstance(choice, Action):
+    if isinstance(choice, Action) or whole.request.is_yes_or_no:
         return choice
     if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
         for size in filter(None, (int(choice.chosen.size * share) for share in _SHARES_FOR_VALIDATION)):
@@ -199,7 +199,8 @@ def _choose_up_to(series: Series, most: int) -> Choice | Action:
 
 
 def _largest_whole(series: Series, most: int) -> Training | Action:
-    found = series.first_traces(most) or _joined_by_validation(series, largest_safe(series, most))
+    search = confirm if series.request.is_yes_or_no else largest_safe
+    found = series.first_traces(most) or _joined_by_validation(series, search(series, most))
     if isinstance(found, Action):
         return found
     if most < sizes_accepted(series.request, series.evidence)[-1] and found.bound == "ceiling":
@@ -276,8 +277,9 @@ def _with_validation(training: Training) -> Training | Action:
 
 
 def _largest_eval_size(series: ValidationSeries) -> int | Action:
-    found = confirm(series, series.up_to) if series.tries_given_size else None
-    if found is None or not (isinstance(found, Action) or found.max_batch):
+    is_only = series.request.is_yes_or_no
+    found = confirm(series, series.up_to) if is_only or series.tries_given_size else None
+    if found is None or not (isinstance(found, Action) or found.max_batch or is_only):
         found = largest_safe(series, series.ceiling)
     return found if isinstance(found, Action) else found.max_batch
 

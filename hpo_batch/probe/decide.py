@@ -62,7 +62,8 @@ def _decision_of(choice: Choice) -> Decision:
         wanted_bytes=whole.found.peak_bytes
         if whole.size == sizes[-1]
         else _over(budget, curve.bytes_at(sizes[-1])),
-        is_fact=not evidence.has_lost_a_worker,
+        # That one size has failed does not make the limit 0.
+        is_fact=not evidence.has_lost_a_worker and bool(whole.size or not request.is_yes_or_no),
         device=budget.device,
         environment=evidence.environment,
         description=evidence.base_trace.description,
@@ -216,7 +217,7 @@ def _training_warnings(chosen: Training) -> tuple[str, ...]:
 
 
 def _validation_warnings(chosen: Training) -> tuple[str, ...]:
-    if chosen.eval_size is None:
+    if chosen.eval_size is None or (chosen.series.request.is_yes_or_no and not chosen.eval_size):
         return ()
     validation, allowed_bytes = chosen.validation, chosen.series.allowed_bytes
     if not chosen.eval_size:

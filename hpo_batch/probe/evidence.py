@@ -26,6 +26,7 @@ class WorkloadInfo:
         has_loss: Whether it has `loss=`, which a split needs.
         has_own_loop: Whether it has `train=`.
         sample_count: The length of `data`, if it has one.
+        is_one_sample: Whether it will train on one sample at a time, so that no update of two need fit.
         eval_loader_size: The batch size of `eval_data`, if that is a loader; else 0.
         eval_sample_count: The length of `eval_data`, if it has one.
     """
@@ -35,6 +36,7 @@ class WorkloadInfo:
     default_up_to: int
     has_loss: bool = True
     has_own_loop: bool = False
+    is_one_sample: bool = False
     has_validation: bool = False
     has_eval_data: bool = False
     sample_count: int | None = None
@@ -43,7 +45,7 @@ class WorkloadInfo:
 
     @property
     def eval_task(self) -> Task:
-        return Task("eval", self.base_size)
+        return Task("eval", 1 if self.is_one_sample else self.base_size)
 
     def eval_task_beside(self, training: Task) -> Task:
         """An update precedes validation, and it may fit only with the training's checkpointing."""

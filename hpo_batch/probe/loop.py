@@ -1,8 +1,10 @@
 """The main path of every check and probe: trace, look up, run what is still open, store, and decide."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TypeVar
 
 from hpo_batch.decision import Decision
 from hpo_batch.errors import DeviceBusy, warn
@@ -10,9 +12,9 @@ from hpo_batch.probe import messages
 from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunTrace, ShortData
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, Result
-from hpo_batch.probe.next_action import forecast, next_action, too_few_samples
+from hpo_batch.probe.next_action import forecast, forecast_of_size, next_action, too_few_samples
 from hpo_batch.probe.request import Request
-from hpo_batch.probe.series import first_traces
+from hpo_batch.probe.series import Forecast, first_traces
 from hpo_batch.probe.step_errors import rows_to_share
 from hpo_batch.probe.traces import Traces
 from hpo_batch.probe.worker import Worker
@@ -25,6 +27,8 @@ from hpo_batch.trace.result import Trace
 
 # The holder of a lease needs about this many attempts at worst. After that we measure for ourselves.
 _TIMEOUTS_FOR_A_LEASE = 3
+
+Predicted = TypeVar("Predicted")
 
 
 def answer(
@@ -196,7 +200,23 @@ def predict_limit(request: Request, worker: Worker, placement: Placement, store:
     budget = _choose_device(request, worker, placement, store)
     if budget.is_limited_by_others:  # what a busy GPU refuses must not steer the sampler
         return request.up_to
-    evidence = _load(worker, placement, budget, store)
-    while isinstance(found := forecast(request, evidence, budget), RunTrace):
+    return _by_traces(forecast, request, worker, _load(worker, placement, budget, store), budget)
+
+
+def predict_size(request: Request, worker: Worker, placement: Placement, store: ProbeCache) -> Forecast:
+    """Likewise, for whether the one size that is asked for will fit."""
+    budget = _choose_device(request, worker, placement, store)
+    evidence = _load(worker, placement, budget, store).with_stored(Measurements())
+    return _by_traces(forecast_of_size, request, worker, evidence, budget)
+
+
+def _by_traces(
+    predict: Callable[[Request, Evidence, DeviceBudget], Predicted | RunTrace],
+    request: Request,
+    worker: Worker,
+    evidence: Evidence,
+    budget: DeviceBudget,
+) -> Predicted:
+    while isinstance(found := predict(request, evidence, budget), RunTrace):
         evidence = evidence.add(found, worker.run(found))
     return found

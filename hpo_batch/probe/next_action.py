@@ -7,7 +7,7 @@ from hpo_batch.probe.checkpointing import would_fit
 from hpo_batch.probe.choice import Choice, choose
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
-from hpo_batch.probe.series import Series, first_traces
+from hpo_batch.probe.series import Forecast, Series, first_traces
 from hpo_batch.records import Task
 from hpo_batch.scheduler.budget import DeviceBudget
 
@@ -35,6 +35,23 @@ def forecast(request: Request, evidence: Evidence, budget: DeviceBudget) -> int 
         return request.up_to  # the check that follows says what is wrong
     series = Series(request, evidence, budget, Task())
     return first_traces(evidence, Task(), request.up_to) or search.predict(series, request.up_to)
+
+
+def forecast_of_size(request: Request, evidence: Evidence, budget: DeviceBudget) -> Forecast | RunTrace:
+    """For the one size that is asked for: the heavier of its training and its validation."""
+    assert request.sizes
+    series, size = Series(request, evidence, budget, Task()), request.sizes[-1]
+    found = series.forecast(size)
+    if isinstance(found, Forecast) and not found.error and evidence.workload.has_validation:
+        beside = series.validation_beside(size)
+        training, found = found, beside.forecast(beside.up_to)
+        if isinstance(found, Forecast):
+            found = Forecast(
+                max(training.share, found.share), training.fragments or found.fragments, found.error
+            )
+    if isinstance(found, RunTrace) and (short := evidence.short_data.get(found)):
+        raise too_few_samples(short.sample_count)
+    return found
 
 
 def too_few_samples(sample_count: int) -> InvalidWorkload:

@@ -4,8 +4,9 @@ import copy
 import gc
 import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -16,10 +17,13 @@ from hpo_batch.device.base import Device
 from hpo_batch.device.select import AUTO, named_device, open_device, open_devices
 from hpo_batch.errors import UsageError
 from hpo_batch.probe import loop
+from hpo_batch.probe.largest import Measurement, largest_input
 from hpo_batch.probe.plan import Plan, plan_of
 from hpo_batch.probe.request import Request
+from hpo_batch.probe.series import Forecast
 from hpo_batch.probe.worker import TraceMemo, Worker, open_worker, require_workload
 from hpo_batch.records import Limit, Origin
+from hpo_batch.rng import preserve_rng_state
 from hpo_batch.scheduler import reservations
 from hpo_batch.scheduler.placement import Placement
 from hpo_batch.scheduler.rules import BudgetRules
@@ -114,6 +118,54 @@ class Prober:
         """
         return self._probe(work, up_to, _NOBODY)
 
+    def largest(
+        self,
+        workload_at: Callable[[int], Workload],
+        low: int,
+        high: int,
+        batch_size: int = 8,
+        multiple_of: int = 1,
+    ) -> int:
+        """The largest ``n`` from ``low`` to ``high`` at which ``workload_at(n)`` is safe by measurement.
+
+        It sizes anything that makes a step heavier as it grows, such as a sequence's length or an image's
+        side. The answer is within about 10% of the true limit, and 0 when not even ``low`` fits.
+
+        Args:
+            batch_size: The batch that must fit, in training and in validation. An ``eval_data`` loader keeps
+                its own size.
+            multiple_of: Only multiples of this are tried as ``n``.
+
+        Raises:
+            WorkloadError: The workload raises at ``low``.
+        """
+        if not callable(workload_at):
+            raise UsageError(
+                f"largest takes a function from n to a workload, not a {type(workload_at).__name__}."
+            )
+        low, high, step = (
+            positive_int(*each) for each in ((low, "low"), (high, "high"), (multiple_of, "multiple_of"))
+        )
+        if not (sizes := range(low + -low % step, high + 1, step)):
+            raise UsageError(f"There is no multiple of {step} from low={low} up to high={high}.")
+        request = Request(
+            sizes=[positive_int(batch_size, "batch_size")], may_lower_validation=False, is_yes_or_no=True
+        )
+
+        def forecast(n: int) -> Forecast:
+            _check_request(work := workload_at(n), request)
+            with self._open(work, request, None) as (worker, placement):
+                return loop.predict_size(request, worker, placement, ProbeCache(self._store))
+
+        def run(n: int) -> Measurement:
+            decision = self._decide(workload_at(n), request, Origin(params={"n": n}))
+            fits, limit = not decision.is_lowered, decision.limit
+            peak_bytes = decision.peak_bytes if fits else max(decision.wanted_bytes, limit.budget_bytes)
+            return Measurement(fits, peak_bytes / limit.budget_bytes, limit.message)
+
+        with preserve_rng_state():  # how many models were built must not change the user's next draw
+            return largest_input(sizes, forecast, run)
+
     # The verbs below are for the rest of the package. The underscore keeps them from being public.
 
     def _probe(self, work: Workload, up_to: int | None, origin: Origin) -> Limit:
@@ -206,7 +258,8 @@ class Prober:
         """Pack the workload, and find the devices that it may use."""
         devices = self._open_devices()
         # A sampler or pruner cannot tell its trial which GPU to use, and a sampler's trial may run elsewhere.
-        trains = bool(request.sizes) and not (request.is_for_sampler and (self._is_auto or not request.owner))
+        only_asks = request.is_yes_or_no or (request.is_for_sampler and (self._is_auto or not request.owner))
+        trains = bool(request.sizes) and not only_asks
         with open_worker(
             work,
             devices[0],
@@ -215,6 +268,8 @@ class Prober:
             memo=memo,
             up_to=request.sizes[-1] if request.sizes else 0,
         ) as worker:
+            if request.sizes and request.sizes[-1] == 1 and (request.is_yes_or_no or request.may_checkpoint):
+                worker.info = replace(worker.info, is_one_sample=True)
             devices = [device for device in devices if worker.writer.is_on(device)][:1] or devices
             nccl_bytes = own_nccl_bytes = 0
             if work.parallel and devices[0].has_cache:
@@ -252,7 +307,7 @@ class Prober:
 def _check_request(work: Workload, request: Request) -> None:
     require_workload(work)
     if request.split and work.loss is None:
-        given = "a custom step=" if work.step else "your own train= loop"
+        given = "a custom step=" if work.step else "your own train= loop" if work.train else "a prediction"
         raise UsageError(f'too_big="split" needs a workload with loss=, since {given} cannot be split.')
     if request.may_checkpoint and not isinstance(work.model, torch.nn.Module):
         raise UsageError(

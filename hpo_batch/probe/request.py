@@ -24,6 +24,7 @@ class Request:
             must not be lowered is answered with a size of 0, and not with a refusal.
         trainer_eval_size: A trainer's validation batch size.
         is_for_sampler: A sampler or pruner asks, and has no way to tell the trial which GPU to use.
+        is_yes_or_no: Only whether the one size fits is asked: no other is tried, and nothing is reserved.
         excess: What the study's training is known to hold beyond its workloads.
         owner: The trial, whose checks share one reservation.
         ranks_on_device: How many of the ranks that check together use this device; 0 for a check alone.
@@ -39,6 +40,7 @@ class Request:
     can_make_room_for_validation: bool = False
     trainer_eval_size: int = 0
     is_for_sampler: bool = False
+    is_yes_or_no: bool = False
     excess: Excess = field(default_factory=Excess)
     owner: "Owner | None" = field(default=None, repr=False, compare=False)
     ranks_on_device: int = 0

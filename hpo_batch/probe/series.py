@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
@@ -12,7 +13,7 @@ from hpo_batch.memory.growth import (
     describe_growth,
     growth_in,
 )
-from hpo_batch.memory.model import MemoryModel
+from hpo_batch.memory.model import AIM, MemoryModel
 from hpo_batch.probe.actions import RowKey, RunAttempt, RunTrace
 from hpo_batch.probe.evidence import Evidence, OwnObservation
 from hpo_batch.probe.request import Request
@@ -28,6 +29,14 @@ _NEAR = 1.03
 _NEAR_ENOUGH = 0.95
 _CAPPED_TRIALS_ON_A_GPU = 8
 _SAME_PILE = 1.02
+
+
+class Forecast(NamedTuple):
+    """What traces alone say of one size."""
+
+    share: float  # of the budget, at the peak
+    fragments: bool = False  # the allocator model fails whole epochs
+    error: str = ""  # what stopped the trace
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,18 @@ class Series:
     def model(self) -> MemoryModel:
         return MemoryModel(self.curve.corrected([*self._our_rows, *self.own]), self.traces.steps)
 
+    def forecast(self, size: int) -> Forecast | RunTrace:
+        """No measurement moves it, so a later call makes the same choice, and finds that choice's row."""
+        if self.task not in self.evidence.traces:
+            return RunTrace(self.task, self.evidence.workload.base_size)
+        if action := first_traces(self.evidence, self.task, size):
+            return action
+        if size not in self.traces:
+            return RunTrace(self.task, size)
+        share = max(self.curve.bytes_at(size, int(self.allowed_bytes * AIM)), 1) / self.allowed_bytes
+        fragments = share <= 1 and self._traced_model.fragments(self.candidate(size), *self.budget.caps())
+        return Forecast(share, fragments, self.traces[size].error)
+
     def first_traces(self, up_to: int) -> RunTrace | None:
         """Those that a search starts from: its own, and those of the validation beside it."""
         evidence, workload = self.evidence, self.evidence.workload
@@ -151,6 +172,10 @@ class Series:
     def validation_beside(self, size: int) -> "ValidationSeries":
         task = self.evidence.workload.eval_task_beside(self.task)
         return ValidationSeries(self.request, self.evidence, self.budget, task, self, size)
+
+    @property
+    def _traced_model(self) -> MemoryModel:
+        return MemoryModel(self.curve, self.traces.steps)
 
     @cached_property
     def _our_rows(self) -> list[Observation]:
@@ -311,6 +336,10 @@ class ValidationSeries(Series):
             is_quick=own.is_quick and training.is_quick,
             empties_cache=self.request.empties_cache,
         )
+
+    @property
+    def _traced_model(self) -> MemoryModel:
+        return replace(self.model, training=self.training.curve, validation=self.curve)
 
     @cached_property
     def _leftover_bytes(self) -> int:

@@ -28,7 +28,7 @@ from hpo_batch.step.gradient_sync import backward_in_turns
 from hpo_batch.step.kept_graphs import KeptGraphs
 from hpo_batch.step.parallel import models_in, refuse_wrapped
 from hpo_batch.step.user_loop import ShortLoader, Step
-from hpo_batch.step.workload import Workload, optimizer_instances, parameters_of
+from hpo_batch.step.workload import Workload, only_predicts, optimizer_instances, parameters_of
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +89,11 @@ class TrainingLoop:
             for child in part.children()
             if child in norms and not child.training
         ]
-        if work.train:
+        if work.train or only_predicts(work):
             self._frozen = []  # the user's loop sets the modes
         else:
             model.train()
-        self._given = _build_optimizer(work, model)
+        self._given = [] if only_predicts(work) else _build_optimizer(work, model)
         self.optimizers = list(self._given) if isinstance(self._given, list | tuple) else [self._given]
         if work.loss and (needy := next(filter(_needs_closure, self.optimizers), None)):
             raise InvalidWorkload(f"{type(needy).__name__}.step needs a closure. Give the update as step=.")
@@ -132,7 +132,7 @@ class TrainingLoop:
             for part in self._frozen:
                 part.training = turn % 2 == 0
             yield Step(batches[turn % len(batches)], quantile)
-            if turn + 1 >= count and min(self._updates) >= updates:
+            if turn + 1 >= count and min(self._updates, default=updates) >= updates:
                 return
         if not min(self._updates):
             idle = type(self.optimizers[self._updates.index(0)]).__name__
@@ -143,7 +143,10 @@ class TrainingLoop:
             )
 
     def train(self, loader: ShortLoader, micro_batch_size: int = 0) -> None:
-        """Train on the loader's steps: whole, or in micro-batches."""
+        """Train on the loader's steps: whole, or in micro-batches. With no update, only predict."""
+        if only_predicts(self.work):
+            self.validate(loader)
+            return
         self._switch_optimizers("train")
         model = self.wrapped
         # The global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps on its behalf.

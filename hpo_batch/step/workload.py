@@ -32,6 +32,7 @@ class Workload:
             Inside it the trial and experiment trackers do nothing, and files are written to private copies.
         evaluate: ``(model, batch) -> anything``. It runs in eval mode without gradients.
         validate: In place of ``evaluate``: ``(model, loader) -> anything``, your own validation function.
+            With one of these two, no update and no optimizer, the workload only predicts, on ``data``.
         eval_data: Validation's own data. A ``DataLoader``'s batch size is the one that is checked.
         keeps_outputs: With ``loss``: whether your loop holds the model's outputs through backward and the
             next forward, as ``output = model(x)`` does. With ``evaluate``: the same for those with a graph.
@@ -84,7 +85,8 @@ class Workload:
         if not (self.eval_data is None or is_data_object(self.eval_data, "eval_data")):
             _require_function("eval_data", self.eval_data, "batch_size", "a DataLoader, a Dataset or ")
         self._check_functions()
-        self._check_optimizer()
+        if not only_predicts(self):
+            self._check_optimizer()
         if self.autocast not in (None, torch.float16, torch.bfloat16):
             raise InvalidWorkload(
                 f"autocast must be torch.bfloat16, torch.float16 or None, not {self.autocast!r}."
@@ -104,13 +106,15 @@ class Workload:
         return f"Workload({model}, name={self.name!r})"
 
     def _check_functions(self) -> None:
-        if [self.loss, self.step, self.train].count(None) != 2:
+        if [self.loss, self.step, self.train].count(None) != 2 and not only_predicts(self):
             raise InvalidWorkload(
                 "Give exactly one of loss=(model, batch) -> scalar, step=(model, batch, optimizer) and "
-                "train=(model, loader, optimizer)."
+                "train=(model, loader, optimizer). To size predictions, give evaluate= and no optimizer."
             )
         if self.evaluate is not None and self.validate is not None:
             raise InvalidWorkload("Give evaluate=(model, batch) or validate=(model, loader), not both.")
+        if self.eval_data is not None and only_predicts(self):
+            raise InvalidWorkload("A workload that only predicts does so on its data. Leave out eval_data.")
         if self.eval_data is not None and not has_validation(self):
             raise InvalidWorkload("eval_data needs evaluate=(model, batch) or validate=(model, loader).")
         if type(self.loss).__module__ == "torch.nn.modules.loss":
@@ -160,7 +164,13 @@ class Workload:
 
 
 def has_validation(work: Workload) -> bool:
-    return work.evaluate is not None or work.validate is not None
+    """Whether it validates beside a training."""
+    return (work.evaluate is not None or work.validate is not None) and not only_predicts(work)
+
+
+def only_predicts(work: Workload) -> bool:
+    trains = any(part is not None for part in (work.loss, work.step, work.train, work.optimizer))
+    return not trains and (work.evaluate is not None or work.validate is not None)
 
 
 def functions_of(work: Workload) -> tuple[object, ...]:

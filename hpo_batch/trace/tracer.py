@@ -38,7 +38,7 @@ from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.tasks import HostBatches, Sources, start_training, validation_steps
 from hpo_batch.step.training_loop import MOST_STEPS, TrainingLoop, placed
 from hpo_batch.step.user_loop import Step
-from hpo_batch.step.workload import Workload, functions_of
+from hpo_batch.step.workload import Workload, functions_of, only_predicts
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
@@ -136,7 +136,8 @@ class _Tracer:
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
         model = self.faker.model(work)
-        self.block_count = len(checkpointable_blocks(model)) if self.size == base_size_of(work) else 0
+        if self.size == base_size_of(work) and not only_predicts(work):
+            self.block_count = len(checkpointable_blocks(model))
         checkpoint_blocks(model, task.checkpointed_blocks)
         source = sources.validation if task.mode == "eval" else sources.training
         _note_structure(recorder, work, source, model, task)

@@ -182,3 +182,12 @@ def test_a_bad_target_gets_its_cause_and_none_of_our_frames(cli, project, monkey
     assert (ran.code in (1, 2), ran.out) == (True, "")
     assert cause in ran.err
     assert "Traceback" not in ran.err and "targets.py" not in ran.err
+
+
+def test_probe_finds_the_largest_input(cli, project):
+    probe = ["probe", f"{project}/cli_train.py:make", "--budget", "1MiB", "--isolation", "inline"]
+    found = cli(*probe, "--largest", "64:99999", "--multiple-of", "2048", "-b", "4", "--format", "json").json
+    assert found == {"largest": 4096, "batch_size": 4, "device": "cpu"}
+    for wrong, words in [(["--largest", "64"], "two whole numbers"), (["-b", "4"], "go with --largest")]:
+        ran = cli(*probe, *wrong)
+        assert ran.code and words in " ".join(ran.err.split())
