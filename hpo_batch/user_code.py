@@ -1,11 +1,13 @@
 """Tell the user's code from libraries, and find the objects that it refers to."""
 
+import csv
 import importlib.metadata
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from functools import cache, partial
+from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -78,6 +80,8 @@ def is_users(module: ModuleType) -> bool:
     if "site-packages" in file or "dist-packages" in file:
         return False
     package = module.__name__.partition(".")[0]
+    if _is_installed(file, module.__name__):
+        return False
     if package not in FRAMEWORKS or package not in sys.modules:
         return True
     # A framework may be installed from a checkout.
@@ -89,6 +93,21 @@ def is_users_code(code: FunctionType | type | ModuleType) -> bool:
     """Whether the user has written it: in a module of theirs, the script, or a notebook's cell."""
     home = home_of(code)
     return home is None or home.__name__ == "__main__" or is_users(home)
+
+
+@cache
+def _is_installed(file: str, name: str) -> bool:
+    """Whether pip has put it there, as with `--target`. An editable project may be the user's own."""
+    folders = Path(file).parents
+    depth = name.count(".") + (Path(file).name == "__init__.py")
+    return depth < len(folders) and Path(file) in _files_installed_in(folders[depth])
+
+
+@cache
+def _files_installed_in(folder: Path) -> frozenset[Path]:
+    records = folder.glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_text(errors="replace").splitlines())
+    return frozenset(folder / row[0] for row in csv.reader(lines) if row and row[0].endswith(".py"))
 
 
 @cache

@@ -80,6 +80,13 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor under the wrappers of `torch.func.grad` and `vmap`, which have no storage."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The dense tensors that hold a sparse one, coalesced or not."""
     with without_modes():

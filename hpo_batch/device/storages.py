@@ -7,7 +7,7 @@ from typing import Any
 import tenacity
 import torch
 
-from hpo_batch._torch.compat import sparse_parts, storage_id
+from hpo_batch._torch.compat import sparse_parts, storage_id, untransformed
 from hpo_batch._torch.distributed import is_offloaded, local_part
 
 # A neighbour may take the room that a parked model has left. To give up would lose the model.
@@ -21,7 +21,7 @@ _until_there_is_room = tenacity.Retrying(
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
     found = {}
-    for tensor in tensors:
+    for tensor in map(untransformed, tensors):
         if torch.nn.parameter.is_lazy(tensor) or is_offloaded(tensor):
             continue
         for dense in [local_part(tensor)] if tensor.layout is torch.strided else sparse_parts(tensor):

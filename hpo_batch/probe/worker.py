@@ -4,6 +4,7 @@ import gc
 import hashlib
 import io
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -40,6 +41,7 @@ from hpo_batch.worker.runner import InlineRunner, ProcessRunner, TimedOut
 from hpo_batch.worker.scratch import scratch_file
 
 MOST_SAMPLES_IN_A_BATCH = 65_536
+_MIXED_DEVICES = re.compile(r"cuda.*cpu|cpu.*cuda|same device|different devices", re.IGNORECASE)
 
 # For calls in quick succession: a payload that is the same to the byte need not be traced again.
 TraceMemo = dict[bytes, dict[Task, dict[int, Trace]]]
@@ -93,14 +95,18 @@ class Worker:
     def __init__(
         self, writer: PayloadWriter, target: TraceTarget, memo: TraceMemo, timeout_s: float | None
     ) -> None:
-        self.writer, self.work, self.target, self.info = writer, writer.work, target, _info_of(writer)
-        self._payload = payload = writer.pack()
-        self.traces = memo.setdefault(payload.fingerprint(), {})
+        self.target, self.info, self._memo, self._timeout_s = target, _info_of(writer), memo, timeout_s
         self._is_inline = timeout_s is None
-        self._runner = InlineRunner(payload) if timeout_s is None else ProcessRunner(payload, timeout_s)
         self._crashes_when_traced = False
         self._tensor_data: dict[bool, str | bytes] = {}
         self._files = ExitStack()
+        self._pack(writer)
+
+    def _pack(self, writer: PayloadWriter) -> None:
+        self.writer, self.work, timeout_s = writer, writer.work, self._timeout_s
+        self._payload = payload = writer.pack()
+        self.traces = self._memo.setdefault(payload.fingerprint(), {})
+        self._runner = InlineRunner(payload) if timeout_s is None else ProcessRunner(payload, timeout_s)
 
     def run(self, action: Action, cap_bytes: int = 0, device: Device | None = None) -> Result:
         """Short data and a lost process are results too. What runs on real tensors is held to the cap."""
@@ -117,9 +123,10 @@ class Worker:
 
     def trace(self, task: Task, size: int = 0) -> Trace:
         """At the base size by default. Raises `ShortBatch` if the data has too few samples."""
-        traces, base_size = self.traces.setdefault(task, {}), self.info.base_size
-        if not traces:
-            traces[base_size] = self._trace_base(task)
+        base_size = self.info.base_size
+        if not (traces := self.traces.get(task)):
+            base = self._trace_base(task)
+            traces = self.traces[task] = {base_size: base}
         if size and size not in traces:
             traces[size] = self._trace_like(traces[base_size], task, size)
         return traces[size or base_size]
@@ -243,6 +250,15 @@ class Worker:
         """The batch's integers are followed only where that takes a trace further, since it takes longer."""
         size = self.info.base_size
         plain = self._trace(task, size, ())
+        if _MIXED_DEVICES.search(plain.error) and not (self.traces or self.work._moves_model):
+            # The part of the model that is on the host was not meant to stay there.
+            self._runner.close()
+            self._pack(
+                PayloadWriter(
+                    replace(self.work, _moves_model=True), self.writer.sources, inline=self._is_inline
+                )
+            )
+            plain = self._trace(task, size, ())
         if (plain.error or plain.lacks_values) and not (plain.is_sticky or self._crashes_when_traced):
             informed = self._trace(task, size, (), follows_values=True)
             plain = min(plain, informed, key=lambda found: (bool(found.error), found.lacks_values))

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -28,7 +28,13 @@ from hpo_batch.step.gradient_sync import backward_in_turns
 from hpo_batch.step.kept_graphs import KeptGraphs
 from hpo_batch.step.parallel import models_in, refuse_wrapped
 from hpo_batch.step.user_loop import ShortLoader, Step
-from hpo_batch.step.workload import Workload, only_predicts, optimizer_instances, parameters_of
+from hpo_batch.step.workload import (
+    Workload,
+    keeps_a_part_on_the_host,
+    only_predicts,
+    optimizer_instances,
+    parameters_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +54,9 @@ def build_model(work: Workload) -> nn.Module:
 
 
 def placed(work: Workload, model: nn.Module, device: str) -> nn.Module:
-    """The model on the device: all of it, or this rank's shards."""
+    """The model on the device: all of it, the part that the user has put there, or this rank's shards."""
     if work.parallel is None:
-        return model.to(device)
+        return model if device != "cpu" and keeps_a_part_on_the_host(work, model) else model.to(device)
     work.parallel._place(model, torch.device(device), optimizer_instances(work))
     return model
 
@@ -93,13 +99,14 @@ class TrainingLoop:
             self._frozen = []  # the user's loop sets the modes
         else:
             model.train()
+        self._is_partly_on_host = keeps_a_part_on_the_host(work, model)
         self._given = [] if only_predicts(work) else _build_optimizer(work, model)
         self.optimizers = list(self._given) if isinstance(self._given, list | tuple) else [self._given]
         if work.loss and (needy := next(filter(_needs_closure, self.optimizers), None)):
             raise InvalidWorkload(f"{type(needy).__name__}.step needs a closure. Give the update as step=.")
         for optimizer in filter(is_zero_redundancy, self.optimizers):
             take_largest_partition(optimizer)
-        self.resident = Breakdown(weights=storage_bytes(model_tensors(model)))
+        self.resident = Breakdown(weights=self._bytes_on_device(model_tensors(model)))
         self._every_parameter = every_parameter
         self._owners = {id(p): index for index, o in enumerate(self.optimizers) for p in parameters_of(o)}
         self._updates = [0] * len(self.optimizers)
@@ -182,6 +189,9 @@ class TrainingLoop:
                 with graphs.of(models_in(model) if self.work.keeps_outputs else []):
                     _run_each(evaluate, loader)
 
+    def _bytes_on_device(self, tensors: Iterable[torch.Tensor]) -> int:
+        return storage_bytes(tensor for tensor in tensors if tensor.is_cuda or not self._is_partly_on_host)
+
     def _take(self, batch: Any) -> None:
         if not self.work._keeps_batch:
             self._batch = self._loss = None
@@ -241,13 +251,13 @@ class TrainingLoop:
             fill_lbfgs_history(optimizer)
         for index in {self._owners[id(p)] for p in ours}:
             self._updates[index] += 1
-        gradients = storage_bytes(p.grad for p in self.model.parameters() if p.grad is not None)
+        gradients = self._bytes_on_device(p.grad for p in self.model.parameters() if p.grad is not None)
         if self.work.parallel:
             gradients += self.work.parallel._bucket_bytes(self.model)
-        state = storage_bytes(t for o in (*self.optimizers, optimizer) for t in optimizer_tensors(o))
+        state = self._bytes_on_device(t for o in (*self.optimizers, optimizer) for t in optimizer_tensors(o))
         self.resident = replace(
             self.resident,
-            weights=storage_bytes(model_tensors(self.model)),  # lazy modules have theirs by now
+            weights=self._bytes_on_device(model_tensors(self.model)),  # lazy modules have theirs by now
             gradients=max(gradients, self.resident.gradients),
             optimizer=max(state, self.resident.optimizer),
         )

@@ -72,6 +72,8 @@ class Workload:
     name: str | None = None
     # False for a trainer whose loop is known to free a step's batch and loss before it moves the next batch.
     _keeps_batch: bool = True
+    # True where all of the model is known to be moved, even if only a part of it is on a GPU so far.
+    _moves_model: bool = False
     # A trainer's `(model, batches) -> metrics`, reduced over the batches as its validation epoch does.
     _score: Callable[[Any, Any], object] | None = None
 
@@ -171,6 +173,12 @@ def has_validation(work: Workload) -> bool:
 def only_predicts(work: Workload) -> bool:
     trains = any(part is not None for part in (work.loss, work.step, work.train, work.optimizer))
     return not trains and (work.evaluate is not None or work.validate is not None)
+
+
+def keeps_a_part_on_the_host(work: Workload, model: nn.Module) -> bool:
+    """Whether the user has put only a part of the model on a GPU, and left an embedding table out, say."""
+    places = {tensor.is_cuda for tensor in (*model.parameters(), *model.buffers())}
+    return len(places) == 2 and not (work._moves_model or work.parallel)
 
 
 def functions_of(work: Workload) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ from hpo_batch.errors import Error
 from hpo_batch.patching import patched
 from hpo_batch.rng import own_generators, preserve_generators
 from hpo_batch.step.training_loop import build_model, optimizer_tensors
-from hpo_batch.step.workload import Workload
+from hpo_batch.step.workload import Workload, keeps_a_part_on_the_host
 from hpo_batch.trace.known_values import KnownValues, checksum_of, has_integers
 from hpo_batch.units import GIB, MIB
 
@@ -59,14 +59,21 @@ class Faker:
         except Exception as error:  # it reads a value, loads weights or moves itself
             logger.debug("The model cannot be built on the meta device, so it is built for real: %r", error)
             model = build_model(work)
+        is_partly_on_host = keeps_a_part_on_the_host(work, model)
+
+        def fake(tensor: torch.Tensor) -> torch.Tensor:
+            return self._fake(
+                tensor, torch.device("cpu") if is_partly_on_host and not tensor.is_cuda else self._device
+            )
+
         for module in model.modules():
             for table in own_tensors(module):
                 for name, tensor in list(table.items()):
                     if tensor is not None:
-                        table[name] = self._fake(tensor, self._device)
+                        table[name] = fake(tensor)
             for name, value in list(vars(module).items()):
                 if not name.startswith("_") or isinstance(value, torch.Tensor | list):
-                    vars(module)[name] = map_tensors(value, lambda tensor: self._fake(tensor, self._device))
+                    vars(module)[name] = map_tensors(value, fake)
         self._fakes.clear()
         self._storages.clear()
         return model

@@ -24,7 +24,7 @@ from hpo_batch.errors import InvalidWorkload
 from hpo_batch.step.parallel import FSDP
 from hpo_batch.step.tasks import Sources
 from hpo_batch.step.training_loop import optimizer_tensors
-from hpo_batch.step.workload import Workload, optimizer_instances
+from hpo_batch.step.workload import Workload, keeps_a_part_on_the_host, optimizer_instances
 from hpo_batch.units import MIB
 from hpo_batch.user_code import reachable
 from hpo_batch.worker.payload import FIX, Payload, Samples, StorageSpec, memory_of
@@ -178,11 +178,12 @@ class PayloadWriter:
 
 
 def own_tensors(work: Workload) -> list[torch.Tensor]:
-    """The tensors of a model and optimizers that were passed as instances, which `.to(device)` would move."""
+    """The tensors of a model and optimizers that were passed as instances, which belong on the device."""
     if not isinstance(work.model, nn.Module):
         return []
     state = [t for optimizer in optimizer_instances(work) for t in optimizer_tensors(optimizer) if t.ndim]
-    return [*work.model.parameters(), *work.model.buffers(), *state]
+    tensors = [*work.model.parameters(), *work.model.buffers(), *state]
+    return [t for t in tensors if t.is_cuda] if keeps_a_part_on_the_host(work, work.model) else tensors
 
 
 def _holds_training_state(item: object) -> bool:

@@ -1,6 +1,7 @@
 """Pickle a step with its tensors' bytes left out, so that it can be rebuilt on fakes or for real."""
 
 import gc
+import importlib
 import io
 import pickle
 import sys
@@ -18,7 +19,7 @@ from torch import nn
 from hpo_batch._torch import compat as _torch_compat
 from hpo_batch.errors import Error
 from hpo_batch.user_code import closure_of, home_of, is_users
-from hpo_batch.worker.reducers import reduce_special
+from hpo_batch.worker.reducers import reduce_special, reduce_wrapper
 from hpo_batch.worker.user_globals import UserCode, is_current
 
 CachedFunction: Any = type(cache(int))
@@ -125,7 +126,18 @@ class StepPickler(cloudpickle.Pickler):
             self._note_code(obj)
         elif isinstance(obj, torch.Generator):  # its state is a tensor, which must not become a fake one
             return _generator, (obj.device, bytes(obj.get_state().tolist()), obj is torch.default_generator)
-        return super().reducer_override(obj)
+        elif self.shared is None and (place := self.user_code.place_of_sentinel(obj)):
+            return _sentinel, (*place, type(obj))
+        if (
+            isinstance(obj, ModuleType)
+            and type(obj) is not ModuleType
+            and sys.modules.get(obj.__name__) is obj
+        ):
+            return importlib.import_module, (obj.__name__,)  # as torch.backends.cudnn
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, FunctionType) and reduced is not NotImplemented:  # it has no importable name
+            return reduce_wrapper(obj) or reduced
+        return reduced
 
     def _note_code(self, code: FunctionType | type | ModuleType) -> None:
         self.user_code.visit(code)
@@ -197,6 +209,12 @@ def _tensor(*_: object) -> None:
 
 def _shared(_: int) -> None:
     """A name in the pickle, for which the unpickler puts the lookup of shared objects."""
+
+
+def _sentinel(owner: object, name: str, kind: type) -> object:
+    """The one that the worker's own import has made, which default arguments hold too."""
+    own = vars(owner).get(name)
+    return own if type(own) is kind else object.__new__(kind)
 
 
 def _generator(device: torch.device, state: bytes, is_default: bool) -> torch.Generator:

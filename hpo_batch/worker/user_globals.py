@@ -13,8 +13,10 @@ from typing import Any
 import psutil
 
 from hpo_batch.user_code import FRAMEWORKS, codes_in, home_of, is_users, is_users_code, names_in
+from hpo_batch.worker.reducers import is_pickled_by_default
 
 _SCALARS = (bool, int, float, str, type(None))
+_IS_BUILT_IN = 1 << 8  # the flag of a class whose instances may keep state in C
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +82,19 @@ class UserCode:
                     self._given.add((id(owner), name))
                     values.append((owner, name, value))
         return values
+
+    def place_of_sentinel(self, value: object) -> tuple[ModuleType | type, str] | None:
+        """Where a module or class keeps an object that has no state, and so is compared with `is`."""
+        kind = type(value)
+        if kind.__new__ is not object.__new__ or any(
+            base.__flags__ & _IS_BUILT_IN for base in kind.__mro__[:-1]
+        ):
+            return None
+        if not is_pickled_by_default(kind) or object.__getstate__(value):
+            return None
+        self.visit(kind)
+        places = ((owner, *entry) for owner in self._owners.values() for entry in vars(owner).items())
+        return next(((owner, name) for owner, name, found in places if found is value), None)
 
     def _note_framework(self, value: object) -> None:
         module = home_of(value) if isinstance(value, FunctionType | type | ModuleType) else None

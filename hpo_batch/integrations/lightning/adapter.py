@@ -76,6 +76,7 @@ class LightningAdapter(Adapter):
             step=None if step.has_plain_backward else step.step,
             optimizer=step.start,
             keeps_outputs=False,
+            _moves_model=True,
             _keeps_batch=False,
             autocast=fit.settings.autocast,
             parallel=fit.settings.rank.parallel if fit.settings.rank else None,

@@ -79,6 +79,7 @@ class TrainerAdapter(Adapter):
             step=step.step if is_whole else None,
             optimizer=step.start,
             keeps_outputs=False,
+            _moves_model=True,
             autocast=step.autocast,
             parallel=parallel_of(trainer, twin),
             weight=weight or step.label_count,

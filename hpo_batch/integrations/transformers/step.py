@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from transformers import Trainer, get_constant_schedule
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hpo_batch._torch.fake import FakeTensor
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
@@ -95,6 +96,10 @@ class TrainerStep(Step):
             # As accelerate does: the forward pass alone, with its outputs made float32.
             forward = torch.autocast(args.device.type, self.autocast)(model.forward)
             model.forward = lambda *inputs, **named: convert_to_fp32(forward(*inputs, **named))
+        if self._groups and (generation := getattr(trainer, "generation_config", None)):
+            generation.min_new_tokens = (
+                generation.max_new_tokens
+            )  # answers may get longer as the model learns
         self._model = None
         trainer.create_optimizer()
         trainer.lr_scheduler = get_constant_schedule(trainer.optimizer)  # a subclass may log its rate
@@ -150,6 +155,8 @@ class TrainerStep(Step):
         if self._evaluation is not None:
             self._evaluation.end_epoch()
         if self._groups:
+            if isinstance(next(model.parameters()), FakeTensor):  # it would generate without end
+                raise NotImplementedError("Generation reads its tokens, so only real steps can measure it.")
             vars(self._trainer.args).update(self._groups.arguments(len(batch)))
         switch_to_training(self._trainer.optimizer)
         self._batch_bytes = storage_bytes(tensors_of(batch))  # a chunk is a view of the whole batch
