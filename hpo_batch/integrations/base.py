@@ -230,14 +230,14 @@ def _micro_batches(plan: Plan, device: torch.device, batch: Any) -> list[Turn]:
 
 
 def _with_empty_cache(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Else one phase's lasting tensors are cut from the other's cached segments, and pin them."""
+    """Empty the cache, or one phase's lasting tensors would pin segments that the other has cached."""
     torch.cuda.empty_cache()
     result = loop(*args, **kwargs)
     torch.cuda.empty_cache()
     return result
 
 
-class Step:
+class FrameworkStep:
     """A framework's own step, cut into the parts that a workload has. It is sent to the worker."""
 
     _device: torch.device | None = None

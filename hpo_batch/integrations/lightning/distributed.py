@@ -56,7 +56,7 @@ class Rank:
     def as_first(self) -> "Rank":
         return replace(self, global_rank=0, local_rank=0, node_rank=0)
 
-    def dress(self, pl: Any, strategy: Any) -> None:
+    def apply_to(self, pl: Any, strategy: Any) -> None:
         """Make a single device's strategy act as DDP's. A real one would reset this process's global rank."""
         ddp = import_module(f"{pl.__name__}.strategies.ddp")
         strategy.world_size, strategy.global_rank = self.parallel.world_size, self.global_rank

@@ -148,7 +148,7 @@ class Runner:
         On exit, it lets go of the module and the data module.
         """
         if self._rank:
-            self._rank.dress(self._pl, self.trainer.strategy)
+            self._rank.apply_to(self._pl, self.trainer.strategy)
         callbacks = self.hook("configure_callbacks") or []
         self._place_modules()
         self.trainer._data_connector.prepare_data()
@@ -168,7 +168,7 @@ class Runner:
         """`loaders` has those that the module looks into, by the trainer's names for them."""
         trainer, batch_count = self.trainer, _UPDATES * self.trainer.accumulate_grad_batches
         if self._rank:
-            self._rank.as_first().dress(self._pl, trainer.strategy)
+            self._rank.as_first().apply_to(self._pl, trainer.strategy)
             if self._rank.syncs_batch_norm:
                 self._pl.plugins.TorchSyncBatchNorm().apply(self.module)
         for part in self._place_modules():

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hpo_batch._torch.compat import uncompiled
 from hpo_batch.data.containers import tensors_of
-from hpo_batch.integrations.base import Step, switch_to_training, with_methods
+from hpo_batch.integrations.base import FrameworkStep, switch_to_training, with_methods
 from hpo_batch.integrations.lightning.accumulation import per_sample
 from hpo_batch.integrations.lightning.runner import Runner, overrides
 from hpo_batch.integrations.lightning.setup import Fit
@@ -27,7 +27,7 @@ _CONCATENATIONS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", 
 _MOST_SKIPPED = 16
 
 
-class LightningStep(Step):
+class LightningStep(FrameworkStep):
     """The hooks of one batch, in the order in which `fit` calls them.
 
     Args:
@@ -175,7 +175,7 @@ class LightningStep(Step):
 
 
 def _lists_in(model: nn.Module) -> Iterator[list[Any]]:
-    """Those in which a module or a metric may collect its outputs."""
+    """The lists in which a module or a metric may collect its outputs."""
     for value in (value for part in model.modules() for value in vars(part).values()):
         members = value.values() if isinstance(value, dict) else [value]
         yield from (member for member in members if isinstance(member, list))

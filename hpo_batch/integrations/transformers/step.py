@@ -19,7 +19,7 @@ from hpo_batch._torch.fake import FakeTensor
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.integrations.base import Step, switch_to_training, with_methods
+from hpo_batch.integrations.base import FrameworkStep, switch_to_training, with_methods
 from hpo_batch.integrations.transformers.evaluation import Evaluation
 from hpo_batch.integrations.transformers.groups import Groups
 from hpo_batch.patching import patched
@@ -58,7 +58,7 @@ def weighted(accelerator: Any, share: Any) -> Iterator[list[None]]:
         yield passes
 
 
-class TrainerStep(Step):
+class TrainerStep(FrameworkStep):
     """One update of a copy of the user's Trainer.
 
     Args:
