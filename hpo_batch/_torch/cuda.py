@@ -1,4 +1,9 @@
-"""The private APIs of torch's CUDA state that we use. `tests/study/test_overruns.py` notices a change."""
+"""The private APIs of torch's CUDA state that we use. The tests on the null GPU notice a change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -16,3 +21,46 @@ def set_device_without_context(index: int) -> None:
 def was_started_before_the_fork() -> bool:
     """Then this process cannot use CUDA."""
     return bool(torch.cuda._is_in_bad_fork())
+
+
+@dataclass
+class AllocationHistory:
+    """What the allocator was asked for, as the allocator model replays it.
+
+    Attributes:
+        marks: For each call of `mark`, the number of events until then.
+    """
+
+    device: str
+    events: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)
+    _entries_at_marks: list[int] = field(default_factory=list)
+
+    def mark(self) -> None:
+        self._entries_at_marks.append(len(self._entries()))
+
+    def finish(self) -> None:
+        numbers: dict[int, int] = {}
+        count, events_by_entry = 0, [0]
+        for entry in self._entries():
+            if entry["action"] == "alloc":
+                self.events.append(entry["size"])
+                numbers[entry["addr"]], count = count, count + 1
+            elif entry["action"] == "free_completed" and entry["addr"] in numbers:
+                self.events.append(~numbers.pop(entry["addr"]))
+            events_by_entry.append(len(self.events))
+        self.marks = [events_by_entry[entries] for entries in self._entries_at_marks]
+
+    def _entries(self) -> Any:
+        return torch.cuda.memory._snapshot()["device_traces"][torch.device(self.device).index]
+
+
+@contextmanager
+def recording_allocations(device: str) -> Iterator[AllocationHistory]:
+    """The history is filled in when the block ends."""
+    torch.cuda.memory._record_memory_history("all", context=None, stacks="python", clear_history=True)
+    try:
+        yield (history := AllocationHistory(device))
+        history.finish()
+    finally:
+        torch.cuda.memory._record_memory_history(None)

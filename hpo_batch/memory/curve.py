@@ -43,6 +43,8 @@ class Curve:
             levels off at another. Each is an index into ``polynomials``, and its bytes at ``traced_sizes``.
             It runs straight from one of those to the next.
         optional: The numbers of the allocations that count only while there is room, as cuDNN's workspaces.
+        step_ends: Only for a curve of real allocations, whose events are not those of a trace: their number
+            until the model is built, and until the end of each step.
     """
 
     caching: bool
@@ -53,6 +55,7 @@ class Curve:
     traced_sizes: tuple[int, ...] = ()
     uneven: tuple[tuple[int, tuple[int, ...]], ...] = ()
     optional: frozenset[int] = frozenset()
+    step_ends: tuple[int, ...] = ()
     # A replay takes milliseconds, and a search repeats many. Copies that differ only in anchors share this.
     _memo: dict[tuple[Any, ...], Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -191,6 +194,8 @@ class Curve:
         }
         if self.uneven:
             document |= {"traced_sizes": self.traced_sizes, "uneven": self.uneven}
+        if self.step_ends:
+            document |= {"step_ends": self.step_ends, "optional": sorted(self.optional)}
         return json.dumps(document, separators=(",", ":"))
 
     @classmethod
@@ -208,6 +213,8 @@ class Curve:
                 anchors=tuple((int(size), int(peak)) for size, peak in document["anchors"]),
                 traced_sizes=tuple(map(int, document.get("traced_sizes", ()))),
                 uneven=tuple((int(at), tuple(map(int, sizes))) for at, sizes in document.get("uneven", ())),
+                optional=frozenset(map(int, document.get("optional", ()))),
+                step_ends=tuple(map(int, document.get("step_ends", ()))),
             )
             freed = [event for event in curve.events if event < 0]
             if len(freed) != len(set(freed)):

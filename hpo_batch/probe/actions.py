@@ -1,7 +1,7 @@
 """What the probe can ask of a worker, and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hpo_batch.records import Breakdown, Candidate, Failure, Mode, Reading, Task
 
@@ -63,7 +63,29 @@ class RunComparison:
     need_bytes: int = field(compare=False)
 
 
-Action = RunTrace | RunAttempt | RunComparison
+@dataclass(frozen=True)
+class RunRecording:
+    """Run tasks on real tensors well below `size`, at which an attempt has contradicted their traces.
+
+    The result is a `Recording` of their allocations, from which the curves are fitted anew.
+    """
+
+    tasks: tuple[Task, ...]
+    size: int
+    multiple: int
+    need_bytes: int = 0
+
+
+Action = RunTrace | RunAttempt | RunComparison | RunRecording
+
+
+class RecordedSteps(NamedTuple):
+    events: list[int]
+    ends: tuple[int, ...]  # the number of events until the model is built, and until the end of each step
+    has_convolutions: bool  # for which cuDNN takes a workspace only while there is room
+
+
+Recording = dict[Task, dict[int, RecordedSteps]]
 
 
 @dataclass

@@ -71,9 +71,9 @@ def attempt(
             device.enforce(allowed_bytes, own_process=own_process),
             open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file,
             no_collections(),
-            _plainly() if action.is_quick else nullcontext(),
+            plainly() if action.is_quick else nullcontext(),
         ):
-            _RealSteps(payload, device, action, conditions, allowed_bytes, file).run(result)
+            RealSteps(payload, device, action, conditions, allowed_bytes, file).run(result)
     except (Error, ShortBatch):
         raise
     except (Exception, OverBudget, SystemExit) as error:
@@ -92,7 +92,7 @@ def attempt(
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
+def plainly() -> Iterator[None]:
     """Autotuning and compiling take seconds for each shape, and save or cost little memory."""
     was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
@@ -103,7 +103,7 @@ def _plainly() -> Iterator[None]:
 
 
 @dataclass
-class _RealSteps:
+class RealSteps:
     payload: Payload
     device: Device
     action: RunAttempt
@@ -117,8 +117,8 @@ class _RealSteps:
         self._runs_epochs = self.device.has_cache and not self.action.is_quick
 
     def run(self, result: Attempt) -> None:
-        self._build()
-        self._make_batches()
+        self.build()
+        self.make_batches()
         result.checksum = self._checksum(self.validation if self.task.mode == "eval" else self.training)
         if self.task.mode == "eval":
             with self._measuring(result.reading) as end_step:
@@ -144,10 +144,10 @@ class _RealSteps:
             del self.loop, self.sources, self.touched
             gc.collect()
             self.device.release_workspaces()
-            self._build()
+            self.build()
             self._take_turns(VALIDATION_FIRST, result.validation)
 
-    def _build(self) -> None:
+    def build(self) -> None:
         """A new model and optimizer, as at the start of a training."""
         name = self.device.name
         seed_generators(0)
@@ -162,7 +162,7 @@ class _RealSteps:
         self.loop = TrainingLoop(work, placed(work, model, name), name, self.conditions.follows_data)
         self.is_started = False
 
-    def _make_batches(self) -> None:
+    def make_batches(self) -> None:
         work, eval_size = self.loop.work, self.candidate.eval_batch_size
         self.training = self._batches(self.sources.training, self.candidate.batch_size)
         self.validation = self._batches(self.sources.validation, eval_size)

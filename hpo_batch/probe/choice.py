@@ -14,7 +14,7 @@ from hpo_batch.probe.bracket import SearchResult
 from hpo_batch.probe.checkpointing import fewest_blocks, with_all_blocks
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
-from hpo_batch.probe.search import confirm, largest_safe
+from hpo_batch.probe.search import confirm, largest_safe, lowered_for_epochs
 from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, first_traces, sizes_accepted
 from hpo_batch.records import Candidate, Task
 from hpo_batch.scheduler.budget import DeviceBudget
@@ -173,7 +173,7 @@ def _choose_with_room_for_validation(whole: Series) -> Choice | Action:
         return choice
     if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
         for size in filter(None, (int(choice.chosen.size * share) for share in _SHARES_FOR_VALIDATION)):
-            lower = _choose_up_to(whole, size)
+            lower = _choose_up_to(whole, lowered_for_epochs(whole, size))
             if isinstance(lower, Action) or (
                 lower.whole.eval_size and (lower.chosen or lower.whole).eval_size
             ):

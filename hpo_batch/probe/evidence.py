@@ -4,13 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from hpo_batch.memory.curve import Curve
-from hpo_batch.probe.actions import Action, Attempt, RowKey, RunAttempt, RunComparison, RunTrace, ShortData
+from hpo_batch.probe.actions import (
+    Action,
+    Attempt,
+    Recording,
+    RowKey,
+    RunAttempt,
+    RunComparison,
+    RunRecording,
+    RunTrace,
+    ShortData,
+)
 from hpo_batch.probe.traces import Traces
 from hpo_batch.records import QUICK_STEPS, Comparison, Environment, Failure, Observation, Outcome, Task
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace
 
-Result = Trace | Attempt | Comparison | ShortData
+Result = Trace | Attempt | Comparison | ShortData | Recording
 
 _VARIANT_LENGTH = 32
 _MEMORY_FAILURES = (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY, Failure.AMBIGUOUS)
@@ -92,6 +102,7 @@ class Evidence:
         elsewhere: Its rows from another kind of GPU, which show what a trace misses.
         own: This call's observations, the latest for each task and size.
         attempts: The size of each attempt that this call has run.
+        recorded: The tasks whose real allocations were asked for.
         short_data: The actions for which the data had too few samples.
     """
 
@@ -103,6 +114,7 @@ class Evidence:
     own: tuple[OwnObservation, ...] = ()
     attempts: tuple[int, ...] = ()
     comparisons: Mapping[RunComparison, Comparison] = field(default_factory=dict)
+    recorded: frozenset[Task] = frozenset()
     short_data: Mapping[Action, ShortData] = field(default_factory=dict)
 
     @property
@@ -154,6 +166,12 @@ class Evidence:
             case RunAttempt(), Attempt():
                 size = action.candidate.forward_size if action.training_key else action.size
                 return replace(self._add_attempt(action, result), attempts=(*self.attempts, size))
+            case RunRecording(), dict():
+                traces = {task: each.add_recorded(result.get(task, {})) for task, each in self.traces.items()}
+                attempts = (*self.attempts, max(result.get(action.tasks[0]) or [action.size]))
+                return replace(
+                    self, traces=traces, recorded=self.recorded.union(action.tasks), attempts=attempts
+                )
             case RunComparison(), Comparison():
                 return replace(self, comparisons={**self.comparisons, action: result})
         raise AssertionError(f"{result!r} is no result of {action!r}")

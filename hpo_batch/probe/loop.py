@@ -100,7 +100,7 @@ def _gather(
                     if not (has_lease := _take_lease(lease, action, evidence, budget, placement, store)):
                         break
                     evidence = evidence.with_stored(store.lookup(evidence.signature, evidence.environment))
-                elif result := _run(action, budget, worker, placement):
+                elif (result := _run(action, budget, worker, placement)) is not None:
                     evidence = evidence.add(action, result)
                 else:
                     break

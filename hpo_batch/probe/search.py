@@ -42,6 +42,13 @@ def confirm(series: Series, size: int) -> SearchResult | Action:
     return _search(series, size, size, is_only=True)
 
 
+def lowered_for_epochs(series: Series, size: int) -> int:
+    """The size or one just below it, at which the allocator model passes whole epochs."""
+    return next(
+        (each for each in sizes_near(size, series.multiple) if each and _passes_epochs(series, each)), size
+    )
+
+
 def predict(series: Series, up_to: int) -> int | RunTrace:
     """The size at which `largest_safe` will most likely end. It asks for traces alone."""
     traces, rows = series.traces, [*series.facts, *series.hints]
@@ -121,6 +128,8 @@ def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -
         size = next(first, None) or _lowered_for_epochs(series, bracket, size, up_to)
     if not size:
         return None
+    if recording := series.recording():
+        return recording
     # Another program's rows would lead attempts astray, so the nearest are checked before the first.
     probed = [] if series.own else [row for row in series.facts if row.outcome != "late_oom"]
     nearest = sorted(probed, key=partial(_distance, size))[:2]
@@ -212,7 +221,9 @@ def _lowered_for_epochs(series: Series, bracket: Bracket, size: int, up_to: int)
         sizes = sizes_near(size, bracket.multiple)
     sizes = [_traced_nearby(series, each, bracket.open_sizes) for each in sizes if each > bracket.best]
     passing = (each for each in dict.fromkeys(sizes) if _passes_epochs(series, each))
-    return next(passing, None if bracket.best else sizes[0])
+    # A replay of real allocations is believed, once validation has failed beside this training as it says.
+    is_hopeless = isinstance(series, ValidationSeries) and series.own and series.traces.curve.step_ends
+    return next(passing, None if bracket.best or is_hopeless else sizes[0])
 
 
 def _traced_nearby(series: Series, size: int, among: range) -> int:

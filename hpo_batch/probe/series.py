@@ -14,7 +14,7 @@ from hpo_batch.memory.growth import (
     growth_in,
 )
 from hpo_batch.memory.model import AIM, MemoryModel
-from hpo_batch.probe.actions import RowKey, RunAttempt, RunTrace
+from hpo_batch.probe.actions import RowKey, RunAttempt, RunRecording, RunTrace
 from hpo_batch.probe.evidence import Evidence, OwnObservation
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.traces import Traces
@@ -28,6 +28,7 @@ _NEAR = 1.03
 # A validation size that has passed is kept if it is this share of one that is only predicted.
 _NEAR_ENOUGH = 0.95
 _CAPPED_TRIALS_ON_A_GPU = 8
+_TRACE_ERROR = 0.05
 _SAME_PILE = 1.02
 
 
@@ -161,6 +162,17 @@ class Series:
             is_quick=self._is_quick(size),
         )
 
+    def recording(self) -> RunRecording | None:
+        """Once real steps on a GPU have contradicted the traces, their allocations are better evidence."""
+        base, workload = self.traces.base, self.evidence.workload
+        if not self.budget.caching or self.task in self.evidence.recorded or self.traces.curve.step_ends:
+            return None
+        if base.error or base.compiled or self._may_grow or not any(map(self._contradicts, self.own)):
+            return None
+        training = self.candidate(self.traces.base_size).task
+        tasks = (training, workload.eval_task) if workload.has_validation else (training,)
+        return RunRecording(tasks, self.own[0].action.candidate.forward_size, workload.multiple_of)
+
     def is_too_large_for_quick_steps(self, seen: Observation) -> bool:
         """Such a pass corrects the curve, and shows no size to be safe."""
         return seen.is_quick and not self._has_room_to_spare(seen.peak_bytes)
@@ -194,6 +206,13 @@ class Series:
             self.traces[size].growth_bytes * (self.evidence.workload.sample_count or 0) // samples_in_a_step
         )
         return pile_bytes if pile_bytes >= LEAST_PILE_BYTES else 0
+
+    def _contradicts(self, seen: Observation) -> bool:
+        size = seen.batch_size
+        if seen.outcome == "oom":
+            return self.curve.fits(size, self.allowed_bytes) and not self.fragments(size)
+        traced_bytes = self.curve.live_bytes(size)
+        return seen.outcome == "fits" and abs(seen.tensor_bytes - traced_bytes) > _TRACE_ERROR * traced_bytes
 
     def _has_room_to_spare(self, need_bytes: int) -> bool:
         """A capped trial must reserve what quick steps hold for, which is worth it only for a small one."""

@@ -1,14 +1,15 @@
 """One task's traces at several sizes, and the curve through them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 from hpo_batch.memory.allocator import live_after
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps
+from hpo_batch.probe.actions import RecordedSteps
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.result import Trace
 
@@ -26,11 +27,13 @@ class Traces:
         by_size: In the order in which they were taken. The first is at the base size.
         caching: Whether a caching allocator serves the steps.
         stored_curve: What the store has for this task.
+        recorded_curve: That of real allocations, if an attempt has contradicted the traces.
     """
 
     by_size: Mapping[int, Trace]
     caching: bool
     stored_curve: Curve | None = None
+    recorded_curve: Curve | None = None
 
     def __contains__(self, size: int) -> bool:
         return size in self.by_size
@@ -40,6 +43,20 @@ class Traces:
 
     def add(self, size: int, trace: Trace) -> "Traces":
         return replace(self, by_size={**self.by_size, size: trace})
+
+    def add_recorded(self, by_size: Mapping[int, RecordedSteps]) -> "Traces":
+        if len(by_size) < 2:
+            return self
+        largest = by_size[max(by_size)]
+        # A kernel may take no workspace at a small size, and its events are then not like the others.
+        alike = {size: steps.events for size, steps in by_size.items() if steps.ends == largest.ends}
+        curve = self._fit(
+            alike if len(alike) > 1 else {size: steps.events for size, steps in by_size.items()}
+        )
+        if largest.has_convolutions and not curve.anchors:
+            needed = self._fitted.requests(max(by_size))
+            curve = curve.with_optional(_workspaces(largest.events, set(needed)))
+        return replace(self, recorded_curve=replace(curve, step_ends=largest.ends))
 
     @property
     def base_size(self) -> int:
@@ -51,8 +68,10 @@ class Traces:
 
     @cached_property
     def curve(self) -> Curve:
-        """The stored curve, which has seen more sizes, for as long as it foresees our own traces."""
+        """Real allocations come first. Then the stored curve, which has more sizes, if it foresees ours."""
         stored = self.stored_curve
+        if recorded := self.recorded_curve or (stored and stored.step_ends and self.base.exact and stored):
+            return recorded
         if stored and self.base.exact and all(self.is_foreseen(size, stored) for size in self._whole):
             return stored
         return self._fitted
@@ -67,6 +86,9 @@ class Traces:
         base, curve = self.base, self.curve
         if not self.caching or base.error:
             return None
+        if curve.step_ends:
+            steps = TracedSteps(curve, curve.step_ends, curve.optional)
+            return steps if not curve.anchors and steps.can_go_on() else None
         if any(curve.requests(size) != events for size, events in self._whole.items()):
             curve = self._fitted  # a replay depends on every allocation, and not only on the peak
         steps = TracedSteps(replace(curve, anchors=()), (base.model_end, *base.step_ends), base.optional)
@@ -89,7 +111,7 @@ class Traces:
 
     def size_to_tell_a_cubic(self, multiple: int) -> int | None:
         """A fourth size to trace, if the third is off the line: a parabola goes through any three."""
-        if len(self._whole) != 3 or self.has_stored_curve:
+        if len(self._whole) != 3 or self.has_stored_curve or self.recorded_curve:
             return None
         first, second, third = self._whole
         if self.is_foreseen(third, self._fit({size: self._whole[size] for size in (first, second)})):
@@ -112,3 +134,10 @@ class Traces:
         # A guessed route may train parameters that no real batch reaches.
         resident = Breakdown(weights=base.resident.weights) if base.follows_data else base.resident
         return Curve.fit(events, caching=self.caching, resident=resident)
+
+
+def _workspaces(events: Sequence[int], needed_sizes: Container[int]) -> frozenset[int]:
+    """The allocations that are freed at once, and that are of no size that the trace has."""
+    sizes = [event for event in events if event >= 0]
+    brief = (~after for before, after in pairwise(events) if before >= 0 > after and sizes[~after] == before)
+    return frozenset(number for number in brief if sizes[number] not in needed_sizes)

@@ -19,10 +19,20 @@ from hpo_batch.comparison.validation import compare_validation
 from hpo_batch.data.batches import ShortBatch, batch_source
 from hpo_batch.device.base import Device
 from hpo_batch.device.trace_target import TraceTarget
-from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost, tolerating
-from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunComparison, RunTrace, ShortData
+from hpo_batch.errors import InvalidWorkload, UsageError, WorkerLost, WorkloadError, tolerating
+from hpo_batch.probe.actions import (
+    Action,
+    Attempt,
+    Recording,
+    RunAttempt,
+    RunComparison,
+    RunRecording,
+    RunTrace,
+    ShortData,
+)
 from hpo_batch.probe.attempt import Conditions, attempt
 from hpo_batch.probe.evidence import Result, WorkloadInfo
+from hpo_batch.probe.recording import record
 from hpo_batch.progress import progress
 from hpo_batch.records import Breakdown, Comparison, Description, Failure, Task
 from hpo_batch.step.fixed_draws import Quantiles
@@ -117,6 +127,8 @@ class Worker:
             assert isinstance(on, Device)
             if isinstance(action, RunAttempt):
                 return self._attempt(action, on, cap_bytes)
+            if isinstance(action, RunRecording):
+                return self._record(action, on, cap_bytes)
             return self._compare(action, on, cap_bytes)
         except ShortBatch as short:
             return ShortData(short.available, short.is_validation)
@@ -159,26 +171,12 @@ class Worker:
         logger.info(
             "Running %s at batch %d within %s", action.task.mode, action.size, format_bytes(cap_bytes)
         )
-        base = self.trace(action.candidate.task if action.training_key else action.task)
-        bases = [self.trace(task) for task, traces in self.traces.items() if traces]
-        conditions = Conditions(
-            quantiles=base.quantiles,
-            compiled=base.compiled,
-            touched=base.touched,
-            follows_data=base.follows_data,
-            is_untraced=bool(base.error),
-            checks_values=any(each.checksum is not None for each in bases),
-            updates=self._updates_needed(action, device),
-        )
+        task = action.candidate.task if action.training_key else action.task
+        conditions = self._conditions(task, self._updates_needed(action, device))
         run = partial(self._on_real_tensors, attempt, device, cap_bytes, action=action, conditions=conditions)
         try:
             with progress(f"running real steps at batch {action.size}"):
-                # Large weights take longer to send than a GPU takes for the steps, which seldom read them.
-                if (
-                    device.has_cache
-                    and self.writer.large_weights
-                    and not any(each.follows_data for each in bases)
-                ):
+                if device.has_cache and self._may_leave_out_weights():
                     with tolerating(InvalidWorkload, doing="running steps on random weights"):
                         found = run(has_weights=False)
                         if (found.validation or found).failure in (None, Failure.OUT_OF_MEMORY):
@@ -191,6 +189,36 @@ class Worker:
             if not action.halves:
                 raise
             return Attempt(failure=Failure.WORKER_LOST, message=str(error))  # the batch cannot be halved
+
+    def _record(self, action: RunRecording, device: Device, cap_bytes: int) -> Recording:
+        """Whatever goes wrong here, the attempts that follow will show it again."""
+        logger.info("Recording real allocations below batch %d", action.size)
+        conditions = {task: self._conditions(task, UPDATES) for task in action.tasks}
+        has_weights = not self._may_leave_out_weights()
+        with tolerating(WorkloadError, doing="recording allocations"), progress("recording real allocations"):
+            return self._on_real_tensors(
+                record, device, cap_bytes, has_weights, action=action, conditions=conditions
+            )
+        return {}
+
+    def _conditions(self, task: Task, updates: int) -> Conditions:
+        base = self.trace(task)
+        return Conditions(
+            quantiles=base.quantiles,
+            compiled=base.compiled,
+            touched=base.touched,
+            follows_data=base.follows_data,
+            is_untraced=bool(base.error),
+            checks_values=any(each.checksum is not None for each in self._base_traces()),
+            updates=updates,
+        )
+
+    def _may_leave_out_weights(self) -> bool:
+        """Large weights take longer to send than a GPU takes for the steps, which seldom read them."""
+        return bool(self.writer.large_weights) and not any(each.follows_data for each in self._base_traces())
+
+    def _base_traces(self) -> list[Trace]:
+        return [self.trace(task) for task, traces in self.traces.items() if traces]
 
     def _compare(self, action: RunComparison, device: Device, cap_bytes: int) -> Comparison:
         candidate = action.candidate

@@ -10,6 +10,7 @@ import torch
 
 from hpo_batch.data.batches import BatchSource
 from hpo_batch.data.containers import tensors_of
+from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
 from hpo_batch.records import Task
 from hpo_batch.step.fixed_draws import Quantiles
@@ -61,6 +62,26 @@ def start_training(
     loader = batches.loader(chain(first, then), end_step)
     with task.change(loop) if task.change else nullcontext():
         loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
+    return loader
+
+
+def run_task(
+    loop: TrainingLoop,
+    task: Task,
+    size: int,
+    training: HostBatches,
+    validation: HostBatches,
+    quantiles: Quantiles,
+    end_step: Callable[[], None],
+) -> ShortLoader:
+    """The steps whose allocations make a task's curve. Returns their last loader."""
+    if task.mode == "eval" and loop.device.type == "cuda":
+        # This shows what validation leaves for good when it comes before any training.
+        first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
+        loop.validate(validation.loader(first, end_step))
+    loader = start_training(loop, task, size, training, quantiles, end_step)
+    if task.mode == "eval":
+        loop.validate(loader := validation.loader(validation_steps(validation), end_step))
     return loader
 
 

@@ -25,7 +25,6 @@ from hpo_batch.data.containers import tensors_of
 from hpo_batch.device.failures import classify, headline
 from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
-from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.memory.growth import LEAST_PILE_BYTES
 from hpo_batch.patching import patched
 from hpo_batch.records import Breakdown, Description, Failure, Task
@@ -35,9 +34,8 @@ from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.step.checkpointing import checkpoint_blocks, checkpointable_blocks
 from hpo_batch.step.counters import VariationWatch
 from hpo_batch.step.fixed_draws import Quantiles
-from hpo_batch.step.tasks import HostBatches, Sources, start_training, validation_steps
+from hpo_batch.step.tasks import HostBatches, Sources, run_task
 from hpo_batch.step.training_loop import MOST_STEPS, TrainingLoop, placed
-from hpo_batch.step.user_loop import Step
 from hpo_batch.step.workload import Workload, functions_of, only_predicts
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
@@ -172,13 +170,9 @@ class _Tracer:
             fake_mode(),
             self.recorder,
         ):
-            if task.mode == "eval" and torch.device(self.target.name).type == "cuda":
-                # This shows what validation leaves for good when it comes before any training.
-                first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
-                loop.validate(validation.loader(first, self._end_step))
-            loader = start_training(loop, task, self.size, self.training, self.quantiles, self._end_step)
-            if task.mode == "eval":
-                loop.validate(loader := validation.loader(validation_steps(validation), self._end_step))
+            loader = run_task(
+                loop, task, self.size, self.training, validation, self.quantiles, self._end_step
+            )
         self.is_unsure |= not loader.is_followed_to_the_end
 
     def result(self, work: Workload, error: str, is_sticky: bool, touched: frozenset[int]) -> Trace:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hpo_batch.probe.actions import Attempt, RunAttempt, RunTrace, ShortData
+from hpo_batch.probe.actions import Attempt, RecordedSteps, RunAttempt, RunRecording, RunTrace, ShortData
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, WorkloadInfo
 from hpo_batch.probe.next_action import next_action
@@ -74,15 +74,28 @@ class Device:
         if isinstance(action, RunTrace):
             is_short = action.task.loader_size(action.size) > self.sample_count
             return ShortData(self.sample_count, False) if is_short else self.trace(action.task, action.size)
+        if isinstance(action, RunRecording):
+            return {task: self.record(task, action.size) for task in action.tasks}
         return self.attempt(action) if isinstance(action, RunAttempt) else self.comparison
 
-    def trace(self, task, size):
+    def record(self, task, below):
+        need = self.eval_need if task.mode == "eval" else self.true_need
+        sizes = [size for size in {2, below // 16 + 3, below // 8 + 4} if need(size) <= ALLOWED]
+        traces = {size: self.trace(task, size, max(int(need(size)) - self.weights, 1)) for size in sizes}
+        return {
+            size: RecordedSteps(each.events, (1, *each.step_ends), False) for size, each in traces.items()
+        }
+
+    def trace(self, task, size, step_bytes=0):
         slope, steps = (self.slope // 3, 5) if task.mode == "eval" else (self.slope, 3)
         slope = int(slope * self.share_kept(task.checkpointed_blocks if task.mode != "eval" else 0))
         return Trace(
             digest=f"{task.mode} {task.loader_batch_size} {task.checkpointed_blocks} {size}",
             block_count=self.blocks,
-            events=[self.weights, *(event for step in range(steps) for event in (slope * size, ~(step + 1)))],
+            events=[
+                self.weights,
+                *(event for step in range(steps) for event in (step_bytes or slope * size, ~(step + 1))),
+            ],
             resident=Breakdown(weights=self.weights),
             description=DESCRIPTION,
             model_end=1,

@@ -1,0 +1,94 @@
+"""Record the allocations of real steps, once an attempt has contradicted the traces. It runs in the worker.
+
+Fake tensors do not show what a kernel takes for itself, and our rules for that may be off on this GPU.
+"""
+
+import gc
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import IO
+
+from torch import nn
+
+from hpo_batch._torch.cuda import recording_allocations
+from hpo_batch.device.base import Device
+from hpo_batch.device.failures import is_out_of_memory
+from hpo_batch.memory.allocator import peak_live
+from hpo_batch.probe.actions import RecordedSteps, Recording, RunAttempt, RunRecording
+from hpo_batch.probe.attempt import Conditions, RealSteps, plainly
+from hpo_batch.records import Candidate, Task
+from hpo_batch.step.tasks import run_task
+from hpo_batch.trace.tracer import no_collections
+from hpo_batch.worker.payload import Payload
+
+# The first size is this share of the one that was contradicted. It tells how large the others may be.
+_FIRST_SHARE = 1 / 16
+_SHARE_OF_THE_BUDGET = 0.5
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def record(
+    payload: Payload,
+    *,
+    action: RunRecording,
+    conditions: Mapping[Task, Conditions],
+    device: Device,
+    allowed_bytes: int,
+    tensor_data: str | bytes,
+    own_process: bool,
+) -> Recording:
+    """The steps that a trace takes, at three sizes for each task. An OOM ends that task's part."""
+    recording: Recording = {task: {} for task in conditions}
+
+    def run(task: Task, size: float, file: IO[bytes]) -> RecordedSteps:
+        size = max(math.ceil(size / action.multiple) * action.multiple, 2)
+        if size not in recording[task]:
+            gc.collect()
+            device.release_workspaces()  # so that each size takes them anew, as a trace does
+            steps = RealSteps(payload, device, _attempt_at(task, size), conditions[task], allowed_bytes, file)
+            recording[task][size] = _recorded(steps, size)
+        return recording[task][size]
+
+    with (
+        payload.ranks(),
+        device.enforce(allowed_bytes, own_process=own_process),
+        open(tensor_data, "rb") if isinstance(tensor_data, str) else io.BytesIO(tensor_data) as file,
+        no_collections(),
+        plainly(),
+    ):
+        for task in conditions:
+            try:
+                small = max(action.size * _FIRST_SHARE, 2)
+                times = _SHARE_OF_THE_BUDGET * allowed_bytes / peak_live(run(task, small, file).events)
+                large = max(min(small * times, action.size), small + action.multiple)
+                run(task, large, file)
+                run(task, (small + large) / 2, file)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+    return recording
+
+
+def _attempt_at(task: Task, size: int) -> RunAttempt:
+    candidate = Candidate(task.loader_size(size), size if task.mode == "split" else 0)
+    candidate = replace(
+        candidate,
+        eval_batch_size=size if task.mode == "eval" else 0,
+        checkpointed_blocks=task.checkpointed_blocks,
+    )
+    return RunAttempt(
+        candidate=candidate, task=task, training_key=None, allowed_bytes=0, need_bytes=0, is_quick=True
+    )
+
+
+def _recorded(steps: RealSteps, size: int) -> RecordedSteps:
+    with recording_allocations(steps.device.name) as history:
+        steps.build()
+        steps.make_batches()
+        history.mark()
+        quantiles = steps.conditions.quantiles
+        run_task(steps.loop, steps.task, size, steps.training, steps.validation, quantiles, history.mark)
+    has_convolutions = any(isinstance(module, _CONVOLUTIONS) for module in steps.loop.model.modules())
+    return RecordedSteps(history.events, tuple(history.marks), has_convolutions)
