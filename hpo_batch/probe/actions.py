@@ -95,6 +95,7 @@ class Attempt:
     Attributes:
         message: The error, or what piles up over an epoch.
         checksum: Of the batches' integers, where a step may read them.
+        has_compiled: The steps compiled a graph that a later process will load from the compiler's cache.
         validation: The validation steps, which follow if training has passed.
     """
 
@@ -105,6 +106,7 @@ class Attempt:
     message: str = ""
     traceback: str = ""
     checksum: int | None = None
+    has_compiled: bool = False
     validation: "Attempt | None" = None
 
 

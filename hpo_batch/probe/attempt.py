@@ -15,6 +15,7 @@ from typing import IO, Any
 import torch
 
 from hpo_batch._torch.compat import compiler_switched_off
+from hpo_batch._torch.hooks import graphs_compiled
 from hpo_batch.data.batches import BatchSource, ShortBatch
 from hpo_batch.data.containers import copy_to, tensors_of
 from hpo_batch.device.base import Device, Run
@@ -64,7 +65,7 @@ def attempt(
     tensor_data: str | bytes,
     own_process: bool,
 ) -> Attempt:
-    result, started = Attempt(), time.perf_counter()
+    result, started, compiled_before = Attempt(), time.perf_counter(), graphs_compiled()
     try:
         with (
             payload.ranks(),
@@ -88,6 +89,7 @@ def attempt(
         if failed.failure is Failure.FORKED:
             raise
     result.seconds = time.perf_counter() - started
+    result.has_compiled = graphs_compiled() > compiled_before
     return result
 
 

@@ -173,7 +173,7 @@ class Worker:
         )
         task = action.candidate.task if action.training_key else action.task
         conditions = self._conditions(task, self._updates_needed(action, device))
-        run = partial(self._on_real_tensors, attempt, device, cap_bytes, action=action, conditions=conditions)
+        run = partial(self._compiled_and_cached, device, cap_bytes, action=action, conditions=conditions)
         try:
             with progress(f"running real steps at batch {action.size}"):
                 if device.has_cache and self._may_leave_out_weights():
@@ -189,6 +189,16 @@ class Worker:
             if not action.halves:
                 raise
             return Attempt(failure=Failure.WORKER_LOST, message=str(error))  # the batch cannot be halved
+
+    def _compiled_and_cached(self, device: Device, cap_bytes: int, **arguments: Any) -> Attempt:
+        """Steps that compile a graph leave the allocator in another state than steps that load it from the
+        compiler's cache. The training may do either, so both must fit.
+        """
+        run = partial(self._on_real_tensors, attempt, device, cap_bytes, **arguments)
+        first = run()
+        if first.has_compiled and device.has_cache and not (first.validation or first).failure:
+            return max(first, run(), key=_severity)
+        return first
 
     def _record(self, action: RunRecording, device: Device, cap_bytes: int) -> Recording:
         """Whatever goes wrong here, the attempts that follow will show it again."""
@@ -375,3 +385,8 @@ def _info_of(writer: PayloadWriter) -> WorkloadInfo:
         eval_loader_size=eval_loader_size if isinstance(eval_loader_size, int) else 0,
         eval_sample_count=None if work.eval_data is None else sources.validation.length,
     )
+
+
+def _severity(result: Attempt) -> tuple[bool, int]:
+    last = result.validation or result
+    return last.failure is not None, last.reading.peak_bytes

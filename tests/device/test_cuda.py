@@ -279,3 +279,24 @@ def test_a_guarded_study_runs_under_the_asynchronous_allocator(device):
     study.optimize(hb.guard(objective), n_trials=3)
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     assert [trial.value == 1.0 for trial in study.trials[:3]] == [True, False, True]
+
+
+@shared
+def test_a_compiled_step_must_also_fit_when_it_is_loaded_from_the_cache(monkeypatch, tmp_path):
+    """Inductor takes minutes, so this step stands in for one: it counts a compilation and fills the cache."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    compiled_here = set()
+
+    def heavier_when_cached(model, batch):
+        entry = tmp_path / f"graph-{len(batch)}"
+        if is_real(batch) and not entry.exists():
+            torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"] += 1
+            compiled_here.add(entry)
+            entry.touch()
+        is_loaded = is_real(batch) and entry not in compiled_here
+        return sum(mean_output(model, batch) for _ in range(3 if is_loaded else 1))
+
+    work = workload(loss=heavier_when_cached)
+    limit = hb.Prober(budget="128MiB").probe(work)
+    assert (tmp_path / f"graph-{limit.max_batch}").exists()
+    assert truth.peak_within(work, limit.max_batch, 128 * MIB)
