@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hpo_batch.records import Candidate, Description, Environment, Limit, Observation, Origin
+from hpo_batch.speeds import Speeds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class Decision:
         is_fact: False if the bound came from a worker that crashed, hung or was killed.
         origin: The trial that asked.
         late_oom: What to store if the training runs out of memory after all.
+        speeds: The times of its steps, if they were asked for.
         share: The reservation, once the scheduler has made it.
     """
 
@@ -76,6 +78,7 @@ class Decision:
     description: Description
     origin: Origin = field(default_factory=Origin)
     late_oom: Observation | None = field(default=None, repr=False)
+    speeds: Speeds = field(default_factory=Speeds)
     share: Share | None = None
 
     @property

@@ -147,6 +147,14 @@ def outcome_in_words(observation: Mapping[str, Any]) -> str:
     return f"{outcome}{'' if observation['exact'] else ' (hint)'}"
 
 
+def speed_in_words(gpu: Mapping[str, Any]) -> str:
+    return f"~{gpu['samples_per_second']:,.1f}" if gpu["samples_per_second"] else ""
+
+
+def efficient_in_words(size: int) -> str:
+    return f"{size} is the smallest batch within 10% of the best speed."
+
+
 def peak_in_words(observation: Mapping[str, Any]) -> str:
     """A step's peak. One that failed was cut short, so its peak is a lower bound."""
     if observation["outcome"] == "fits":

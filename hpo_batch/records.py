@@ -20,6 +20,8 @@ ADMITTED = ("fits", *REMEDIED)
 Remedy = Literal["shrink", "split", "inexact_split", "checkpoint"]
 SPLITS = frozenset({"split", "inexact_split"})
 QUICK_STEPS = "Confirmed in quick steps, which hold only where three times their peak is allowed."
+# The mode and variant of an observation whose `seconds` are those of one step. It shows no size to be safe.
+TIMED: tuple[Mode, str] = ("train", "timed")
 DeviceKind = Literal["cpu", "cuda"]
 
 

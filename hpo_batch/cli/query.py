@@ -100,14 +100,21 @@ def show(
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
-    """One model on every GPU: limits, breakdown, curve, observations and provenance."""
+    """One model on every GPU: limits, breakdown, curve, speeds, observations and provenance."""
     opened = Store(store)
     found = opened.show(model, gpu=gpu, limit=limit + 1)
     shown = found[:limit]
     if output_format is Format.JSON:
         output.print_json(shown)
     elif output_format is Format.CSV:
-        header = [*_MODEL_FIELDS, "basis", *OBSERVATION_FIELDS, "estimated_bytes", *PROVENANCE_FIELDS]
+        header = [
+            *_MODEL_FIELDS,
+            "basis",
+            *OBSERVATION_FIELDS,
+            "estimated_bytes",
+            *PROVENANCE_FIELDS,
+            "step_seconds",
+        ]
         output.print_csv((row for one in shown for row in _flat(one)), header)
     else:
         for index, one in enumerate(shown):
@@ -126,6 +133,9 @@ def fits(
     ] = None,
     batch_size: Annotated[int | None, options.batch_size_option("The same.")] = None,
     measured: Annotated[bool, Option("--measured", help="Only the GPUs on which it really ran.")] = False,
+    fastest: Annotated[
+        bool, Option("--fastest", help="The fastest first, among those that were timed.")
+    ] = False,
     output_format: options.OutputFormat = Format.TABLE,
     store: options.StoreUrl = None,
 ) -> None:
@@ -137,6 +147,12 @@ def fits(
     gpus = [gpu for gpu in Store(store).fits(model, wanted) if gpu.basis == "measured" or not measured]
     is_mixed = len({gpu.signature for gpu in gpus}) > 1
     columns = [*_GPU_COLUMNS, SIGNATURE_COLUMN] if is_mixed else _GPU_COLUMNS
+    if is_timed := any(gpu.samples_per_second for gpu in gpus):
+        columns = [*columns, Column("samples/s", formatting.speed_in_words, is_figure=True)]
+    if fastest:
+        gpus.sort(key=lambda gpu: -(gpu.samples_per_second or 0))
+    if fastest and gpus and not is_timed:
+        output.hint("It was timed on none of these GPUs. Call prober.speeds(work) on each.")
     output.print_records(gpus, output_format, FIT_FIELDS, columns)
     if not gpus:
         output.hint(f"No GPU is known to run {model!r} at {wanted}. `hpo-batch show` tells what was tried.")
@@ -184,6 +200,7 @@ def stats(
 def _flat(one: AttrDict) -> Iterator[dict[str, Any]]:
     model = {field: one[field] for field in _MODEL_FIELDS}
     yield from (model | seen | {"basis": "measured" if seen.exact else "hint"} for seen in one.observations)
+    yield from (model | row | {"basis": "timed", "mode": "train"} for row in one.speeds)
     yield from (model | point | {"basis": "estimated", "mode": "train"} for point in one.curve)
 
 
@@ -200,6 +217,10 @@ def _print_model(one: AttrDict, *, gap: bool) -> None:
         notes = dict.fromkeys((seen.batch_size, seen.message) for seen in one.observations if seen.message)
         if notes:
             output.print_fields({f"at {size}": message for size, message in notes})
+    if one.speeds:
+        output.heading("Speed (measured)", gap=True)
+        output.print_table(one.speeds, _SPEED_COLUMNS)
+        output.say(formatting.efficient_in_words(one.efficient_batch))
     if one.curve:
         output.heading("Curve (estimated)", gap=True)
         output.print_table(_thinned(one), _CURVE_COLUMNS)
@@ -281,6 +302,12 @@ _OOM_COLUMNS = [
     Column("user", lambda oom: oom.user),
     Column("node", lambda oom: oom.host),
     Column("when", lambda oom: formatting.local_time(oom.created_at), is_figure=True),
+]
+_SPEED_COLUMNS = [
+    Column("batch", lambda row: row.batch_size, is_figure=True),
+    Column("step", lambda row: f"{row.step_seconds * 1000:,.2f} ms", is_figure=True),
+    Column("samples/s", lambda row: f"{row.samples_per_second:,.1f}", is_figure=True),
+    Column("peak", lambda row: format_bytes(row.peak_bytes), is_figure=True),
 ]
 _CURVE_COLUMNS = [
     Column("batch", lambda point: point.batch_size, is_figure=True),

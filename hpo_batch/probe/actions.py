@@ -76,9 +76,6 @@ class RunRecording:
     need_bytes: int = 0
 
 
-Action = RunTrace | RunAttempt | RunComparison | RunRecording
-
-
 class RecordedSteps(NamedTuple):
     events: list[int]
     ends: tuple[int, ...]  # the number of events until the model is built, and until the end of each step
@@ -86,6 +83,24 @@ class RecordedSteps(NamedTuple):
 
 
 Recording = dict[Task, dict[int, RecordedSteps]]
+
+
+@dataclass(frozen=True)
+class RunTiming:
+    """Time steps at as few of these sizes as show the efficient one. That gives a `Timing` for each.
+
+    Attributes:
+        known_seconds: The sizes that need no timing, each with the time of its step.
+        own_contexts: How many of the GPU's processes are ours: the worker, and those that wait.
+    """
+
+    sizes: tuple[int, ...]
+    known_seconds: tuple[tuple[int, float], ...]
+    need_bytes: int
+    own_contexts: int = 1
+
+
+Action = RunTrace | RunAttempt | RunComparison | RunRecording | RunTiming
 
 
 @dataclass
@@ -108,6 +123,16 @@ class Attempt:
     checksum: int | None = None
     has_compiled: bool = False
     validation: "Attempt | None" = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long one step takes at a size, and whether no other work was seen beside it."""
+
+    size: int
+    step_seconds: float
+    reading: Reading
+    is_alone: bool
 
 
 @dataclass(frozen=True)

@@ -180,8 +180,8 @@ class RealSteps:
         by_size = {size: source.batches(size)} if size else {}
         if size and self._runs_epochs:
             by_size.setdefault(short := short_size(size, self.action.multiple), [source.batch(short)])
-        on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
-        return HostBatches(size, on_host, source.length)
+        moved = {count: [on_host(batch) for batch in batches] for count, batches in by_size.items()}
+        return HostBatches(size, moved, source.length)
 
     def _checksum(self, batches: HostBatches) -> int | None:
         return checksum_of(batches.full) if self.conditions.checks_values else None
@@ -289,5 +289,5 @@ class RealSteps:
         ]
 
 
-def _on_host(batch: Any) -> Any:
+def on_host(batch: Any) -> Any:
     return batch if all(tensor.is_cpu for tensor in tensors_of(batch)) else copy_to(batch, "cpu")

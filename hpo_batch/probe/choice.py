@@ -18,6 +18,7 @@ from hpo_batch.probe.search import confirm, largest_safe, lowered_for_epochs
 from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, first_traces, sizes_accepted
 from hpo_batch.records import Candidate, Task
 from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.speeds import Speeds, sizes_to_time, speeds_in
 
 # If no validation size fits beside training, training is lowered to these shares, one after another.
 _SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
@@ -142,6 +143,21 @@ class Choice:
     def is_accepted(self) -> bool:
         is_validation_refused = self.validation_difference and not self.request.can_make_room_for_validation
         return self.fits_with_validation and not (self.is_split_refused or is_validation_refused)
+
+    @property
+    def sizes_to_time(self) -> tuple[int, ...]:
+        """A single sample is among them only if its trace shows that the step takes one."""
+        single, multiple = self.whole.series.traces.by_size.get(1), self.whole.found.multiple
+        smallest = multiple if multiple > 1 or (single and not single.error) else 2
+        return sizes_to_time(smallest, self.whole.size) if self.request.is_timed else ()
+
+    @property
+    def speeds(self) -> Speeds:
+        """Stored times count only if they are surely this program's."""
+        evidence, sizes = self.evidence, self.sizes_to_time
+        is_ours = evidence.base_trace.exact and not self.whole.series.shares_its_signature
+        rows = [*(evidence.stored.observations if is_ours else ()), *map(evidence.row_of, evidence.timings)]
+        return speeds_in(row for row in rows if row.batch_size in sizes)
 
     @property
     def eval_size_unlowered(self) -> int:

@@ -32,8 +32,10 @@ def decide(request: Request, evidence: Evidence, budget: DeviceBudget) -> Decisi
     choice = choose(request, evidence, budget)
     assert isinstance(choice, Choice)
     decision = replace(_decision_of(choice), option=request.options().index(choice.request))
+    if not all(timing.is_alone for timing in evidence.timings):
+        decision = replace(decision, warnings=(*decision.warnings, messages.timed_beside_others(budget)))
     if decision.candidate:
-        return decision
+        return replace(decision, speeds=choice.speeds)
     return replace(decision, message=messages.sentences(decision.message, _on_checkpointing(request, choice)))
 
 

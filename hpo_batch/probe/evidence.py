@@ -12,15 +12,17 @@ from hpo_batch.probe.actions import (
     RunAttempt,
     RunComparison,
     RunRecording,
+    RunTiming,
     RunTrace,
     ShortData,
+    Timing,
 )
 from hpo_batch.probe.traces import Traces
-from hpo_batch.records import QUICK_STEPS, Comparison, Environment, Failure, Observation, Outcome, Task
+from hpo_batch.records import QUICK_STEPS, TIMED, Comparison, Environment, Failure, Observation, Outcome, Task
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace
 
-Result = Trace | Attempt | Comparison | ShortData | Recording
+Result = Trace | Attempt | Comparison | ShortData | Recording | tuple[Timing, ...]
 
 _VARIANT_LENGTH = 32
 _MEMORY_FAILURES = (Failure.OUT_OF_MEMORY, Failure.HOST_MEMORY, Failure.AMBIGUOUS)
@@ -103,6 +105,7 @@ class Evidence:
         own: This call's observations, the latest for each task and size.
         attempts: The size of each attempt that this call has run.
         recorded: The tasks whose real allocations were asked for.
+        timings: The times that this call has taken.
         short_data: The actions for which the data had too few samples.
     """
 
@@ -115,6 +118,7 @@ class Evidence:
     attempts: tuple[int, ...] = ()
     comparisons: Mapping[RunComparison, Comparison] = field(default_factory=dict)
     recorded: frozenset[Task] = frozenset()
+    timings: tuple[Timing, ...] = ()
     short_data: Mapping[Action, ShortData] = field(default_factory=dict)
 
     @property
@@ -150,6 +154,20 @@ class Evidence:
             and (task in measured or not (traces.stored_curve or task.checkpointed_blocks))
         }
 
+    def row_of(self, timing: Timing) -> Observation:
+        return Observation(
+            mode=TIMED[0],
+            variant=TIMED[1],
+            batch_size=timing.size,
+            digest=self.signature,
+            exact=self.base_trace.exact,
+            outcome="fits",
+            allowed_bytes=timing.reading.peak_bytes,
+            peak_bytes=timing.reading.peak_bytes,
+            tensor_bytes=timing.reading.tensor_bytes,
+            seconds=timing.step_seconds,
+        )
+
     def with_stored(self, stored: Measurements) -> "Evidence":
         traces = {
             task: replace(each, stored_curve=stored.curves.get(self.key_of(task)))
@@ -174,6 +192,8 @@ class Evidence:
                 )
             case RunComparison(), Comparison():
                 return replace(self, comparisons={**self.comparisons, action: result})
+            case RunTiming(), tuple():
+                return replace(self, timings=(*self.timings, *result))
         raise AssertionError(f"{result!r} is no result of {action!r}")
 
     def _add_trace(self, action: RunTrace, trace: Trace) -> "Evidence":

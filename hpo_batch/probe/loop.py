@@ -9,7 +9,7 @@ from typing import TypeVar
 from hpo_batch.decision import Decision
 from hpo_batch.errors import DeviceBusy, warn
 from hpo_batch.probe import messages
-from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunTrace, ShortData
+from hpo_batch.probe.actions import Action, Attempt, RunAttempt, RunTiming, RunTrace, ShortData
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, Result
 from hpo_batch.probe.next_action import forecast, forecast_of_size, next_action, too_few_samples
@@ -136,6 +136,11 @@ def _run(action: Action, budget: DeviceBudget, worker: Worker, placement: Placem
     """Have the worker run an action, once the bytes for it are ours. None if the room has shrunk."""
     if isinstance(action, RunTrace):
         return worker.run(action)
+    if isinstance(action, RunTiming):
+        if (contexts := placement.hold_alone(budget, action.need_bytes)) is None:
+            return None
+        with placement.making_way(budget):
+            return worker.run(replace(action, own_contexts=contexts), budget.allowed_bytes)
     allowed_bytes = action.allowed_bytes if isinstance(action, RunAttempt) else budget.allowed_bytes
     # To hold little more than the predicted need lets other trials go on. Only a pass counts under that cap.
     for is_sure in (True, False) if action.need_bytes else (False,):

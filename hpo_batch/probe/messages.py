@@ -135,6 +135,13 @@ def may_fragment(size: int, eval_size: int, allowed_bytes: int) -> str:
     )
 
 
+def timed_beside_others(budget: DeviceBudget) -> str:
+    return (
+        f"Other processes were using {budget.device} while steps were timed, so these speeds may be too low, "
+        "and those times are not stored. Time them again when it is idle."
+    )
+
+
 def lowered_by_others(crowded: DeviceBudget, decided: str) -> str:
     return (
         f"Other processes hold {format_bytes(crowded.others_bytes)} of {crowded.device}, so {decided} "

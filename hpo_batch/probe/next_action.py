@@ -2,7 +2,7 @@
 
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.probe import search, step_errors
-from hpo_batch.probe.actions import Action, RunTrace
+from hpo_batch.probe.actions import Action, RunTiming, RunTrace
 from hpo_batch.probe.checkpointing import would_fit
 from hpo_batch.probe.choice import Choice, choose
 from hpo_batch.probe.evidence import Evidence
@@ -10,6 +10,7 @@ from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import Forecast, Series, first_traces
 from hpo_batch.records import Task
 from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.speeds import next_size_to_time
 
 
 def next_action(request: Request, evidence: Evidence, budget: DeviceBudget) -> Action | None:
@@ -21,7 +22,9 @@ def next_action(request: Request, evidence: Evidence, budget: DeviceBudget) -> A
     step_errors.raise_if_the_size_is_not_to_blame(evidence.own)
     found = step_errors.attempt_to_repeat(evidence) or choose(request, evidence, budget)
     action = (
-        (_trace_for_advice(found) or _trace_of_checkpointing(found)) if isinstance(found, Choice) else found
+        (_trace_for_advice(found) or _trace_of_checkpointing(found) or _timing(found))
+        if isinstance(found, Choice)
+        else found
     )
     if action and (short := evidence.short_data.get(action)):
         raise too_few_samples(short.sample_count)
@@ -76,3 +79,12 @@ def _trace_of_checkpointing(choice: Choice) -> RunTrace | None:
     """A refusal says whether checkpointing would have done."""
     found = not choice.is_accepted and would_fit(choice.whole.series)
     return found if isinstance(found, RunTrace) else None
+
+
+def _timing(choice: Choice) -> RunTiming | RunTrace | None:
+    if choice.sizes_to_time and choice.whole.found.multiple == 1 and 1 not in choice.whole.series.traces:
+        return RunTrace(Task(), 1)
+    seconds = {row.batch_size: row.step_seconds for row in choice.speeds}
+    if not next_size_to_time(choice.sizes_to_time, seconds):
+        return None
+    return RunTiming(choice.sizes_to_time, tuple(seconds.items()), choice.whole.found.peak_bytes)

@@ -27,6 +27,7 @@ from hpo_batch.rng import preserve_rng_state
 from hpo_batch.scheduler import reservations
 from hpo_batch.scheduler.placement import Placement
 from hpo_batch.scheduler.rules import BudgetRules
+from hpo_batch.speeds import Speeds
 from hpo_batch.step.workload import Workload
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, ProbeReport
@@ -165,6 +166,23 @@ class Prober:
 
         with preserve_rng_state():  # how many models were built must not change the user's next draw
             return largest_input(sizes, forecast, run)
+
+    def speeds(self, work: Workload, up_to: int | None = None) -> Speeds:
+        """Time real steps at a few powers of two up to the limit, to find the ``efficient_batch``.
+
+        It waits until no other trial runs on the device. The times are stored, unless some other process
+        was using it. Validation is not timed, and neither is the loading of data.
+
+        Args:
+            up_to: As in :meth:`probe`.
+        """
+        require_workload(work)
+        if work.parallel:
+            raise UsageError(
+                "speeds runs one process, and cannot time what ranks send each other. Leave out parallel=."
+            )
+        request = Request(up_to=None if up_to is None else positive_int(up_to, "up_to"), is_timed=True)
+        return self._decide(work, request).speeds
 
     # The verbs below are for the rest of the package. The underscore keeps them from being public.
 

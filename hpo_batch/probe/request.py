@@ -25,6 +25,7 @@ class Request:
         trainer_eval_size: A trainer's validation batch size.
         is_for_sampler: A sampler or pruner asks, and has no way to tell the trial which GPU to use.
         is_yes_or_no: Only whether the one size fits is asked: no other is tried, and nothing is reserved.
+        is_timed: Whether the speeds of sizes up to the limit are asked for too.
         excess: What the study's training is known to hold beyond its workloads.
         owner: The trial, whose checks share one reservation.
         ranks_on_device: How many of the ranks that check together use this device; 0 for a check alone.
@@ -41,6 +42,7 @@ class Request:
     trainer_eval_size: int = 0
     is_for_sampler: bool = False
     is_yes_or_no: bool = False
+    is_timed: bool = False
     excess: Excess = field(default_factory=Excess)
     owner: "Owner | None" = field(default=None, repr=False, compare=False)
     ranks_on_device: int = 0

@@ -98,7 +98,7 @@ def rows_to_share(evidence: Evidence) -> tuple[Observation, ...]:
         own = [other for other in evidence.own if other.key == seen.key]
         if not seen.is_lost and (not seen.may_be_a_bug or _is_a_limit(seen, own, evidence)):
             rows.append(replace(seen.row(), exact=seen.exact and not _is_doubted(seen, own)))
-    return tuple(rows)
+    return (*rows, *(evidence.row_of(timing) for timing in evidence.timings if timing.is_alone))
 
 
 def _is_a_limit(error: OwnObservation, own: Sequence[OwnObservation], evidence: Evidence) -> bool:

@@ -27,12 +27,15 @@ from hpo_batch.probe.actions import (
     RunAttempt,
     RunComparison,
     RunRecording,
+    RunTiming,
     RunTrace,
     ShortData,
+    Timing,
 )
 from hpo_batch.probe.attempt import Conditions, attempt
 from hpo_batch.probe.evidence import Result, WorkloadInfo
 from hpo_batch.probe.recording import record
+from hpo_batch.probe.timing import time_steps
 from hpo_batch.progress import progress
 from hpo_batch.records import Breakdown, Comparison, Description, Failure, Task
 from hpo_batch.step.fixed_draws import Quantiles
@@ -129,6 +132,8 @@ class Worker:
                 return self._attempt(action, on, cap_bytes)
             if isinstance(action, RunRecording):
                 return self._record(action, on, cap_bytes)
+            if isinstance(action, RunTiming):
+                return self._time(action, on, cap_bytes)
             return self._compare(action, on, cap_bytes)
         except ShortBatch as short:
             return ShortData(short.available, short.is_validation)
@@ -248,6 +253,12 @@ class Worker:
                 )
         except WorkerLost as lost:
             return Comparison(obstacle=f"its worker was lost ({str(lost).splitlines()[0]})")
+
+    def _time(self, action: RunTiming, device: Device, cap_bytes: int) -> tuple[Timing, ...]:
+        logger.info("Timing steps at batches up to %d", action.sizes[-1])
+        conditions = self._conditions(Task(), UPDATES)
+        with progress("timing steps"):
+            return self._on_real_tensors(time_steps, device, cap_bytes, action=action, conditions=conditions)
 
     def _on_real_tensors(
         self,

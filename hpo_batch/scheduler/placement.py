@@ -148,6 +148,19 @@ class Placement:
             return None
         return budget.allowed_bytes if is_all or taken.size_bytes < cap_bytes else cap_bytes
 
+    def hold_alone(self, budget: DeviceBudget, need_bytes: int) -> int | None:
+        """Wait until no other trial runs on the device. Our own reservation is given up meanwhile.
+
+        Returns how many of its contexts are then ours, the worker's too; None if the room has shrunk.
+        """
+        device = self.device(budget)
+        if not self._take(budget, min(need_bytes, budget.allowed_bytes), device.capacity_bytes()):
+            return None
+        with ledger.editing():
+            others = ledger.processes()[1:]
+        waiting = sum(bool(each.entries and each.resident_bytes.get(device.identity())) for each in others)
+        return waiting + 1 + (device.has_context() and not self.is_inline)
+
     @contextmanager
     def making_way(self, budget: DeviceBudget) -> Iterator[None]:
         """What the caller holds waits on the host, unless there is room for it beside the worker's copy."""

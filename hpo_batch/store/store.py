@@ -100,7 +100,7 @@ class Store:
             return []
 
     def show(self, model: str, *, gpu: str | None = None, limit: int | None = None) -> list[AttrDict]:
-        """A record for each environment of a model, with its ``results``, ``curve`` and ``observations``.
+        """For each environment of a model: its ``results``, ``curve``, ``speeds`` and ``observations``.
 
         Args:
             model: A name, or the start of a signature, which brings the same model's rows on other GPUs.
@@ -113,6 +113,7 @@ class Store:
 
         A record's ``basis`` is ``"measured"``, ``"hint"`` or ``"estimated"``. Only the first is safe.
         Its ``late_ooms`` are the trials of this model that ran out of memory on that GPU all the same.
+        Its ``samples_per_second`` is interpolated from what ``Prober.speeds`` timed on that GPU, or ``None``.
         """
         batch_size = positive_int(batch_size, "batch_size")
         with self.database.reading() as connection:

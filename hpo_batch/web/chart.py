@@ -64,7 +64,8 @@ def draw_model(shown: Sequence[AttrDict]) -> dict[str, Markup]:
     if not any(one.curve or _points(one) for one in shown):
         return {}
     with _drawing, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        return {"Where it was measured": _close_up(shown), "Against the GPUs' memory": _overview(shown)}
+        drawn = {"Where it was measured": _close_up(shown), "Against the GPUs' memory": _overview(shown)}
+        return drawn | ({"Speed": _speeds(shown)} if any(one.speeds for one in shown) else {})
 
 
 def draw_trials(trials: Sequence[AttrDict]) -> dict[str, Markup]:
@@ -153,6 +154,19 @@ def _overview(shown: Sequence[AttrDict]) -> Markup:
     _powers_of_two(axes.xaxis, "{:,.0f}".format)
     _powers_of_two(axes.yaxis, _round_bytes)
     return _svg(axes)
+
+
+def _speeds(shown: Sequence[AttrDict]) -> Markup:
+    axes = Figure(figsize=(5.8, 3.3)).add_axes((0.15, 0.14, 0.83, 0.84))
+    axes.set_xscale("log", base=2)
+    for index, (one, colour) in enumerate(zip(shown, COLOURS, strict=False)):
+        if speeds := {row.batch_size: row.samples_per_second for row in one.speeds}:
+            axes.plot(list(speeds), list(speeds.values()), "o-", color=colour, gid=f"speed-{index}")
+            efficient = one.efficient_batch, speeds[one.efficient_batch]
+            axes.annotate("efficient", efficient, (4, -13), textcoords="offset points", color=colour, size=8)
+    axes.set(xlabel="batch size", ylabel="samples a second", ylim=(0, 1.05 * axes.get_ylim()[1]))
+    _powers_of_two(axes.xaxis, "{:,.0f}".format)
+    return _svg(axes, "Speed against batch size")
 
 
 def _powers_of_two(axis: Axis, label: Callable[[float], str]) -> None:

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hpo_batch.probe.actions import Attempt, RecordedSteps, RunAttempt, RunRecording, RunTrace, ShortData
+from hpo_batch.probe.actions import (
+    Attempt,
+    RecordedSteps,
+    RunAttempt,
+    RunRecording,
+    RunTiming,
+    RunTrace,
+    ShortData,
+    Timing,
+)
 from hpo_batch.probe.decide import decide
 from hpo_batch.probe.evidence import Evidence, WorkloadInfo
 from hpo_batch.probe.next_action import next_action
@@ -11,6 +20,7 @@ from hpo_batch.probe.step_errors import rows_to_share
 from hpo_batch.probe.traces import Traces
 from hpo_batch.records import Breakdown, Comparison, Description, Environment, Failure, Reading, Task
 from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.speeds import next_size_to_time
 from hpo_batch.store.exchange import Measurements
 from hpo_batch.trace.result import Trace
 
@@ -30,6 +40,7 @@ class Device:
         eval_need: What validation needs, if the workload has one. Its traces show a third of the slope.
         failure: Makes the real steps at a size fail in another way than for want of memory.
         blocks: The model's. With all of them checkpointed, a sample needs the share of one.
+        seconds: The time of a step at each size. `timed` lists the sizes that were timed.
         ran: The candidate of each attempt, and whether all of it passed.
     """
 
@@ -43,6 +54,9 @@ class Device:
     sample_count: int = 10**6
     comparison: Comparison = field(default_factory=Comparison)
     stored: Measurements = field(default_factory=Measurements)
+    seconds: Callable[[int], float] = lambda size: 1.0
+    is_idle: bool = True
+    timed: list = field(default_factory=list)
     ran: list = field(default_factory=list)
 
     def ask(self, request, allowed_bytes=ALLOWED):
@@ -76,6 +90,8 @@ class Device:
             return ShortData(self.sample_count, False) if is_short else self.trace(action.task, action.size)
         if isinstance(action, RunRecording):
             return {task: self.record(task, action.size) for task in action.tasks}
+        if isinstance(action, RunTiming):
+            return tuple(self.time(action))
         return self.attempt(action) if isinstance(action, RunAttempt) else self.comparison
 
     def record(self, task, below):
@@ -119,6 +135,13 @@ class Device:
         last = result.validation or result
         self.ran.append((candidate, not last.failure and last.reading.peak_bytes <= action.allowed_bytes))
         return result
+
+    def time(self, action):
+        seconds = dict(action.known_seconds)
+        while size := next_size_to_time(action.sizes, seconds):
+            self.timed.append(size)
+            seconds[size] = self.seconds(size)
+            yield Timing(size, seconds[size], Reading(*[self.true_need(size)] * 2), self.is_idle)
 
     def share_kept(self, count):
         return max(self.blocks - count, 1) / self.blocks if count else 1

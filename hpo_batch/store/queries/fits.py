@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.memory.gpus import GPUS, find_gpu, usable_bytes
 from hpo_batch.memory.safe_sizes import first_ruled_out, pass_for
+from hpo_batch.speeds import speed_at
 from hpo_batch.store.environments import is_same_gpu, stored_environments
 from hpo_batch.store.queries import architectures, lookup
 from hpo_batch.store.queries.attr_dict import AttrDict
@@ -28,6 +29,7 @@ FIT_FIELDS = (
     "source",
     "signature",
     "late_ooms",
+    "samples_per_second",
 )
 
 _LARGEST_BATCH = 2**62
@@ -128,5 +130,8 @@ def _devices(connection: Connection) -> list[Row]:
 def _record(
     gpu: Row, source: StoredModel, batch_size: int, peak_bytes: int, basis: str, measured_batch: int | None
 ) -> AttrDict:
+    speed = speed_at(batch_size, source.speeds) if is_same_gpu(source.row, gpu) else None
     found = (gpu["device"], gpu["capacity_bytes"], batch_size, peak_bytes, basis, measured_batch)
-    return AttrDict(zip(FIT_FIELDS, (*found, source.row["device"], source.row["signature"], []), strict=True))
+    return AttrDict(
+        zip(FIT_FIELDS, (*found, source.row["device"], source.row["signature"], [], speed), strict=True)
+    )

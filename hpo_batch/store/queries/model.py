@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import filterfalse
 
 from sqlalchemy import Connection
 
 from hpo_batch.formatting import title
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.gpus import GPUS
-from hpo_batch.records import Observation
+from hpo_batch.records import TIMED, Observation
+from hpo_batch.speeds import Speeds, speeds_in
 from hpo_batch.store.environments import equivalent_keys
 from hpo_batch.store.queries.architectures import rows_meant
 from hpo_batch.store.queries.attr_dict import AttrDict
@@ -17,7 +20,7 @@ from hpo_batch.store.queries.filters import environments_of
 from hpo_batch.store.queries.late_ooms import late_ooms_by_model
 from hpo_batch.store.queries.records import provenance
 from hpo_batch.store.queries.results import DEVICE_FIELDS, MODEL_FIELDS, Selection, find
-from hpo_batch.store.rows import OBSERVED, Row, select_rows, training_from
+from hpo_batch.store.rows import OBSERVED, Row, measurements_from, select_rows, training_from
 from hpo_batch.store.schema import curves, observations, results
 
 OBSERVATION_FIELDS = tuple(field for field in OBSERVED if field != "digest")
@@ -33,6 +36,10 @@ class StoredModel:
     observation_rows: Sequence[Row]
     curve: Curve | None  # of training, as it was traced
     training: Sequence[Observation]  # the sound rows that bear on it, merged across nodes
+
+    @cached_property
+    def speeds(self) -> Speeds:
+        return speeds_in(measurements_from([], filter(_is_timed, self.observation_rows)).observations)
 
 
 def load(connection: Connection, row: Row) -> StoredModel:
@@ -61,7 +68,8 @@ def _record(connection: Connection, known: StoredModel, asked_for: str) -> AttrD
     names = {title(one): one["name"] for one in (model, *answers)}
     ooms = late_ooms_by_model(connection, [model["signature"]])
     rows = sorted(
-        known.observation_rows, key=lambda row: (row["mode"] != "train", row["mode"], row["batch_size"])
+        filterfalse(_is_timed, known.observation_rows),
+        key=lambda row: (row["mode"] != "train", row["mode"], row["batch_size"]),
     )
     return AttrDict(
         signature=model["signature"],
@@ -71,6 +79,8 @@ def _record(connection: Connection, known: StoredModel, asked_for: str) -> AttrD
         results=answers,
         late_ooms=ooms[model["signature"], model["device"]],
         curve=list(_points(known)),
+        speeds=[AttrDict(asdict(row), samples_per_second=row.samples_per_second) for row in known.speeds],
+        efficient_batch=known.speeds.efficient_batch or None,
         observations=[
             AttrDict(
                 {field: row[field] for field in OBSERVATION_FIELDS},
@@ -96,3 +106,7 @@ def _points(known: StoredModel) -> Iterator[AttrDict]:
         yield AttrDict(batch_size=size, estimated_bytes=estimated_bytes)
         if estimated_bytes > largest_bytes and size >= max(tried, default=0):
             return
+
+
+def _is_timed(row: Row) -> bool:
+    return (row["mode"], row["variant"]) == TIMED
