@@ -182,11 +182,6 @@ class Environment:
     settings: Mapping[str, str]  # library versions, torch's flags, allocator settings, threads
 
     @property
-    def is_quick(self) -> bool:
-        """Whether it passed in the few, plain steps that do where there is room to spare."""
-        return self.message == QUICK_STEPS
-
-    @property
     def key(self) -> str:
         parts = [self.kind, self.device, self.capacity_bytes, sorted(self.settings.items())]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -58,7 +58,10 @@ def fewest_blocks(
         count = min(max(round(guess), too_few[0] + 1), enough[0] - 1)
         if isinstance(found := share(count), Action):
             return found
-        too_few, enough = (too_few, (count, found)) if found <= 1 else ((count, found), enough)
+        if found <= 1:  # later blocks often save little, so lean further towards fewer
+            too_few, enough = (too_few[0], (too_few[1] + 1) / 2), (count, found)
+        else:
+            too_few = count, found
     # If the trace has missed something, ever more blocks are added.
     for count in sorted({min(enough[0] + 2**power - 1, total) for power in range(total.bit_length() + 1)}):
         if isinstance(result := run(count), Action):

@@ -28,7 +28,7 @@ from hpo_batch.scheduler import reservations
 from hpo_batch.scheduler.placement import Placement
 from hpo_batch.scheduler.rules import BudgetRules
 from hpo_batch.speeds import Speeds
-from hpo_batch.step.workload import Workload
+from hpo_batch.step.workload import Workload, only_predicts
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.exchange import Measurements, ProbeReport
 from hpo_batch.store.store import Store
@@ -324,8 +324,12 @@ class Prober:
 
 def _check_request(work: Workload, request: Request) -> None:
     require_workload(work)
+    if only_predicts(work) and set(request.remedies) - {"shrink"}:
+        raise UsageError(
+            'A workload that only predicts cannot be split or checkpointed. Pass too_big="shrink".'
+        )
     if request.split and work.loss is None:
-        given = "a custom step=" if work.step else "your own train= loop" if work.train else "a prediction"
+        given = "a custom step=" if work.step else "your own train= loop"
         raise UsageError(f'too_big="split" needs a workload with loss=, since {given} cannot be split.')
     if request.may_checkpoint and not isinstance(work.model, torch.nn.Module):
         raise UsageError(

@@ -167,3 +167,11 @@ def test_predictions_that_pile_up_are_counted_for_the_whole_data_set(prober):
     assert limits[0].signature != limits[1].signature
     with pytest.warns(HpoBatchWarning, match="number of samples is unknown"):
         prober.probe(hb.Workload(model, lambda size: (torch.randn(size, 16),), validate=collect), 8)
+
+
+def test_a_workload_that_only_predicts_is_offered_nothing_that_needs_a_backward_pass(prober):
+    work = hb.Workload(mlp(16, 2048, 4), lambda size: torch.randn(size, 16), evaluate=mean_square)
+    assert 0 < hb.check(None, work, 4096, "shrink", prober).batch_size < 4096
+    with pytest.raises(UsageError, match="only predicts"):
+        hb.check(None, work, 4096, "checkpoint", prober)
+    assert {option.change for option in hb.explain(work, 8, budget=BUDGET).options} <= {"bf16", "gpu"}

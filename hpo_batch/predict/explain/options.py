@@ -32,7 +32,7 @@ from hpo_batch.rng import preserve_rng_state
 from hpo_batch.step.accumulation import require_splittable
 from hpo_batch.step.blocks import is_inside, is_of_kind
 from hpo_batch.step.parallel import FSDP
-from hpo_batch.step.workload import Workload
+from hpo_batch.step.workload import Workload, only_predicts
 from hpo_batch.trace.result import Trace
 from hpo_batch.units import format_bytes
 
@@ -95,6 +95,8 @@ class Options:
             try:
                 if self._trace.error:
                     raise LeftOut("Fake tensors cannot follow the step.")
+                if only_predicts(self._work) and change not in ("bf16", "gpu"):
+                    raise LeftOut("The workload only predicts.")
                 if change in obstacles:
                     raise LeftOut(obstacles[change])
                 option = trace_it()
