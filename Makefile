@@ -10,13 +10,10 @@ OLD_DEPS ?= $(VENV)-old-deps
 # Those two are installed with no bytecode, so the first import must keep its own.
 TEST_ENV := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
-.PHONY: demo test test-gpu test-slurm test-oldest test-old-deps lint benchmarks benchmark-gpu cluster
+.PHONY: demo test test-gpu test-slurm test-oldest test-old-deps lint benchmarks benchmark-gpu
 
 demo: $(VENV)/.studies
 	$(PY) -m studies.digits
-
-cluster: $(VENV)/.studies
-	$(PY) -m studies.cluster
 
 # The CUDA tests run on the null GPU, which needs a CUDA build of torch and a C compiler.
 test: $(VENV)/.dev

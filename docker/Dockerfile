@@ -34,4 +34,4 @@ USER 10001
 WORKDIR /home/worker
 COPY --chown=worker:worker studies studies
 
-CMD ["python", "-m", "studies.cluster", "--join"]
+CMD ["hpo-batch", "run", "studies.digits:objective", "--study", "digits", "--trials", "40"]

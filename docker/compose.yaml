@@ -32,7 +32,7 @@ services:
   # Optuna's first creation of its tables does not survive a race, so it happens once, before the workers.
   create:
     <<: *client
-    command: [python, -m, studies.cluster, --create]
+    command: [hpo-batch, run, "studies.digits:objective", --study, digits, --trials, "0"]
     volumes:
       # Likewise, the first container to mount an empty volume sets it up.
       - node:/var/lib/hpo-batch
@@ -42,7 +42,7 @@ services:
 
   worker:
     <<: *client
-    command: [python, -m, studies.cluster, --join, --trials, "${TRIALS:-40}"]
+    command: [hpo-batch, run, "studies.digits:objective", --study, digits, --trials, "${TRIALS:-40}"]
     depends_on:
       create:
         condition: service_completed_successfully
@@ -51,7 +51,7 @@ services:
       # Workers on one GPU take turns through this folder. It also holds what waits out an outage.
       - node:/var/lib/hpo-batch
     deploy:
-      replicas: ${WORKERS:-2}
+      replicas: ${WORKERS:-1}
       resources:
         reservations:
           devices:

@@ -53,7 +53,7 @@ def surface(store):
     yield from members("summary()", Summary)
     yield from members("Explanation.options[]", Option)
     yield from members("Explanation.tensors[]", Tensors)
-    for framework in ("lightning", "transformers"):
+    for framework in ("lightning", "ray", "transformers"):
         module = importlib.import_module(f"hpo_batch.integrations.{framework}")
         for name in module.__all__:
             yield from members(f"integrations.{framework}.{name}", getattr(module, name))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hpo_batch.cli import doctor, explain, manage, output, preview, probe, query, serve
+from hpo_batch.cli import doctor, explain, manage, output, preview, probe, query, run, serve
 from hpo_batch.errors import Error, UsageError
 from hpo_batch.store.database import NoStore
 from hpo_batch.store.queries.lookup import HOW_TO_FILL
@@ -32,6 +32,7 @@ app.command("probe", rich_help_panel="Size your model")(probe.probe)
 app.command("estimate", rich_help_panel="Size your model")(probe.estimate)
 app.command("explain", rich_help_panel="Size your model")(explain.explain)
 app.command("preview", rich_help_panel="Size your model")(preview.preview)
+app.command("run", rich_help_panel="Run a study")(run.run)
 app.command("doctor", rich_help_panel="Other")(doctor.doctor)
 app.command("serve", rich_help_panel="Other")(serve.serve)
 

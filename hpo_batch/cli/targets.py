@@ -8,10 +8,10 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 from optuna import TrialPruned
@@ -53,6 +53,13 @@ class Target:
         except (TypeError, ValueError):
             return False
         return True
+
+    def objective(self) -> Callable[..., Any]:
+        if not self.accepts("a trial"):
+            raise UsageError(
+                f"{self.text} must be an Optuna objective: a function of one argument, the trial."
+            )
+        return cast(Callable[..., Any], self._found)
 
     def at(self, typed: dict[str, str]) -> tuple[Workload, dict[str, Any]]:
         """The workload and its parameters' values, from those that were typed."""

@@ -32,6 +32,8 @@ from hpo_batch.units import positive_int
 
 TooBig = Literal["prune"] | Remedy | Sequence[Literal["prune"] | Remedy]
 
+# Told of a refusal that has no Optuna trial to prune. Ray Tune's integration ends its own trial with it.
+on_refusal: list[Callable[[str], None]] = []
 # The trial for which a check last switched checkpointing on in a model.
 _checkpointed_for: WeakKeyDictionary[nn.Module, ref[BaseTrial]] = WeakKeyDictionary()
 
@@ -199,6 +201,8 @@ def _admit(
         if own is not None:
             _mark_studyless(own, decision)
     if decision.candidate is None:
+        for end_trial in on_refusal if refusal is DoesNotFit else ():
+            end_trial(decision.message)
         raise refusal(decision.message + refusal_note)
     if (
         decision.inexact_split

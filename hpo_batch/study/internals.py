@@ -180,6 +180,12 @@ def error_of(trial: RunningTrial) -> BaseException | None:
     return sys.exception()
 
 
+def is_asked_by_ray_tune() -> bool:
+    """A prune from its searcher's sampler would end the experiment. The trial's own check prunes instead."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("ray.tune.search.") for name in modules)
+
+
 def state_of(trial: Trial) -> TrialState:
     return trial.study._storage.get_trial(trial._trial_id).state
 

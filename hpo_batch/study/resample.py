@@ -14,7 +14,7 @@ from hpo_batch.decision import Decision
 from hpo_batch.errors import DeviceBusy
 from hpo_batch.step.workload import Workload
 from hpo_batch.study import history, retry
-from hpo_batch.study.internals import contains
+from hpo_batch.study.internals import contains, is_asked_by_ray_tune
 from hpo_batch.study.ranks import is_a_rank
 from hpo_batch.study.trial_probe import TrialProbes, admissions, out_of_memory_while_building
 from hpo_batch.study.workload_fn import DraftTrial, Draw, WorkloadFn
@@ -81,6 +81,8 @@ class Resampler:
         elif chosen.ran_out:
             self.probes.save(outcome="too_big", message=chosen.refusal, is_fact=False)
         if not chosen.fits:
+            if is_asked_by_ray_tune():
+                return chosen
             raise TrialPruned(chosen.decision.message if chosen.decision else chosen.refusal)
         if chosen.decision and (name := str(self.workload_fn.batch_size)) in chosen.trial.drawn:
             retry.note_derived(self._trial, name, chosen.decision.asked_batch)

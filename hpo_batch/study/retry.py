@@ -32,7 +32,7 @@ def derived_sizes(trial: RunningTrial) -> Mapping[str, int]:
 
 
 def queue_again(
-    live: Trial, cause: Literal["late_oom", "device_busy"], most: int, size_to_lower: int = 0
+    live: Trial, cause: Literal["late_oom", "device_busy", "interrupted"], most: int, size_to_lower: int = 0
 ) -> bool:
     """Queue it, unless its point has been queued for this cause `most` times, or has its result.
 

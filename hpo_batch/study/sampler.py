@@ -118,7 +118,7 @@ class MemorySampler(InformedSampler):
             return
         except TrialPruned as unwanted:
             refusal = str(unwanted)
-        if refusal is not None:
+        if refusal is not None and not internals.is_asked_by_ray_tune():
             for param in pending:
                 trial.set_param(*param)  # or the sampler would not see the point as visited
             raise TrialPruned(refusal)

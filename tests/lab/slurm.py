@@ -1,4 +1,4 @@
-"""Run studies/cluster.py against a real, throwaway Slurm and PostgreSQL: ``python -m tests.lab.slurm``.
+"""Test ``hpo-batch run`` on a real, throwaway Slurm and PostgreSQL: ``python -m tests.lab.slurm``.
 
 Both live in a network namespace of their own, which has loopback and nothing else, so Slurm needs no
 authentication. Its one node has two placeholder GPUs: Slurm hands them out as it would real ones, and the
@@ -6,7 +6,6 @@ workers compute on the CPU. It needs root, and Debian's slurmctld, slurmd, slurm
 """
 
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -21,15 +20,26 @@ import tenacity
 
 from hpo_batch import Store
 from hpo_batch.store import schema
-from studies.lost_trials import WORKER
 from tests import servers
 from tests.store.reports import stored
 
 PLACEHOLDERS = ("/dev/null", "/dev/zero")  # Slurm wants a character device for each GPU
 GPUS, TRIALS = len(PLACEHOLDERS), 6
-SLOW_MODEL = {"channels": 48, "layers": 3, "hidden": 32}
+ONE_LONG_TRIAL = "--trials 1"
+TRAIN = """
+import os, time
+from studies import digits
+
+def objective(trial):
+    value = digits.objective(trial, epochs=1)
+    trial.set_user_attr("job", os.environ["SLURM_JOB_ID"])
+    trial.set_user_attr("gpus", os.environ["CUDA_VISIBLE_DEVICES"])
+    # A study's first trial goes on until it is ended, or another job has taken part.
+    while not trial.number and len({each.user_attrs.get("job") for each in trial.study.trials} - {None}) < 2:
+        time.sleep(1)
+    return value
+"""
 QUICK_MODEL = {"channels": 8, "layers": 1, "hidden": 32}
-ONE_LONG_TRIAL = "--workers 1 --trials 1 --epochs 30 --budget 64MiB"
 PROGRAMS = ("unshare", "ip", "slurmctld", "slurmd", "sbatch")
 SETTINGS = """
 ClusterName=throwaway
@@ -93,14 +103,18 @@ def wait_until_idle() -> None:
 @contextmanager
 def launcher(folder: Path, url: str, study: str, options: str) -> Iterator[subprocess.Popen[str]]:
     """As on a login node, it cannot see the workers' processes, and has only Slurm to ask."""
-    command = ["unshare", "--pid", "--kill-child", "--mount-proc", sys.executable, "-m", "studies.cluster"]
-    command += [*options.split(), "--study", study, "--folder", str(folder / "logs")]
+    command = ["unshare", "--pid", "--kill-child", "--mount-proc", sys.executable, "-m", "hpo_batch", "run"]
+    (folder / "train.py").write_text(TRAIN)
+    command += [f"{folder}/train.py:objective", "--study", study, "--folder", str(folder / "logs")]
+    command += ["--workers", "1", *options.split(), "--slurm", "gres=gpu:1", "cpus_per_task=1"]
     environment = os.environ | {
         "HPO_BATCH_STORE": url,
         "HPO_BATCH_DEVICE": "cpu",
         "XDG_CACHE_HOME": str(folder),
     }
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         try:
             yield process
         except BaseException:
@@ -128,40 +142,41 @@ def study_of(url: str, name: str, *models: dict[str, int]) -> optuna.Study:
 
 @tenacity.retry(stop=tenacity.stop_after_delay(300), wait=tenacity.wait_fixed(0.5), reraise=True)
 def wait_for_training(study: optuna.Study) -> str:
-    """The job of the first trial, once that has its batch size."""
+    """The job of the first trial, once that has trained."""
     trial = study.trials[0]
-    assert "batch_size" in trial.params and trial.state.name == "RUNNING"
-    return trial.user_attrs[WORKER]["job"]
+    assert "job" in trial.user_attrs and trial.state.name == "RUNNING"
+    return trial.user_attrs["job"]
 
 
 def run_study(folder: Path, url: str) -> None:
-    with launcher(folder, url, "whole", f"--workers {GPUS} --trials {TRIALS} --epochs 1") as process:
-        output = output_of(process, 0)
-    assert "workers (slurm)" in output
-    assert sorted(re.findall(r"visible GPUs: (\w+)", output)) == [str(index) for index in range(GPUS)]
+    study = study_of(url, "whole", *[QUICK_MODEL] * TRIALS)
+    with launcher(folder, url, "whole", f"--trials {TRIALS} --slurm nodes={GPUS}") as process:
+        output_of(process, 0)
+    assert {trial.user_attrs["gpus"] for trial in study.trials} == {str(index) for index in range(GPUS)}
     assert len({answer["trial"] for answer in stored(url, schema.answers)}) >= TRIALS
-    print(f"Slurm ran {GPUS} workers, each with a GPU of its own, and the store has every trial's answer.\n")
+    print(f"Slurm ran {GPUS} jobs, each with a GPU of its own, and the store has every trial's answer.\n")
 
 
 def preempt_a_job(folder: Path, url: str) -> None:
-    study = study_of(url, "preempted", SLOW_MODEL, QUICK_MODEL)
+    study = study_of(url, "preempted", QUICK_MODEL)
     with launcher(folder, url, study.study_name, ONE_LONG_TRIAL) as process:
         wait_for_training(study)
         urgent = ["--partition=urgent", f"--cpus-per-task={GPUS}", f"--output={os.devnull}", "--wrap=true"]
         subprocess.run(["sbatch", "--quiet", *urgent], check=True)
         output_of(process, 0)
     assert [trial.state.name for trial in study.trials] == ["FAIL", "COMPLETE"]
-    print("A pre-empted trial was failed, and the requeued job ran another in its place.\n")
+    assert study.trials[0].params == study.trials[1].params
+    print("A pre-empted trial was failed, and the requeued job ran its point again.\n")
 
 
 def kill_a_job(folder: Path, url: str) -> None:
     assert subprocess.run(["sacct"], capture_output=True).returncode, "this cluster has accounting"
-    study = study_of(url, "killed", SLOW_MODEL)
+    study = study_of(url, "killed", QUICK_MODEL)
     with launcher(folder, url, study.study_name, ONE_LONG_TRIAL) as process:
         subprocess.run(["scancel", "--signal=KILL", wait_for_training(study)], check=True)
         output = output_of(process, 1)
     assert "was killed" in output and "Only 0 of 1 trials" in output
-    assert [trial.state.name for trial in study.trials] == ["FAIL"]
+    assert [trial.state.name for trial in study.trials] == ["FAIL", "WAITING"]
     print("With no accounting, the launcher ended when its job was killed, and no trial stayed running.")
 
 

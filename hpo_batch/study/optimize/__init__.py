@@ -89,6 +89,7 @@ def run_trials(
     callbacks: Sequence[Callback] = (),
     retries: int = 2,
     on_start: Callable[[Trial], None] = lambda trial: None,
+    on_interrupt: Callable[[Trial], None] = lambda trial: None,
 ) -> None:
     """:func:`optimize` for a study that others may be running too. `n_trials` is the most that it expects."""
     _check_arguments(study, objective, timeout, catch, callbacks)
@@ -112,6 +113,7 @@ def run_trials(
                 twins=twins,
                 wants_a_trial=wants_a_trial,
                 on_start=on_start,
+                on_interrupt=on_interrupt,
                 catch=catch,
                 callbacks=callbacks,
                 timeout_s=timeout,

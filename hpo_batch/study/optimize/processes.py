@@ -25,7 +25,7 @@ class Process:
 
     def __init__(self, start: Callable[[IO[bytes]], launch.Process]) -> None:
         self._files, self._relays = ExitStack(), list[threading.Thread]()
-        self._code: int | None = None
+        self.code: int | None = None
         self._finishing = threading.Lock()
         try:
             self._process = start(self._pipe_to("stderr"))
@@ -66,10 +66,10 @@ class Process:
         with self._finishing:
             if self._relays:
                 with self._files:
-                    self._code = self._process.finish()
+                    self.code = self._process.finish()
                 while self._relays:
                     self._relays.pop().join(_OUTPUT_S)
-        return ending_of(self._code).rstrip(",")
+        return ending_of(self.code).rstrip(",")
 
     def _pipe_to(self, stream: str) -> IO[bytes]:
         source, sink = os.pipe()

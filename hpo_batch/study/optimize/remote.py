@@ -55,6 +55,10 @@ def stored_trial(study: Study, trial_id: int) -> FrozenTrial:
     return copy.deepcopy(study._storage.get_trial(trial_id))
 
 
+def live_trial(study: Study, trial: FrozenTrial) -> Trial:
+    return Trial(study, trial._trial_id)
+
+
 def must_wait_for_a_point(study: Study, running: Sequence[int]) -> bool:
     """Whether a sampler that visits each point once would now repeat one. It stops a study that has no more.
 

@@ -4,6 +4,7 @@ The threads share one lock, which each gives up only while it waits for its work
 sampler, pruner and callbacks are never used by two at once.
 """
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from hpo_batch.study.optimize.in_worker import Job, Outcome
 from hpo_batch.study.optimize.machine import Machine
 from hpo_batch.study.optimize.processes import Process, Processes
 
-_POLL_S = 0.05
+_POLL_S, _SIGNAL_S = 0.05, 0.5
 # How long a worker that has no more trials may take to finish its threads and its exit handlers.
 _EXIT_S = 60.0
 
@@ -42,6 +43,7 @@ class Run:
     Attributes:
         wants_a_trial: Asked before each trial, with the number that this call has started.
         on_start: Called with each trial before a worker gets it.
+        on_interrupt: Called with each trial that an interrupt is about to fail.
         has_checked: Whether a trial has begun a check. Until then, each has a GPU to itself.
         needs_contexts: Whether a check has needed the room of workers' contexts.
     """
@@ -52,6 +54,7 @@ class Run:
     twins: Twins
     wants_a_trial: Callable[[int], bool]
     on_start: Callable[[Trial], None]
+    on_interrupt: Callable[[Trial], None]
     catch: tuple[type[Exception], ...]
     callbacks: Sequence[Callable[[Study, FrozenTrial], None]]
     timeout_s: float | None
@@ -106,6 +109,7 @@ class Slot:
         self.status = Status()
         self._process: Process | None = None
         self._outcome = Outcome()
+        self._was_terminated = False
 
     def _work(self) -> None:
         run = self._run
@@ -157,9 +161,11 @@ class Slot:
         try:
             outcome = self._outcome = self._in_worker(running)
         except Error:
-            if not run.is_interrupted:
+            # Slurm signals all of a job's processes, and the worker's death may be the first news of that.
+            if not run.lock.wait_for(lambda: run.is_interrupted, _SIGNAL_S if self._was_terminated else 0):
                 raise
             running.set_system_attr(INTERRUPTED, True)
+            run.on_interrupt(remote.live_trial(run.study, running.frozen))
             raise KeyboardInterrupt from None
         finally:  # for Optuna's line in the log
             running.frozen.params.update(remote.stored_trial(run.study, running.key[1]).params)
@@ -206,6 +212,7 @@ class Slot:
                 self._process, self._outcome = None, Outcome()
                 with self._unlocked():
                     ending = run.processes.finish(process)
+                self._was_terminated = process.code in (None, -signal.SIGTERM)
                 raise WorkerDied(f"The trial's worker process {ending}.") from None
             try:
                 topic, args = run.twins.loads(data)
