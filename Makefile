@@ -46,6 +46,7 @@ benchmarks: $(VENV)/.dev
 	for name in cuda_safety undescribed; do \
 		$(PY) -m tests.null_gpu --mib 8192 $(PY) -m benchmarks.$$name || exit 1; \
 	done
+	for row in small mixed lost cpu flat; do $(PY) -m benchmarks.optimize $$row || exit 1; done
 
 benchmark-gpu: $(VENV)/.dev
 	$(PY) -m benchmarks.gpu

@@ -77,7 +77,7 @@ class Job:
             return optuna.create_study(
                 storage=storage,
                 study_name=self.study,
-                directions=self.directions,
+                directions=[optuna.study.StudyDirection[name.upper()] for name in self.directions],
                 sampler=optuna.samplers.TPESampler(constant_liar=True),  # it keeps away from running trials
                 load_if_exists=True,
             )

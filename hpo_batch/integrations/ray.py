@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from optuna import TrialPruned
@@ -61,7 +61,7 @@ def resources(
     if not (isinstance(batch_size, str) or callable(batch_size)):
         positive_int(batch_size, "batch_size, unless it is a key or a function,")
     named = None if gpu is None else find_gpu(gpu)
-    return _Resources(make_work, batch_size, cpu, named and [(named.name, named.capacity_bytes)])
+    return _Resources(make_work, batch_size, cpu, [(named.name, named.capacity_bytes)] if named else [])
 
 
 @dataclass
@@ -69,7 +69,7 @@ class _Resources:
     make_work: Callable[[Config], Workload]
     batch_size: str | int | Callable[[Config], int]
     cpu: float
-    gpus: list[tuple[str, int]] | None = field(repr=False)  # the name and capacity of each
+    gpus: list[tuple[str, int]]  # the name and capacity of each
 
     def __call__(self, config: Config) -> dict[str, float]:
         if not self.gpus:
@@ -98,7 +98,7 @@ class _Resources:
         budget_bytes = usable_bytes(
             name, min(capacity_bytes, known.capacity_bytes) if known else capacity_bytes
         )
-        found = estimate(work, known and known.name, f"{budget_bytes}B", up_to=size)
+        found = estimate(work, known.name if known else None, f"{budget_bytes}B", up_to=size)
         if found.max_batch < size:  # only its check may refuse it, or lower its batch
             return 1
         share = (context_bytes + with_headroom(found.bytes_at(size))) / capacity_bytes
