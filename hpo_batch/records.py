@@ -47,6 +47,27 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """The steps to run beyond the first few, where chance or a counter makes some differ.
+
+    Attributes:
+        quantiles: For each of the first steps, where its random choices fall. At least that many are run.
+        stages: At most so many later stages follow. Each is a later epoch, or a jump of the counters.
+        is_open: No trace could tell, so the first real steps decide the rest.
+    """
+
+    quantiles: tuple[float | None, ...] = ()
+    stages: int = 0
+    is_open: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.quantiles or self.stages or self.is_open)
+
+
+NO_SURVEY = Survey()
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One way to run a workload.
 

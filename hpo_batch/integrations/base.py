@@ -26,6 +26,7 @@ from hpo_batch.probe.worker import open_worker
 from hpo_batch.records import Candidate, Comparison
 from hpo_batch.step.accumulation import split_batch
 from hpo_batch.step.checkpointing import undo_checkpointing
+from hpo_batch.step.first_steps import LONGEST_TRAINING
 from hpo_batch.step.gradient_sync import Turn, turns_of
 from hpo_batch.step.workload import Workload
 from hpo_batch.study.check import TooBig, check_with_validation, remedies_of
@@ -199,6 +200,13 @@ def batch_size_of(loader: DataLoader[Any] | CombinedSource) -> int:
     if isinstance(loader, CombinedSource):
         return max(loader.sizes)
     return loader.batch_size or longest_batch(batch_sampler_of(loader), loader.dataset)
+
+
+def most_updates(max_steps: int, batches: int, batch_size: int | None, too_big: TooBig) -> int:
+    """A stage that begins after so many is never reached. `batches` counts all epochs; 0 is unknown."""
+    if max_steps > 0:
+        return max_steps
+    return batches * ((batch_size or 1) if "shrink" in too_big else 1) or LONGEST_TRAINING
 
 
 def can_be_measured(validation: object) -> bool:

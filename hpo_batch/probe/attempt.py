@@ -23,19 +23,16 @@ from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import FULL, SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
 from hpo_batch.probe.actions import Attempt, RunAttempt
-from hpo_batch.records import Failure, Reading
-from hpo_batch.rng import seed_generators, states_of
+from hpo_batch.records import Failure, Reading, Survey
+from hpo_batch.rng import seed_generators
 from hpo_batch.step.accumulation import require_splittable, sample_count, split_batch
 from hpo_batch.step.checkpointing import checkpoint_blocks
-from hpo_batch.step.counters import VariationWatch
-from hpo_batch.step.fixed_draws import Quantiles
 from hpo_batch.step.growth import training_to_the_epochs_end, validation_to_the_epochs_end
 from hpo_batch.step.tasks import HostBatches, start_training, validation_steps
 from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.step.user_loop import Step
 from hpo_batch.trace.known_values import checksum_of
 from hpo_batch.trace.tracer import no_collections
-from hpo_batch.trace.varying_steps import survey_quantiles
 from hpo_batch.worker.payload import Payload
 
 # Another axis may have the batch's length by chance, so a batch of this size is tried too.
@@ -46,11 +43,10 @@ _SECOND_SIZE_TO_SPLIT = 5
 class Conditions:
     """How to run the steps, from their trace."""
 
-    quantiles: Quantiles
+    survey: Survey
     compiled: bool
     touched: frozenset[int]  # the payload's storages that the traced steps used
     follows_data: bool  # the trace could not show which parameters a batch may reach
-    is_untraced: bool  # nor whether some steps are heavier than others
     checks_values: bool  # a trace has followed the batches' integers
     updates: int
 
@@ -207,49 +203,11 @@ class RealSteps:
         self, end_step: Callable[[], None], kinds: Sequence[bool] = (), rest: Iterable[Step] = ()
     ) -> None:
         later = chain(self._steps_of(kinds, self.training), rest)
-        if self.conditions.is_untraced and self.task.mode != "eval":
-            self._start_untraced(end_step, later)
-        else:
-            quantiles, updates = self.conditions.quantiles, self.conditions.updates
-            start_training(
-                self.loop,
-                self.task,
-                self.candidate.forward_size,
-                self.training,
-                quantiles,
-                end_step,
-                later,
-                updates,
-            )
-        self.is_started = True
-
-    def _start_untraced(self, end_step: Callable[[], None], later: Iterable[Step]) -> None:
-        """Real steps must show what a trace would have: whether a counter or chance makes some heavier."""
-        watch, batches = VariationWatch(self.loop), self.training.full
-        torch_state = states_of([torch.default_generator])
-
-        def end_watched_step() -> None:
-            end_step()
-            watch.end_step()
-
-        def survey() -> Iterator[Step]:
-            draws_in_torch = states_of([torch.default_generator]) != torch_state
-            quantiles = survey_quantiles(
-                len(batches), watch.keeps_count(), watch.draws_on_host(), draws_in_torch
-            )
-            yield from self.loop.first_steps(batches, quantiles) if quantiles else ()
-            yield from later
-
-        watch.start()
+        size, conditions = self.candidate.forward_size, self.conditions
         start_training(
-            self.loop,
-            self.task,
-            self.candidate.forward_size,
-            self.training,
-            self.conditions.quantiles,
-            end_watched_step,
-            survey(),
+            self.loop, self.task, size, self.training, conditions.survey, end_step, later, conditions.updates
         )
+        self.is_started = True
 
     def _take_turns(self, phases: Sequence[Phase], result: Attempt) -> None:
         """The result gets the peak of all phases, and the tensors of validation's."""

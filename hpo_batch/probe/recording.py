@@ -88,7 +88,7 @@ def _recorded(steps: RealSteps, size: int) -> RecordedSteps:
         steps.build()
         steps.make_batches()
         history.mark()
-        quantiles = steps.conditions.quantiles
-        run_task(steps.loop, steps.task, size, steps.training, steps.validation, quantiles, history.mark)
+        survey = steps.conditions.survey
+        run_task(steps.loop, steps.task, size, steps.training, steps.validation, survey, history.mark)
     has_convolutions = any(isinstance(module, _CONVOLUTIONS) for module in steps.loop.model.modules())
     return RecordedSteps(history.events, tuple(history.marks), has_convolutions)

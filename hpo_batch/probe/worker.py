@@ -37,10 +37,9 @@ from hpo_batch.probe.evidence import Result, WorkloadInfo
 from hpo_batch.probe.recording import record
 from hpo_batch.probe.timing import time_steps
 from hpo_batch.progress import progress
-from hpo_batch.records import Breakdown, Comparison, Description, Failure, Task
-from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.records import Breakdown, Comparison, Description, Failure, Survey, Task
+from hpo_batch.step.first_steps import UPDATES
 from hpo_batch.step.tasks import Sources
-from hpo_batch.step.training_loop import UPDATES
 from hpo_batch.step.workload import Workload, has_validation
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
 from hpo_batch.trace.recorder import Recorder
@@ -219,11 +218,10 @@ class Worker:
     def _conditions(self, task: Task, updates: int) -> Conditions:
         base = self.trace(task)
         return Conditions(
-            quantiles=base.quantiles,
+            survey=replace(base.survey, is_open=bool(base.error) and task.mode != "eval"),
             compiled=base.compiled,
             touched=base.touched,
             follows_data=base.follows_data,
-            is_untraced=bool(base.error),
             checks_values=any(each.checksum is not None for each in self._base_traces()),
             updates=updates,
         )
@@ -297,8 +295,10 @@ class Worker:
 
     def _trace_base(self, task: Task) -> Trace:
         """The batch's integers are followed only where that takes a trace further, since it takes longer."""
-        size = self.info.base_size
-        plain = self._trace(task, size, ())
+        size, first = self.info.base_size, Survey()
+        if task.mode == "eval":  # it runs beside the state of training's heaviest stage
+            first = Survey(stages=self.trace(Task()).survey.stages)
+        plain = self._trace(task, size, first)
         if _MIXED_DEVICES.search(plain.error) and not (self.traces or self.work._moves_model):
             # The part of the model that is on the host was not meant to stay there.
             self._runner.close()
@@ -307,21 +307,21 @@ class Worker:
                     replace(self.work, _moves_model=True), self.writer.sources, inline=self._is_inline
                 )
             )
-            plain = self._trace(task, size, ())
+            plain = self._trace(task, size, first)
         if (plain.error or plain.lacks_values) and not (plain.is_sticky or self._crashes_when_traced):
-            informed = self._trace(task, size, (), follows_values=True)
+            informed = self._trace(task, size, first, follows_values=True)
             plain = min(plain, informed, key=lambda found: (bool(found.error), found.lacks_values))
         again = partial(self._trace, task, size, follows_values=plain.checksum is not None)
         return plain if task.mode == "eval" else heaviest_trace(plain, again)
 
     def _trace_like(self, base: Trace, task: Task, size: int, recorder: type[Recorder] = Recorder) -> Trace:
-        return self._trace(task, size, base.quantiles, recorder, follows_values=base.checksum is not None)
+        return self._trace(task, size, base.survey, recorder, follows_values=base.checksum is not None)
 
     def _trace(
         self,
         task: Task,
         size: int,
-        quantiles: Quantiles,
+        survey: Survey,
         recorder: type[Recorder] = Recorder,
         *,
         follows_values: bool = False,
@@ -336,7 +336,7 @@ class Worker:
                         target=self.target,
                         task=task,
                         size=size,
-                        quantiles=quantiles,
+                        survey=survey,
                         recorder=recorder,
                         samples=self.writer.samples if follows_values else None,
                         shortcuts=None if self._runner.is_started else shared_shortcuts(),

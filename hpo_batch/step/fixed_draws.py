@@ -18,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 # The quantile at which a step's choices fall, from 0 to below 1. None leaves them to chance.
 Quantile = float | None
-# A quantile for each of the first steps. At least that many are run.
-Quantiles = tuple[Quantile, ...]
 _Rules = dict[str, Callable[..., Any]]
 
 # A loop that draws until it gets another number must end.

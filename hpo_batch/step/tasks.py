@@ -1,7 +1,7 @@
 """The steps that show a task's memory. Traces and real attempts both run them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from hpo_batch.data.batches import BatchSource
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.memory.epochs import VALIDATION_FIRST
 from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
-from hpo_batch.records import Task
-from hpo_batch.step.fixed_draws import Quantiles
-from hpo_batch.step.training_loop import UPDATES, TrainingLoop
+from hpo_batch.records import Survey, Task
+from hpo_batch.step.first_steps import UPDATES
+from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.step.user_loop import ShortLoader, Step
 
 
@@ -49,18 +49,17 @@ def start_training(
     task: Task,
     size: int,
     batches: HostBatches,
-    quantiles: Quantiles,
+    survey: Survey,
     end_step: Callable[[], None],
     then: Iterable[Step] = (),
     updates: int = UPDATES,
 ) -> ShortLoader:
     """Run a new model's first updates, and `then` more steps of the same epoch."""
-    if task.mode == "eval":  # one update leaves the optimizer's state and the gradients
-        first = loop.first_steps(batches.full, updates=1)
-    else:
-        first = loop.first_steps(batches.full, quantiles, updates)
+    # For validation, one update leaves the optimizer's state and the gradients.
+    first = loop.first_steps(batches.full, survey, 1 if task.mode == "eval" else updates)
     loader = batches.loader(chain(first, then), end_step)
-    with task.change(loop) if task.change else nullcontext():
+    with task.change(loop) if task.change else nullcontext(), ExitStack() as stack:
+        stack.callback(loop.start.stop)
         loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
     return loader
 
@@ -71,7 +70,7 @@ def run_task(
     size: int,
     training: HostBatches,
     validation: HostBatches,
-    quantiles: Quantiles,
+    survey: Survey,
     end_step: Callable[[], None],
 ) -> ShortLoader:
     """The steps whose allocations make a task's curve. Returns their last loader."""
@@ -79,7 +78,7 @@ def run_task(
         # This shows what validation leaves for good when it comes before any training.
         first = [Step(validation.full[0], is_optional=True)] * len(VALIDATION_FIRST[0].batches)
         loop.validate(validation.loader(first, end_step))
-    loader = start_training(loop, task, size, training, quantiles, end_step)
+    loader = start_training(loop, task, size, training, survey, end_step)
     if task.mode == "eval":
         loop.validate(loader := validation.loader(validation_steps(validation), end_step))
     return loader

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,10 +19,11 @@ from hpo_batch.data.containers import copy_to, tensors_of
 from hpo_batch.device.storages import storage_bytes
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.patching import UnsavedHook
-from hpo_batch.records import Breakdown
+from hpo_batch.records import NO_SURVEY, Breakdown, Survey
 from hpo_batch.sandbox.refusals import raising_refusals
 from hpo_batch.step.accumulation import autocast_for, backward_in_chunks, checked_loss, leading_chunk
-from hpo_batch.step.fixed_draws import Quantiles, run_with_fixed_draws
+from hpo_batch.step.first_steps import UPDATES, FirstSteps
+from hpo_batch.step.fixed_draws import run_with_fixed_draws
 from hpo_batch.step.gradient_sync import backward_in_turns
 from hpo_batch.step.kept_graphs import KeptGraphs
 from hpo_batch.step.parallel import models_in, refuse_wrapped
@@ -37,11 +37,6 @@ from hpo_batch.step.workload import (
 )
 
 logger = logging.getLogger(__name__)
-
-# A gradient scaler skips updates until its scale has fallen, and a step may update only now and then.
-MOST_STEPS = 64
-# The first update builds the optimizer's state, the second runs beside it, and the third shows that it lasts.
-UPDATES = 3
 
 
 @raising_refusals()
@@ -81,6 +76,8 @@ class TrainingLoop:
 
     Attributes:
         resident: The bytes of the weights, and of the gradients and optimizer state after an update.
+        updates: How often each optimizer has stepped with a gradient.
+        calls_of_train: How often the user's own loop has returned or raised.
     """
 
     def __init__(self, work: Workload, model: nn.Module, device: str, every_parameter: bool = False) -> None:
@@ -109,11 +106,13 @@ class TrainingLoop:
         self.resident = Breakdown(weights=self._bytes_on_device(model_tensors(model)))
         self._every_parameter = every_parameter
         self._owners = {id(p): index for index, o in enumerate(self.optimizers) for p in parameters_of(o)}
-        self._updates = [0] * len(self.optimizers)
+        self.updates = [0] * len(self.optimizers)
         self._had_gradients = False
         self._outputs = _KeptOutputs()
         self._batch: Any = None
         self._loss: Any = None
+        self.calls_of_train = 0
+        self.start = FirstSteps(self)
 
     @cached_property
     def wrapped(self) -> nn.Module:
@@ -130,24 +129,16 @@ class TrainingLoop:
             optimizer.state.clear()
 
     def first_steps(
-        self, batches: Sequence[Any], quantiles: Quantiles = (), updates: int = UPDATES
+        self, batches: Sequence[Any], survey: Survey = NO_SURVEY, updates: int = UPDATES
     ) -> Iterator[Step]:
-        """Steps until every batch and every quantile has had its turn, and every optimizer has updated."""
-        # The first step runs without optimizer state, so its batch comes once more.
-        count = max(updates, len(batches) + 1, len(quantiles)) if updates > 1 else 1
-        for turn, quantile in zip_longest(range(max(MOST_STEPS, count)), quantiles):
-            for part in self._frozen:
-                part.training = turn % 2 == 0
-            yield Step(batches[turn % len(batches)], quantile)
-            if turn + 1 >= count and min(self._updates, default=updates) >= updates:
-                return
-        if not min(self._updates):
-            idle = type(self.optimizers[self._updates.index(0)]).__name__
-            raise InvalidWorkload(
-                f"In {MOST_STEPS} steps the optimizer ({idle}) never stepped with a gradient, so there is "
-                "nothing to measure. A step must call backward() and optimizer.step(), on a finite loss "
-                "that depends on the optimizer's parameters."
-            )
+        return self.start.steps(batches, survey, updates)
+
+    def set_frozen_parts_training(self, is_training: bool) -> None:
+        for part in self._frozen:
+            part.training = is_training
+
+    def has_frozen_weights(self) -> bool:
+        return not all(parameter.requires_grad for parameter in self.model.parameters())
 
     def train(self, loader: ShortLoader, micro_batch_size: int = 0) -> None:
         """Train on the loader's steps: whole, or in micro-batches. With no update, only predict."""
@@ -160,7 +151,7 @@ class TrainingLoop:
         with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
             if train := self.work.train:
                 with autocast_for(self.work, self.device):
-                    loader.drive("train", partial(train, model, loader, self._given), model, self.device)
+                    loader.drive("train", partial(self._call, train, model, loader), model, self.device)
             elif micro_batch_size:
                 _run_each(partial(self._split_step, micro_batch_size), loader)
             else:
@@ -188,6 +179,12 @@ class TrainingLoop:
             else:
                 with graphs.of(models_in(model) if self.work.keeps_outputs else []):
                     _run_each(evaluate, loader)
+
+    def _call(self, train: Callable[..., object], model: nn.Module, loader: ShortLoader) -> None:
+        try:
+            train(model, loader, self._given)
+        finally:
+            self.calls_of_train += 1
 
     def _bytes_on_device(self, tensors: Iterable[torch.Tensor]) -> int:
         return storage_bytes(tensor for tensor in tensors if tensor.is_cuda or not self._is_partly_on_host)
@@ -250,7 +247,7 @@ class TrainingLoop:
         if isinstance(optimizer, torch.optim.LBFGS):
             fill_lbfgs_history(optimizer)
         for index in {self._owners[id(p)] for p in ours}:
-            self._updates[index] += 1
+            self.updates[index] += 1
         gradients = self._bytes_on_device(p.grad for p in self.model.parameters() if p.grad is not None)
         if self.work.parallel:
             gradients += self.work.parallel._bucket_bytes(self.model)
@@ -294,6 +291,8 @@ class _KeptOutputs:
 
 def _run_each(run: Callable[[Any], None], loader: ShortLoader) -> None:
     for step in loader.steps():
+        if step.ends_epoch:
+            continue
         with step.tolerating_errors():
             run_with_fixed_draws(partial(run, step.batch), step.quantile)
 

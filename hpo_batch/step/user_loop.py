@@ -5,9 +5,9 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
 
 from hpo_batch.data.containers import copy_to
 from hpo_batch.device.failures import classify
@@ -44,11 +45,15 @@ class Step:
     Attributes:
         quantile: Where its random choices fall. None leaves them to chance.
         is_optional: The real loop may never take this step (a short last batch, say), so it may raise.
+        ends_epoch: It has no batch, and stands for what the loop does between two epochs.
+        errors: The kinds of error that it was allowed to raise, and did.
     """
 
     batch: Any
     quantile: Quantile = None
     is_optional: bool = False
+    ends_epoch: bool = False
+    errors: list[type[Exception]] = field(default_factory=list)
 
     @contextmanager
     def tolerating_errors(self) -> Iterator[None]:
@@ -58,6 +63,7 @@ class Step:
             raise_if_refused(error)
             if not (self.is_optional and _is_ordinary(error)):
                 raise
+            self.errors.append(type(error))
             logger.debug("An optional step raised %r", error)
 
 
@@ -70,6 +76,8 @@ class ShortLoader:
 
     Attributes:
         is_followed_to_the_end: False if the user's function raised after its last batch.
+        is_ended_from_outside: Whether it was still at work after its last batch: on another epoch, perhaps.
+        has_raised_at_the_end: Whether it raised there.
     """
 
     def __init__(
@@ -79,6 +87,7 @@ class ShortLoader:
         self.dataset = _Dataset(sample_count or batch_size * _BATCHES_WITHOUT_A_LENGTH)
         self.sampler = self.batch_sampler = _Sampler(len(self.dataset))
         self.is_followed_to_the_end = True
+        self.is_ended_from_outside = self.has_raised_at_the_end = self._may_stop = False
         self._steps, self._end_step = iter(steps), end_step
         self._current: Step | None = None
         self._draws = ExitStack()
@@ -113,12 +122,14 @@ class ShortLoader:
             _averages_past_their_first_update(),
             closing(self._draws),
             self._ending_endless_loops(model),
+            self._short_loaders_between_epochs(),
         ):
             while not self._is_finished:
                 taken = self._taken
                 try:
                     run_epoch()
                 except _EndOfLoop:
+                    self.is_ended_from_outside = True
                     logger.debug("%s was ended from outside", name)
                 except Exception as error:
                     raise_if_refused(error)
@@ -128,15 +139,27 @@ class ShortLoader:
                         self._current, self._taken, self._batch_device = None, 0, other_devices.pop(0)
                         continue
                     self._excuse(error)
-                if taken == self._taken and not self._is_finished:
+                if (
+                    self._is_between_epochs
+                ):  # whether there is another step decides whether it is called again
+                    step = self._advance()
+                    self._steps = chain([step] if step else [], self._steps)
+                    self._current = None
+                elif taken == self._taken and self._may_stop:  # our jump has taken it to its last step
+                    return
+                elif taken == self._taken and not self._is_finished:
                     raise InvalidWorkload(
                         f"{name} took no batch from the loader that it was given, so there is nothing to "
                         "measure. It must iterate over that argument, not over a loader of its own."
                     )
 
+    @property
+    def _is_between_epochs(self) -> bool:
+        return self._current is not None and self._current.ends_epoch
+
     def _epoch(self) -> Iterator[Any]:
         for _ in range(len(self)):
-            if (step := self._advance()) is None:
+            if (step := self._advance()) is None or step.ends_epoch:
                 return
             self._draws.enter_context(nullcontext() if step.quantile is None else fixed_draws(step.quantile))
             yield copy_to(step.batch, self._batch_device)
@@ -149,6 +172,7 @@ class ShortLoader:
         self._current = next(self._steps, None)
         self._is_finished = self._current is None
         self._taken += not self._is_finished
+        self._may_stop |= self._current is not None and self._current.is_optional
         return self._current
 
     def _excuse(self, error: Exception) -> None:
@@ -158,7 +182,19 @@ class ShortLoader:
         if not _is_ordinary(error) or not (self._is_finished or is_our_doing):
             raise error
         self.is_followed_to_the_end = not self._is_finished
+        self.has_raised_at_the_end = self._is_finished
+        if step:
+            step.errors.append(type(error))
         logger.debug("The loop raised %r, which says nothing about memory", error)
+
+    def _short_loaders_between_epochs(self) -> AbstractContextManager[None]:
+        """A loop with several epochs validates between them, on a loader of its own."""
+        iterate = DataLoader.__iter__
+
+        def iterate_briefly(loader: DataLoader[Any]) -> Iterator[Any]:
+            return islice(iterate(loader), 2) if self._is_between_epochs else iterate(loader)
+
+        return patched_in_this_thread(DataLoader, "__iter__", iterate_briefly)
 
     @contextmanager
     def _ending_endless_loops(self, model: nn.Module) -> Iterator[None]:
@@ -166,10 +202,14 @@ class ShortLoader:
         thread, calls = threading.get_ident(), Counter[object]()
 
         def count(called: object, *_: object) -> None:
-            is_outside = self._is_finished or (not self._taken and isinstance(called, Optimizer))
+            is_outside = (
+                self._is_finished
+                or self._is_between_epochs
+                or (not self._taken and isinstance(called, Optimizer))
+            )
             if is_outside and threading.get_ident() == thread:
-                calls[called] += 1
-                if calls[called] > _MOST_CALLS_WITHOUT_A_BATCH:
+                calls[called, self._taken] += 1
+                if calls[called, self._taken] > _MOST_CALLS_WITHOUT_A_BATCH:
                     raise _EndOfLoop
 
         with register_optimizer_step_pre_hook(count), ExitStack() as stack:

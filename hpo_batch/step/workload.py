@@ -74,6 +74,9 @@ class Workload:
     _keeps_batch: bool = True
     # True where all of the model is known to be moved, even if only a part of it is on a GPU so far.
     _moves_model: bool = False
+    # For a trainer: the most updates that it makes, and a function that goes on to a later epoch.
+    _most_updates: int = 0
+    _next_epoch: Callable[[], bool] | None = None
     # A trainer's `(model, batches) -> metrics`, reduced over the batches as its validation epoch does.
     _score: Callable[[Any, Any], object] | None = None
 

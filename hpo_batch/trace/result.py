@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hpo_batch.memory.allocator import peak_live, without_optional
 from hpo_batch.memory.growth import growth_in
-from hpo_batch.records import Breakdown, Description
+from hpo_batch.records import NO_SURVEY, Breakdown, Description, Survey
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
-    from hpo_batch.step.fixed_draws import Quantiles
     from hpo_batch.trace.op_cache import SharedShortcuts
 
 _SCALAR_BYTES = 8
+IDLE_OPTIMIZER = "an optimizer does not step"
 
 
 class TraceTooLong(BaseException):
@@ -46,6 +46,9 @@ class Trace:
         model_end: The number of events until the model is built.
         step_ends: For each finished step, the number of events until then.
         batch_count: The steps take this many batches in turn.
+        has_stages: Whether a later epoch, or a counter's later value, may change the step.
+        stage_starts, epoch_ends: Those of :class:`hpo_batch.step.first_steps.FirstSteps`.
+        hides_a_stage: Whether a later stage raised an error that may be the fakes' fault.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
         repeats_a_step: Whether the last step ran the same operations as the one before.
@@ -67,11 +70,15 @@ class Trace:
     block_count: int = 0
     touched: frozenset[int] = frozenset()
     optional: frozenset[int] = frozenset()
-    quantiles: "Quantiles" = ()
+    survey: Survey = NO_SURVEY
     model_end: int = 0
     step_ends: tuple[int, ...] = ()
     batch_count: int = 1
     keeps_count: bool = False
+    has_stages: bool = False
+    stage_starts: tuple[int, ...] = ()
+    epoch_ends: tuple[int, ...] = ()
+    hides_a_stage: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False
     repeats_a_step: bool = False

@@ -27,21 +27,20 @@ from hpo_batch.device.trace_target import TraceTarget
 from hpo_batch.errors import InvalidWorkload
 from hpo_batch.memory.growth import LEAST_PILE_BYTES
 from hpo_batch.patching import patched
-from hpo_batch.records import Breakdown, Description, Failure, Task
+from hpo_batch.records import Breakdown, Description, Failure, Survey, Task
 from hpo_batch.rng import seed_generators
 from hpo_batch.sandbox.intercept import intercepted
 from hpo_batch.sandbox.refusals import raise_if_refused
 from hpo_batch.step.checkpointing import checkpoint_blocks, checkpointable_blocks
-from hpo_batch.step.counters import VariationWatch
-from hpo_batch.step.fixed_draws import Quantiles
+from hpo_batch.step.first_steps import MOST_STEPS
 from hpo_batch.step.tasks import HostBatches, Sources, run_task
-from hpo_batch.step.training_loop import MOST_STEPS, TrainingLoop, placed
+from hpo_batch.step.training_loop import TrainingLoop, placed
 from hpo_batch.step.workload import Workload, functions_of, only_predicts
 from hpo_batch.trace.fake_tensors import Faker, fake_mode, quiet_fakes
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import SharedShortcuts, share_shortcuts
 from hpo_batch.trace.recorder import Recorder
-from hpo_batch.trace.result import Trace, TraceTooLong
+from hpo_batch.trace.result import IDLE_OPTIMIZER, Trace, TraceTooLong
 from hpo_batch.trace.saved_fakes import saving_fakes
 from hpo_batch.trace.sequences import sequence_kernels
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
@@ -60,7 +59,7 @@ def trace(
     target: TraceTarget,
     task: Task,
     size: int,
-    quantiles: Quantiles,
+    survey: Survey,
     recorder: type[Recorder],
     samples: Samples | None = None,
     shortcuts: SharedShortcuts | None = None,
@@ -71,7 +70,7 @@ def trace(
         samples: With these, the trace follows the values of its batches' integers.
     """
     share_shortcuts(shortcuts or {})
-    new_tracer = partial(_Tracer, target, task, size, quantiles, recorder, samples=samples)
+    new_tracer = partial(_Tracer, target, task, size, survey, recorder, samples=samples)
     tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -96,7 +95,7 @@ def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
             raise
         except (Exception, TraceTooLong) as failure:
             raise_if_refused(failure)
-            is_setup_refused = isinstance(failure, InvalidWorkload) and tracer.watch is None
+            is_setup_refused = isinstance(failure, InvalidWorkload) and not tracer.is_built
             if is_setup_refused or classify(failure) is Failure.FORKED:
                 raise
             error = headline(failure)
@@ -113,20 +112,20 @@ class _Tracer:
         target: TraceTarget,
         task: Task,
         size: int,
-        quantiles: Quantiles,
+        survey: Survey,
         recorder: type[Recorder],
         *,
         tracks_numbers: bool,
         samples: Samples | None,
     ) -> None:
         self.samples = samples
-        self.target, self.task, self.size, self.quantiles = target, task, size, quantiles
+        self.target, self.task, self.size, self.survey = target, task, size, survey
         self.recorder = recorder(target, fake_mode())
         self.recorder.values = KnownValues() if samples else None
         self.faker = Faker(fake_mode(), target.name)
         self.numbers = NumberTracker(self.recorder, is_on=tracks_numbers)
         self.loop: TrainingLoop | None = None
-        self.watch: VariationWatch | None = None
+        self.is_built = self.may_have_epochs = False
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
         self.model_end = self.checksum = self.block_count = 0
@@ -152,8 +151,11 @@ class _Tracer:
         recorder.count(tensor for tensor in self.loop.tensors() if not is_lazy(tensor))
         recorder.count(fakes.on_gpu.values())  # a worker loads these, whether or not the step uses them
         self.model_end = len(recorder.events)
-        self.watch = VariationWatch(self.loop)
-        self.watch.start()
+        self.is_built = True
+        # Only the trace at the base size, which is the smallest, decides how many steps the others take.
+        self.loop.start.watch(
+            counters=not self.survey and task.mode != "eval" and self.size <= base_size_of(work)
+        )
 
     def run(self) -> None:
         assert self.loop is not None
@@ -170,15 +172,16 @@ class _Tracer:
             fake_mode(),
             self.recorder,
         ):
-            loader = run_task(
-                loop, task, self.size, self.training, validation, self.quantiles, self._end_step
-            )
-        self.is_unsure |= not loader.is_followed_to_the_end
+            loader = run_task(loop, task, self.size, self.training, validation, self.survey, self._end_step)
+        self.is_unsure |= not loader.is_followed_to_the_end or loop.start.is_unsure
+        self.may_have_epochs = loader.is_ended_from_outside or (
+            loader.has_raised_at_the_end and loop.has_frozen_weights()
+        )
 
     def result(self, work: Workload, error: str, is_sticky: bool, touched: frozenset[int]) -> Trace:
-        recorder, loop, watch = self.recorder, self.loop, self.watch
-        draws_on_host = bool(watch and watch.draws_on_host())
-        guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.quantiles))
+        recorder, loop, start = self.recorder, self.loop, self.loop and self.loop.start
+        draws_on_host = bool(start and start.draws_on_host())
+        guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.survey.quantiles))
         recorder.note(bool(error), guessed, self.compiled)
         batches = self.validation if self.task.mode == "eval" else self.training
         found = Trace(
@@ -196,11 +199,15 @@ class _Tracer:
             block_count=self.block_count,
             touched=touched,
             optional=frozenset(recorder.optional),
-            quantiles=self.quantiles,
+            survey=self.survey,
             model_end=self.model_end,
             step_ends=tuple(recorder.step_ends),
             batch_count=len(self.training.full),
-            keeps_count=bool(watch and watch.keeps_count()),
+            keeps_count=bool(start and start.keeps_count),
+            has_stages=bool(start and start.has_stages(self.may_have_epochs)),
+            stage_starts=tuple(start.stage_starts if start else ()),
+            epoch_ends=tuple(start.epoch_ends if start else ()),
+            hides_a_stage=bool(start and start.is_unsure),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
             repeats_a_step=recorder.repeats_a_step(),
@@ -241,14 +248,13 @@ class _Tracer:
         return HostBatches(size, {size: batches}, source.length)
 
     def _end_step(self) -> None:
-        assert self.loop is not None and self.watch is not None
+        assert self.loop is not None
         self.recorder.end_step()
-        # Only the trace at the base size, which is the smallest, decides how many steps the others take.
-        if not self.quantiles and self.task.mode != "eval" and self.size <= base_size_of(self.loop.work):
-            self.watch.end_step()
-        most_steps = MOST_STEPS * 2 if self.loop.work.train else _MOST_TRACED_STEPS + len(self.quantiles)
-        if len(self.recorder.step_ends) > most_steps:
-            raise TraceTooLong("an optimizer does not step")
+        most_steps = (
+            MOST_STEPS * 2 if self.loop.work.train else _MOST_TRACED_STEPS + len(self.survey.quantiles)
+        )
+        if len(self.recorder.step_ends) > most_steps and not self.loop.start.stage_starts:
+            raise TraceTooLong(IDLE_OPTIMIZER)
 
 
 def _sticky_error(target: TraceTarget) -> str:

@@ -1,36 +1,64 @@
-"""Find the heaviest of steps that differ, as a counter or chance makes them.
+"""Find the heaviest of steps that differ, as a counter or chance makes them."""
 
-Three steps would miss a penalty on every 16th, or the one batch in which LayerDrop drops nothing.
-"""
-
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from hpo_batch.step.fixed_draws import Quantiles
-from hpo_batch.step.training_loop import UPDATES
-from hpo_batch.trace.result import StepBytes, Trace
-
-_LONGEST_PERIOD = 16
-# The extremes settle any comparison with a threshold. The eighths reach each of up to eight choices.
-_FEW_QUANTILES = (1 - 2**-20, 2**-20, 4 / 8)
-_MANY_QUANTILES = (*_FEW_QUANTILES, *(eighths / 8 for eighths in (2, 6, 1, 3, 5, 7)))
+from hpo_batch.records import Survey
+from hpo_batch.step.first_steps import ALL_STAGES, FEW_QUANTILES, UPDATES, survey_for
+from hpo_batch.trace.result import IDLE_OPTIMIZER, StepBytes, Trace
 
 
-def heaviest_trace(plain: Trace, trace: Callable[[Quantiles], Trace]) -> Trace:
+def heaviest_trace(plain: Trace, trace: Callable[[Survey], Trace]) -> Trace:
     """The plain trace or, if later steps or rare draws need more, the one whose steps include those."""
-    quantiles = survey_quantiles(
-        plain.batch_count, plain.keeps_count, plain.draws_on_host, plain.draws_in_torch
-    )
-    if plain.error or not quantiles:
+    if plain.error:
+        if plain.has_stages and plain.error.endswith(IDLE_OPTIMIZER):  # it may start at a later stage
+            return min(plain, trace(Survey(stages=ALL_STAGES)), key=lambda found: bool(found.error))
         return plain
-    survey = trace(quantiles)
-    count = _steps_to_run(survey)
-    if not count and survey.guessed == plain.guessed:  # else a later step depends on a value
+    early = _heaviest_early_steps(plain, trace)
+    if early.error or not plain.has_stages:
+        return early
+    staged = trace(Survey(early.survey.quantiles, ALL_STAGES))
+    count = _stages_to_run(early, staged)
+    if staged.hides_a_stage or (count and count >= len(staged.stage_starts) and not staged.epoch_ends):
+        return staged
+    return trace(Survey(early.survey.quantiles, count)) if count else early
+
+
+def _stages_to_run(early: Trace, staged: Trace) -> int:
+    """Up to the last that sets a record. Zero if none needs more than the first steps do."""
+    if not staged.stage_starts:
+        return 0
+    # A step that could not be traced to its end counts with what it had allocated by then.
+    whole = replace(staged, step_ends=(*staged.step_ends, len(staged.events))) if staged.error else staged
+    steps, first = whole.steps, staged.stage_starts[0]
+    weights = _weights(steps, staged.batch_count)
+    records, last = [max(measure) for measure in zip(*weights[1:first], strict=True)], 0
+    for index, weight in enumerate(weights[first:], first):
+        if index in staged.epoch_ends:  # the early trace has run one such end, after its last step
+            is_record = steps[index].peak_bytes > max(
+                early.peak_bytes, *(s.peak_bytes for s in steps[:index])
+            )
+        else:
+            is_record = any(map(operator.gt, weight, records))
+            records = list(map(max, weight, records))
+        last = index if is_record else last
+    return sum(start <= last for start in staged.stage_starts)
+
+
+def _heaviest_early_steps(plain: Trace, trace: Callable[[Survey], Trace]) -> Trace:
+    survey = survey_for(plain.batch_count, plain.keeps_count, plain.draws_on_host, plain.draws_in_torch)
+    if not survey:
+        return plain
+    surveyed = trace(survey)
+    count = _steps_to_run(surveyed)
+    if not count and surveyed.guessed == plain.guessed:  # else a later step depends on a value
         return plain
     if plain.keeps_count:  # a count that a class or a library holds is at another phase in each worker
-        count = len(survey.step_ends if survey.is_cut_short else survey.quantiles)
-    quantiles = survey.quantiles[: max(count, len(plain.step_ends))]
-    heaviest = survey if quantiles == survey.quantiles else trace(quantiles)
+        count = len(surveyed.step_ends if surveyed.is_cut_short else survey.quantiles)
+    needed = Survey(survey.quantiles[: max(count, len(plain.step_ends))])
+    heaviest = surveyed if needed == survey else trace(needed)
     return plain if heaviest.is_cut_short else heaviest
 
 
@@ -44,23 +72,13 @@ def _steps_to_run(survey: Trace) -> int:
     if weights[survey.batch_count :] != weights[: -survey.batch_count]:
         count = max(2 + measure.index(max(measure)) for measure in zip(*weights, strict=True))
     if survey.draws_in_torch:  # it still reads values, so the trace cannot tell where a draw leads
-        count = max(count, 1 + len(_FEW_QUANTILES) * survey.batch_count)
+        count = max(count, 1 + len(FEW_QUANTILES) * survey.batch_count)
     return count
-
-
-def survey_quantiles(
-    batch_count: int, keeps_count: bool, draws_on_host: bool, draws_in_torch: bool
-) -> Quantiles:
-    """Each quantile meets each batch. The steps after those also try the generators that we cannot fix."""
-    quantiles = _MANY_QUANTILES if draws_on_host else _FEW_QUANTILES if draws_in_torch else ()
-    fixed = [*quantiles[:1], *(quantile for quantile in quantiles for _ in range(batch_count))]
-    count = _LONGEST_PERIOD + 1 if keeps_count or draws_on_host else 0
-    return (*fixed, *[None] * (count - len(fixed)))
 
 
 def is_steady(trace: Trace) -> bool:
     """Whether it shows that no later step needs more than the second: the third repeats it, byte for byte."""
-    if not (trace.exact and trace.repeats_a_step) or trace.quantiles or len(trace.step_ends) != UPDATES:
+    if not (trace.exact and trace.repeats_a_step) or trace.survey or len(trace.step_ends) != UPDATES:
         return False
     sizes = [event for event in trace.events if event >= 0]
     changes = [event if event >= 0 else -sizes[~event] for event in trace.events]

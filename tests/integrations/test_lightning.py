@@ -286,14 +286,6 @@ def test_a_split_fit_hands_on_the_whole_batchs_outputs_within_the_budget(prober)
     assert peak_of(lambda: ours.fit(Module(), data)) <= 4 * MIB
 
 
-def test_a_callback_that_unfreezes_layers_is_warned_of():
-    model, ours = Tagger(8), trainer(callbacks=[pl.callbacks.BackboneFinetuning()])
-    workload(ours, model, loader())  # nothing is frozen yet, so the probe sees the heaviest stage
-    model.net[0].requires_grad_(False)
-    with pytest.warns(HpoBatchWarning, match="BackboneFinetuning may unfreeze"):
-        workload(ours, model, loader())
-
-
 def test_a_callback_that_copies_the_weights_is_warned_of():
     with pytest.warns(HpoBatchWarning, match="StochasticWeightAveraging keeps a copy"):
         workload(trainer(callbacks=[pl.callbacks.StochasticWeightAveraging(0.1)]), Tagger(8), loader())

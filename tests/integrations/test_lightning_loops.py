@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.utilities import CombinedLoader
 
 import hpo_batch as hb
@@ -112,3 +113,33 @@ def test_a_test_whose_metric_depends_on_the_batch_size_is_not_lowered(inline):
         check(None, ours, Ranked(), loader(2, count=6), data, too_big="shrink", prober=inline(4 * MIB))
     assert ours.test(Ranked(), data, verbose=False) == trainer().test(Ranked(), data, verbose=False)
     assert len(ours.predict(Ranked(), data)) > 2
+
+
+class Staged(Tagger):
+    def __init__(self, step=10**6, epoch=10**6):
+        super().__init__()
+        self.step, self.epoch, self.backbone = step, epoch, self.net[:-1].requires_grad_(False)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == self.epoch:
+            self.requires_grad_(True)
+
+    def training_step(self, batch):
+        return self.loss(
+            [part.repeat_interleave(3 if self.global_step > self.step else 1, 0) for part in batch]
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+@pytest.mark.parametrize(
+    ("start", "callbacks"),
+    [({"step": 30}, list), ({"epoch": 18}, list), ({}, lambda: [BackboneFinetuning(19)]), ({}, list)],
+    ids=["global_step", "current_epoch", "callback", "never reached"],
+)
+@pytest.mark.filterwarnings("ignore:The provided params")
+def test_the_heaviest_stage_that_a_fit_reaches_decides(inline, start, callbacks):
+    ours, data = trainer(max_epochs=20, limit_train_batches=2, callbacks=callbacks()), loader(300, count=600)
+    check(None, ours, Staged(**start), data, too_big="shrink", prober=inline(4 * MIB))
+    assert 0.8 * 4 * MIB <= peak_of(lambda: ours.fit(Staged(**start), data)) <= 4 * MIB

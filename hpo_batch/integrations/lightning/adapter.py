@@ -8,7 +8,7 @@ from typing import Any
 
 from hpo_batch._torch.compat import uncompiled
 from hpo_batch.errors import UsageError
-from hpo_batch.integrations.base import Adapter, MicroBatches, can_be_measured
+from hpo_batch.integrations.base import Adapter, MicroBatches, can_be_measured, most_updates
 from hpo_batch.integrations.lightning.accumulation import accumulating_closure, move_only
 from hpo_batch.integrations.lightning.distributed import in_spawned_ranks, spawns_ranks
 from hpo_batch.integrations.lightning.loaders import set_up_smaller
@@ -69,6 +69,7 @@ class LightningAdapter(Adapter):
             )
         if may_split(too_big):
             options |= fit.training.split_options(options["weight"], options["split"], options["multiple_of"])
+        batches = self._batches * max(self.trainer.max_epochs or 0, 0)
         work = Workload(
             fit.model,
             fit.training.data,
@@ -77,6 +78,8 @@ class LightningAdapter(Adapter):
             optimizer=step.start,
             keeps_outputs=False,
             _moves_model=True,
+            _most_updates=most_updates(self.trainer.max_steps, batches, self._batch_size, too_big),
+            _next_epoch=step.next_epoch if step.follows_epochs else None,
             _keeps_batch=False,
             autocast=fit.settings.autocast,
             parallel=fit.settings.rank.parallel if fit.settings.rank else None,

@@ -21,6 +21,8 @@ from hpo_batch.data.containers import map_tensors
 from hpo_batch.errors import UsageError, tolerating
 from hpo_batch.integrations.lightning.distributed import Rank
 from hpo_batch.patching import patched
+from hpo_batch.step.counters import Clock, Count
+from hpo_batch.step.first_steps import LONGEST_TRAINING
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -136,6 +138,7 @@ class Runner:
         trainer.state.fn = self._pl.trainer.states.TrainerFn.FITTING
         trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
         trainer.training = True
+        self._epochs = Clock(trainer.max_epochs if trainer.max_epochs > 0 else LONGEST_TRAINING)
         self._evaluates_with_gradients = False
         self._training_modes: dict[Any, bool] = {}
         trainer.strategy.connect(self.module)
@@ -188,6 +191,30 @@ class Runner:
             self.hook(hook)
         self._training_modes = {part: part.training for part in self.module.modules()}
         return list(trainer.optimizers)
+
+    def step_counts(self) -> list[object]:
+        """The dicts that hold the parts of `global_step`."""
+        automatic, manual = self._loop.automatic_optimization, self._loop.manual_optimization
+        return [vars(automatic.optim_progress.optimizer.step.total), vars(manual.optim_step_progress.total)]
+
+    def count_epochs(self) -> None:
+        """From now on, `current_epoch` notes the numbers that it is compared with."""
+        self.trainer.fit_loop.epoch_progress.current.completed = Count(self._epochs.now, self._epochs)
+
+    def next_epoch(self, finetuning: list[Any]) -> bool:
+        """Go on to the next epoch that the module or a fine-tuning callback singles out, if any."""
+
+        def run(*hooks: Callable[[], object]) -> None:
+            for hook in hooks:
+                with tolerating(Exception, doing="changing epochs after a few steps"):
+                    hook()
+
+        callbacks = [partial(each.on_train_epoch_start, self.trainer, self.module) for each in finetuning]
+        run(*callbacks if not self._epochs.now else (), partial(self.hook, "on_train_epoch_end"))
+        if has_next := self._epochs.advance_epoch():
+            self.count_epochs()
+            run(*callbacks, partial(self.hook, "on_train_epoch_start"))
+        return has_next
 
     def step_through(self, wrapper: Any) -> None:
         """Under DDP, Lightning calls each step from within the wrapper's forward pass."""

@@ -38,6 +38,7 @@ class Fit:
     training: TrainingLoaders
     validation: list[Any]  # its loaders, if the trainer validates
     weight_copies: int  # that callbacks keep
+    finetuning: list[Any]  # the callbacks that may unfreeze layers
     holds_gpu_memory: bool
 
 
@@ -83,7 +84,7 @@ def _set_up_on(
         each for each in trainer.callbacks if not any(isinstance(own, type(each)) for own in own_callbacks)
     ]
     callbacks = [*kept, *own_callbacks]
-    _warn_of_unfreezing(pl, callbacks, model)
+    has_frozen_weights = not all(parameter.requires_grad for parameter in model.parameters())
     return Fit(
         settings=TrainerSettings.of(trainer, callbacks),
         model=model,
@@ -93,6 +94,9 @@ def _set_up_on(
         if validates
         else [],
         weight_copies=sum(_weight_copies(callback, model) for callback in callbacks),
+        finetuning=[
+            each for each in callbacks if has_frozen_weights and isinstance(each, pl.callbacks.BaseFinetuning)
+        ],
         holds_gpu_memory=_allocated_bytes(device) > allocated_bytes,
     )
 
@@ -129,16 +133,6 @@ def _check_arguments(pl: Any, module: Any, datamodule: Any, training: Any, valid
             "training_step takes dataloader_iter, so the probe cannot choose its batch. "
             "Write a hb.Workload with step=."
         )
-
-
-def _warn_of_unfreezing(pl: Any, callbacks: list[Any], model: nn.Module) -> None:
-    has_frozen_weights = not all(parameter.requires_grad for parameter in model.parameters())
-    for callback in callbacks:
-        if has_frozen_weights and isinstance(callback, pl.callbacks.BaseFinetuning):
-            warn(
-                f"{type(callback).__name__} may unfreeze layers, and the probe runs no callbacks. Check the "
-                "model with those layers trainable, and freeze them in freeze_before_training."
-            )
 
 
 def _weight_copies(callback: object, model: nn.Module) -> int:

@@ -35,6 +35,7 @@ class LightningStep(FrameworkStep):
 
     Attributes:
         has_plain_backward: Whether the probe may call `backward` on the loss itself, as a split must.
+        follows_epochs: Whether a later epoch may train otherwise than the first.
     """
 
     def __init__(self, fit: Fit, *, may_split: bool) -> None:
@@ -63,9 +64,12 @@ class LightningStep(FrameworkStep):
         self._in_eval_mode = {name for name, part in fit.model.named_modules() if not part.training}
         self._model: Any = None
         self._runner: Any = None
-        self._trained = self._validated = 0
-        # The probe looks further ahead in a step that counts, and sees no framework's counters.
-        self._clock, self._tick = [0], "global_step" in names or _reads_the_batch_index(module)
+        self._batches = self._validated = 0
+        # The probe sees no framework's counters. Those that the module reads are kept where it does see them.
+        self._reads_step, self._step_counts = "global_step" in names, list[object]()
+        self._batch_index = [0] if _reads_the_batch_index(module) else []
+        self._finetuning = fit.finetuning
+        self.follows_epochs = "current_epoch" in names or bool(fit.finetuning)
         self._batch: Any = None
         self._outputs: Any = None
         self._gathered: torch.Tensor | None = None
@@ -76,6 +80,9 @@ class LightningStep(FrameworkStep):
         for name, part in model.named_modules():  # Lightning trains each part in the mode that it is in
             part.training = name not in self._in_eval_mode
         self._runner = Runner(self._settings, model, self._datamodule, self.device)
+        self._step_counts = self._runner.step_counts() if self._reads_step else []
+        if self.follows_epochs:
+            self._runner.count_epochs()
         optimizers: list[Optimizer] = self._runner.start(
             self._batch_size, self._loaders, len(self._validation_lengths)
         )
@@ -129,6 +136,13 @@ class LightningStep(FrameworkStep):
             self._runner.step_through(model)
             return self._runner.evaluate_batch("predict", batch, 0, None)
 
+    def next_epoch(self) -> bool:
+        return self._runner.next_epoch(self._finetuning)  # type: ignore[no-any-return]
+
+    @property
+    def _trained(self) -> int:
+        return self._batch_index[0] if self._batch_index else self._batches
+
     def _begin(self, batch: Any) -> None:
         self._batch = self._outputs = None
         self._runner.end_evaluation()
@@ -149,8 +163,8 @@ class LightningStep(FrameworkStep):
     def _end(self) -> None:
         self._runner.hook("on_train_batch_end", self._outputs, self._batch, self._trained)
         self._batch = self._outputs = self._gathered = None
-        self._trained += 1
-        self._clock[0] += self._tick
+        self._batches += 1
+        self._batch_index[:] = [index + 1 for index in self._batch_index]
 
     def _zero_grad(self) -> None:
         if (

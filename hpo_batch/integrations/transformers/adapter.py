@@ -17,7 +17,7 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainerMemoryTracker
 
 from hpo_batch.errors import UsageError, warn
-from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured
+from hpo_batch.integrations.base import Adapter, MicroBatches, batch_size_of, can_be_measured, most_updates
 from hpo_batch.integrations.patches import Patches, unpatched_copy
 from hpo_batch.integrations.schedules import length_of, stretch
 from hpo_batch.integrations.transformers.distributed import parallel_of
@@ -72,6 +72,7 @@ class TrainerAdapter(Adapter):
         step = TrainerStep(twin, is_prepared=self._is_prepared, is_stream=is_stream)
         is_whole = step.is_overridden and not may_split(too_big)
         has_pairs = _PAIR_COLLATOR in (kind.__name__ for kind in type(twin.data_collator).__mro__)
+        batches = math.ceil(length_of(training) * trainer.args.num_train_epochs)
         work = Workload(
             twin.model,
             training,
@@ -80,6 +81,7 @@ class TrainerAdapter(Adapter):
             optimizer=step.start,
             keeps_outputs=False,
             _moves_model=True,
+            _most_updates=most_updates(trainer.args.max_steps, batches, training.batch_size, too_big),
             autocast=step.autocast,
             parallel=parallel_of(trainer, twin),
             weight=weight or step.label_count,
