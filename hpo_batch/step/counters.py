@@ -215,5 +215,5 @@ def _places_in(item: Any) -> Iterator[Place]:
         yield from (Place(item, key) for key, value in entries if isinstance(value, int))
     elif isinstance(item, nn.Module | Optimizer) or type(item).__module__.split(".")[0] not in _FRAMEWORKS:
         attributes = getattr(item, "__dict__", None)
-        entries = attributes.items() if type(attributes) is dict else ()
-        yield from (Place(attributes, name) for name, value in entries if isinstance(value, int))
+        named = attributes.items() if type(attributes) is dict else ()
+        yield from (Place(attributes, name) for name, value in named if isinstance(value, int))
