@@ -14,6 +14,7 @@ import pytest
 from hpo_batch import cli
 
 ROOT = Path(__file__).parent.parent
+README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 MOST_TRIALS = 2
 FENCE = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.MULTILINE)

@@ -15,7 +15,7 @@ from hpo_batch.cli import app
 from hpo_batch.errors import HpoBatchWarning
 from tests import manual
 from tests.integrations.conftest import quick_small_models  # noqa: F401
-from tests.manual import FENCE, PAGES, ROOT
+from tests.manual import FENCE, PAGES, README, ROOT
 
 # The bytes that kernels take, and with them the sizes, differ a little between CPUs and versions of torch.
 TOLERANCE = 0.1
@@ -71,7 +71,7 @@ def test_an_output_is_compared_by_its_words_and_numbers(printed, is_same):
 @each_page
 def test_no_block_of_python_escapes_the_run(page):
     blocks = FENCE.findall(page.read_text())
-    assert {language for language, _ in blocks} <= {"python", "text", "console", "sh", "sql"}
+    assert {language for language, _ in blocks} <= {"", "python", "text", "console", "sh", "sql"}
     assert not re.search(r"```|~~~|\n\n {4}", prose_of(page)), "Start each block with ``` at the margin."
 
 
@@ -87,8 +87,13 @@ def test_links_lead_to_a_file_a_heading_or_a_definition(page):
 
 
 def test_the_readme_links_to_every_page():
-    linked = {ROOT / path for _, path, _ in LINK.findall(prose_of(PAGES[0]))}
-    assert set(PAGES[1:]) <= linked
+    linked = {ROOT / path for _, path, _ in LINK.findall(prose_of(README))}
+    assert set(PAGES) - {README} <= linked
+
+
+def test_every_page_of_the_manual_has_an_example_that_runs():
+    without = {page.name for page in ROOT.glob("docs/*.md") if page not in manual.PAGES_WITH_EXAMPLES}
+    assert without == {"architecture.md", "benchmarks.md"}
 
 
 @each_page

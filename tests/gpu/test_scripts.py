@@ -13,8 +13,8 @@ from tests import manual, null_gpu
 pytestmark = pytest.mark.null_gpu(gpu="H100", shared=True, imports=["lightning", "transformers.trainer"])
 
 PAGES = {page.name: page for page in manual.PAGES_WITH_EXAMPLES}
-WITHOUT_A_GPU = ("cli.md", "estimate.md", "explain.md")  # they probe the CPU, or only predict
-ON_EACH_GPU = ("README.md", "first-study.md", "gradient-accumulation.md", "validation.md")
+WITHOUT_A_GPU = ("cli.md", "estimate.md")  # they probe the CPU, or only predict
+ON_EACH_GPU = ("README.md", "first-study.md", "gradient-accumulation.md", "own-loop.md")
 
 
 @pytest.mark.parametrize("name", ON_EACH_GPU)
