@@ -23,7 +23,7 @@ def parameters(name, function):
     """One line for each, with its place if it can be passed by position."""
     yield name
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else place
+        where = "keyword" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else place
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         if parameter.name != "self":
             yield f"{name}({where}: {parameter.name}{default})"
