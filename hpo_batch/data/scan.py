@@ -1,4 +1,7 @@
-"""Find a loader's heaviest samples or batches."""
+"""Find a loader's heaviest samples or batches.
+
+This runs in the caller's process, since a data set can be too large to send to a worker.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,8 @@
-"""A step's memory as a function of the batch size, fitted allocation by allocation."""
+"""A step's memory as a function of the batch size, fitted allocation by allocation.
+
+The peak itself is never fitted, since it moves from the optimizer to the activations as the batch grows.
+Measurements correct the live bytes: what a capped allocator reserves says little about what it needs.
+"""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""The largest safe size of one series or, while that is open, the action that will show more."""
+"""The largest safe size of one series or, while that is open, the action that will show more.
+
+Where the step cannot be traced, the search starts from a small size, and two measurements give the slope.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,8 @@
-"""One task's traces at several sizes, and the curve through them."""
+"""One task's traces at several sizes, and the curve through them.
+
+Each size that is run or given as an answer is traced itself. A contrastive loss is quadratic, a triplet
+loss cubic, and a chunked loop looks linear until its chunk is full.
+"""
 
 import math
 from collections.abc import Container, Mapping, Sequence

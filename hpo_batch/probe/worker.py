@@ -56,6 +56,7 @@ MOST_SAMPLES_IN_A_BATCH = 65_536
 _MIXED_DEVICES = re.compile(r"cuda.*cpu|cpu.*cuda|same device|different devices", re.IGNORECASE)
 
 # For calls in quick succession: a payload that is the same to the byte need not be traced again.
+# It must not outlast them: a model function may read a file, and be another step in a later trial.
 TraceMemo = dict[bytes, dict[Task, dict[int, Trace]]]
 Returned = TypeVar("Returned")
 

@@ -1,4 +1,8 @@
-"""Watch a step on fake tensors: what it allocates and frees, and the digest of what it does."""
+"""Watch a step on fake tensors: what it allocates and frees, and the digest of what it does.
+
+The digest covers every step that a trace runs. Steps that agree at first can differ once gradients and
+optimizer state exist, or on every third call.
+"""
 
 import hashlib
 import weakref

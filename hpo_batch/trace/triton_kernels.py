@@ -1,4 +1,7 @@
-"""Take a Triton kernel down in place of launching it. It writes only to tensors that its caller has made."""
+"""Take a Triton kernel down in place of launching it. It writes only to tensors that its caller has made.
+
+A fake tensor has no address, and a launch on a null pointer would spoil the CUDA context.
+"""
 
 import hashlib
 import sys

@@ -1,4 +1,8 @@
-"""Find the heaviest of steps that differ, as a counter or chance makes them."""
+"""Find the heaviest of steps that differ, as a counter or chance makes them.
+
+Only a step that counts or draws is traced further, since more steps would slow every cache hit. Its draws
+are fixed, since fair ones would need hundreds of steps to take every path.
+"""
 
 import operator
 from collections.abc import Callable

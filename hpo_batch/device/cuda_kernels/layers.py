@@ -24,6 +24,7 @@ def _matrix_product(call: KernelCall) -> None:
     matrices = [arg for arg in call.args[:3] if isinstance(arg, Tensor)][-2:]
     call.scratch(*(matrix.nbytes for matrix in reversed(matrices) if not _suits_blas(matrix)))
     # Forward and backward run on two threads, and cuBLAS takes a workspace for each at its first use.
+    # It is traced at that moment, since it is cut from a freed segment and then pins that segment.
     call.memory.workspace(
         "cuBLAS in backward" if is_in_backward() else "cuBLAS", call.gpu.cublas_workspace_bytes
     )
