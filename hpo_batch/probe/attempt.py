@@ -119,11 +119,11 @@ class RealSteps:
         self.make_batches()
         result.checksum = self._checksum(self.validation if self.task.mode == "eval" else self.training)
         if self.task.mode == "eval":
-            with self._measuring(result.reading) as end_step:
+            with self.measuring(result.reading) as end_step:
                 self._start_training(end_step)
                 self._validate_last(result, end_step)
             return
-        with self._measuring(result.reading) as end_step:
+        with self.measuring(result.reading) as end_step:
             rest: Iterable[Step] = ()
             if self.action.watches_training:
                 rest = training_to_the_epochs_end(
@@ -176,8 +176,8 @@ class RealSteps:
         by_size = {size: source.batches(size)} if size else {}
         if size and self._runs_epochs:
             by_size.setdefault(short := short_size(size, self.action.multiple), [source.batch(short)])
-        moved = {count: [on_host(batch) for batch in batches] for count, batches in by_size.items()}
-        return HostBatches(size, moved, source.length)
+        on_host = {count: [_on_host(batch) for batch in batches] for count, batches in by_size.items()}
+        return HostBatches(size, on_host, source.length)
 
     def _checksum(self, batches: HostBatches) -> int | None:
         return checksum_of(batches.full) if self.conditions.checks_values else None
@@ -190,7 +190,7 @@ class RealSteps:
         usable = [half for half in halves if self.loop.work.split or sample_count(half) > 1]
         return HostBatches(most, {most: usable}, batches.sample_count)
 
-    def _measuring(self, reading: Reading) -> AbstractContextManager[Callable[[], None]]:
+    def measuring(self, reading: Reading) -> AbstractContextManager[Callable[[], None]]:
         run = Run(
             before=[*self.loop.tensors(), *self.touched],
             on_host=[*self.training.tensors(), *self.validation.tensors()],
@@ -216,7 +216,7 @@ class RealSteps:
             if self.action.empties_cache:
                 self.device.release_cache()
             tensor_bytes = result.reading.tensor_bytes
-            with self._measuring(result.reading) as end_step:
+            with self.measuring(result.reading) as end_step:
                 if phase.is_training and not self.is_started:
                     self._start_training(end_step, phase.batches)
                 elif phase.is_training:
@@ -247,5 +247,5 @@ class RealSteps:
         ]
 
 
-def on_host(batch: Any) -> Any:
+def _on_host(batch: Any) -> Any:
     return batch if all(tensor.is_cpu for tensor in tensors_of(batch)) else copy_to(batch, "cpu")

@@ -170,7 +170,7 @@ class Series:
         if base.error or base.compiled or self._may_grow or not any(map(self._contradicts, self.own)):
             return None
         training = self.candidate(self.traces.base_size).task
-        tasks = (training, workload.eval_task) if workload.has_validation else (training,)
+        tasks = (training, workload.eval_task_beside(training)) if workload.has_validation else (training,)
         return RunRecording(tasks, self.own[0].action.candidate.forward_size, workload.multiple_of)
 
     def is_too_large_for_quick_steps(self, seen: Observation) -> bool:

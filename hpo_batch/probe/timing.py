@@ -7,20 +7,16 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import IO
 
 import torch
 
-from hpo_batch.device.base import Device, Run
+from hpo_batch.device.base import Device
 from hpo_batch.device.nvml import bytes_by_process
 from hpo_batch.errors import tolerating
-from hpo_batch.probe.actions import RunTiming, Timing
-from hpo_batch.probe.attempt import Conditions, on_host
-from hpo_batch.records import Reading
-from hpo_batch.rng import seed_generators
+from hpo_batch.probe.actions import RunAttempt, RunTiming, Timing
+from hpo_batch.probe.attempt import Conditions, RealSteps
+from hpo_batch.records import Candidate, Reading, Task
 from hpo_batch.speeds import next_size_to_time
-from hpo_batch.step.tasks import HostBatches
-from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.step.user_loop import Step
 from hpo_batch.trace.tracer import no_collections
 from hpo_batch.worker.payload import Payload
@@ -50,37 +46,33 @@ def time_steps(
         no_collections(),
     ):
         while size := next_size_to_time(action.sizes, seconds):
-            timings.append(_time(payload, file, conditions, device, allowed_bytes, size, action.own_contexts))
+            # A new model for each size, so that the peak is that size's alone.
+            one_size = RunAttempt(
+                candidate=Candidate(size),
+                task=Task(),
+                training_key=None,
+                allowed_bytes=0,
+                need_bytes=0,
+                is_quick=True,
+            )
+            timings.append(
+                _time(
+                    RealSteps(payload, device, one_size, conditions, allowed_bytes, file), action.own_contexts
+                )
+            )
             seconds[size] = timings[-1].step_seconds
             gc.collect()
             device.release_workspaces()
     return tuple(timings)
 
 
-def _time(
-    payload: Payload,
-    tensor_data: IO[bytes],
-    conditions: Conditions,
-    device: Device,
-    allowed_bytes: int,
-    size: int,
-    own_contexts: int,
-) -> Timing:
-    """With a new model, so that the peak is this size's alone."""
-    seed_generators(0)
-    work, sources, others = payload.open_real(tensor_data, device.name, conditions.touched)
-    loop = TrainingLoop(work, placed(work, build_model(work), device.name), device.name)
-    heaviest = list(map(on_host, sources.training.batches(size)))
-    batches, reading = HostBatches(size, {size: heaviest}, sources.training.length), Reading()
+def _time(real: RealSteps, own_contexts: int) -> Timing:
+    real.build()
+    real.make_batches()
+    loop, batches, device, reading = real.loop, real.training, real.device, Reading()
     # Measuring memory slows a step, so it is done in the warm-up, which also tunes and compiles.
-    run = Run(
-        before=[*loop.tensors(), *others],
-        on_host=batches.tensors(),
-        allowed_bytes=allowed_bytes,
-        compiled=conditions.compiled,
-    )
-    with device.measure(run, reading) as end_step:
-        loop.train(batches.loader(loop.first_steps(heaviest), end_step))
+    with real.measuring(reading) as end_step:
+        loop.train(batches.loader(loop.first_steps(batches.full), end_step))
     ends: list[float] = []
 
     def note_the_time() -> None:
@@ -92,19 +84,19 @@ def _time(
         """The first is not counted, since the user's loop may do something before it."""
         count = 0
         while count <= _RUNS or (count <= _MOST_STEPS and ends[-1] - ends[0] < _SECONDS_FOR_A_SIZE):
-            yield Step(heaviest[0])
+            yield Step(batches.full[0])
             count += 1
 
     def has_neighbours() -> bool:
         return device.has_cache and len(bytes_by_process(device.identity())) > own_contexts
 
     had_neighbours, started, waited_s = has_neighbours(), time.perf_counter(), _seconds_waited_for_a_core()
-    loop.train(batches.loader(steps(), note_the_time))
+    loop.train(batches.loader(steps(), note_the_time), is_timed=True)
     waiting = (_seconds_waited_for_a_core() - waited_s) / (time.perf_counter() - started)
     length = (len(ends) - 1) // _RUNS
     step_seconds = median(end - start for start, end in pairwise(ends[::-length][: _RUNS + 1][::-1])) / length
     is_disturbed = had_neighbours or has_neighbours() or (not device.has_cache and waiting > _MOST_WAITING)
-    return Timing(size, step_seconds, reading, is_alone=not is_disturbed)
+    return Timing(batches.batch_size, step_seconds, reading, is_alone=not is_disturbed)
 
 
 def _seconds_waited_for_a_core() -> float:

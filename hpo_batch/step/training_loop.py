@@ -140,22 +140,28 @@ class TrainingLoop:
     def has_frozen_weights(self) -> bool:
         return not all(parameter.requires_grad for parameter in self.model.parameters())
 
-    def train(self, loader: ShortLoader, micro_batch_size: int = 0) -> None:
-        """Train on the loader's steps: whole, or in micro-batches. With no update, only predict."""
+    def train(self, loader: ShortLoader, micro_batch_size: int = 0, *, is_timed: bool = False) -> None:
+        """Train on the loader's steps: whole, or in micro-batches. With no update, only predict.
+
+        Args:
+            is_timed: Leave out the hooks that serve to count memory, since they would slow a short step.
+        """
         if only_predicts(self.work):
             self.validate(loader)
             return
         self._switch_optimizers("train")
         model = self.wrapped
-        # The global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps on its behalf.
-        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
+        with ExitStack() as hooks:
+            if not is_timed:  # global hooks also see an optimizer that a wrapper (SAM, Lookahead) steps
+                hooks.enter_context(register_optimizer_step_pre_hook(self._before))
+                hooks.enter_context(register_optimizer_step_post_hook(self._after))
             if train := self.work.train:
                 with autocast_for(self.work, self.device):
                     loader.drive("train", partial(self._call, train, model, loader), model, self.device)
             elif micro_batch_size:
                 _run_each(partial(self._split_step, micro_batch_size), loader)
             else:
-                keeps_outputs = self.work.loss and self.work.keeps_outputs
+                keeps_outputs = self.work.loss and self.work.keeps_outputs and not is_timed
                 with self._outputs.of(models_in(model) if keeps_outputs else []):
                     _run_each(self._step, loader)
 
