@@ -93,7 +93,7 @@ def test_the_readme_links_to_every_page():
 
 def test_every_page_of_the_manual_has_an_example_that_runs():
     without = {page.name for page in ROOT.glob("docs/*.md") if page not in manual.PAGES_WITH_EXAMPLES}
-    assert without == {"safety.md", "architecture.md", "benchmarks.md"}
+    assert without == {"architecture.md", "benchmarks.md"}
 
 
 @each_page
