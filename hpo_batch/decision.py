@@ -39,6 +39,7 @@ class Decision:
         option: The index of the request's option that gave the candidate.
         asked_batch: The size that was wanted.
         smallest_size: The fewest samples in a forward pass that the request allows.
+        may_checkpoint_more: Whether the request allows more blocks to be checkpointed than are.
         need_bytes: At that size. It is over the budget exactly when too big.
         wanted_bytes: At `asked_batch`, whole.
         peak_bytes: What the training will take.
@@ -61,6 +62,7 @@ class Decision:
     option: int = 0
     asked_batch: int
     smallest_size: int
+    may_checkpoint_more: bool = False
     need_bytes: int
     wanted_bytes: int
     peak_bytes: int = 0

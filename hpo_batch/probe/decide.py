@@ -35,7 +35,8 @@ def decide(request: Request, evidence: Evidence, budget: DeviceBudget) -> Decisi
     if not all(timing.is_alone for timing in evidence.timings):
         decision = replace(decision, warnings=(*decision.warnings, messages.timed_beside_others(budget)))
     if decision.candidate:
-        return replace(decision, speeds=choice.speeds)
+        has_more = request.may_checkpoint and decision.checkpointed_blocks < evidence.base_trace.block_count
+        return replace(decision, speeds=choice.speeds, may_checkpoint_more=has_more)
     return replace(decision, message=messages.sentences(decision.message, _on_checkpointing(request, choice)))
 
 

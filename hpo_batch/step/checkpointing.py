@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
-from hpo_batch._torch.compat import batch_norms
+from hpo_batch._torch.compat import batch_norms, is_in_backward
 from hpo_batch.data.containers import tensors_of
 from hpo_batch.rng import GENERATORS, replay_of
 from hpo_batch.step.blocks import is_inside, outermost, repeated_blocks
@@ -127,26 +127,16 @@ class _CheckpointedForward:
         return self.replaced or MethodType(type(block).forward, block)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward, block = self.__wrapped__, self._block()
+        block: Any = self._block()
+        forward = self.replaced or partial(type(block).forward, block)  # the compiler cannot bind a method
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if torch.compiler.is_compiling():  # a compiled graph repeats no side effects
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-        assert block is not None
-        as_it_was, first_args, first_kwargs = _replay_of(block), _copied(args), _copied(kwargs)
-        has_run = False
-
-        def run(*_: torch.Tensor) -> Any:
-            nonlocal has_run
-            if not has_run:
-                has_run = True
-                return forward(*args, **kwargs)
-            with as_it_was():
-                return forward(*_copied(first_args), **_copied(first_kwargs))
-
-        # From its positional arguments alone, torch tells which device's generator to restore for dropout.
-        on_device = torch.empty(0, device=next(block.parameters()).device)
-        return checkpoint(run, on_device, *tensors_of([args, kwargs]), use_reentrant=False)
+        if torch.compiler.is_compiling():
+            return checkpoint(
+                partial(_under_the_compiler, block, forward), *args, use_reentrant=False, **kwargs
+            )
+        # Where the compiler has given up on this block, it must not try its parts.
+        return torch.compiler.disable(_checkpointed)(block, forward, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_CheckpointedForward":
         return _CheckpointedForward(*copy.deepcopy(self.arguments(), memo))
@@ -159,6 +149,31 @@ class _CheckpointedForward:
 
 
 ForkingPickler.register(_CheckpointedForward, lambda forward: (_CheckpointedForward, forward.arguments()))
+
+
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    as_it_was, first_args, first_kwargs = _replay_of(block), _copied(args), _copied(kwargs)
+    has_run = False
+
+    def run(*_: torch.Tensor) -> Any:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return forward(*args, **kwargs)
+        with as_it_was():
+            return forward(*_copied(first_args), **_copied(first_kwargs))
+
+    # From its positional arguments alone, torch tells which device's generator to restore for dropout.
+    on_device = torch.empty(0, device=next(block.parameters()).device)
+    return checkpoint(run, on_device, *tensors_of([args, kwargs]), use_reentrant=False)
+
+
+def _under_the_compiler(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled graph repeats no side effects. But a block with a graph break runs eagerly, and twice."""
+    if torch.compiler.is_compiling() or not is_in_backward():
+        return forward(*args, **kwargs)
+    with _replay_of(block)():
+        return forward(*args, **kwargs)
 
 
 def _copied(value: Any) -> Any:

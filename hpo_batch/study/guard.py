@@ -183,7 +183,7 @@ def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWa
         fix = "The GPU's limit stays as it is. Use fewer loader workers, or ask for more host memory."
         return _Cause(f"The host, not the GPU, ran out of memory ({oom.cause}). {fix}")
     lead = f"Training ran out of memory at batch {size}, which the probe had passed ({oom.cause})."
-    can_be_smaller = smallest < size
+    can_be_smaller = smallest < size or last.may_checkpoint_more
     if leaks.could_explain_oom(last.limit.budget_bytes):
         return _Cause(f"{lead} The store is left as it is. {leaks.describe()}", may_retry=can_be_smaller)
     is_crowded = prober._is_crowded_out(last)
@@ -204,7 +204,9 @@ def _find_cause(trial: BaseTrial, oom: _Oom, admitted: Admissions, leaks: LeakWa
         "From now on this model gets a smaller size. If validation is what ran out, "
         "give it to the Workload as evaluate=."
     )
-    return _Cause(f"{lead} {fix}", True, smallest < first_unsafe_after_late_oom(size, 1, 1))
+    return _Cause(
+        f"{lead} {fix}", True, last.may_checkpoint_more or smallest < first_unsafe_after_late_oom(size, 1, 1)
+    )
 
 
 def _take_back(trial: BaseTrial, cause: _Cause, retries: int) -> str:

@@ -139,6 +139,40 @@ def test_a_shared_model_keeps_it_within_a_trial_and_loses_it_in_the_next(prober)
     assert not checkpointed(model)
 
 
+def test_after_an_oom_in_training_the_retry_checkpoints_more_blocks(prober):
+    @hb.guard
+    def objective(trial):
+        plan = hb.check(trial, workload(deep()), SIZE, "checkpoint", prober)
+        if not trial.number:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return plan.checkpointed_blocks
+
+    (study := optuna.create_study()).optimize(objective, 2)
+    first, retry = study.trials
+    assert retry.user_attrs["hpo_batch:retry_of"] == 0
+    assert retry.value == first.user_attrs["hpo_batch:checkpointed_blocks"] + 1
+
+
+@pytest.mark.parametrize("has_graph_break", [False, True])
+def test_a_compiled_model_trains_alike(has_graph_break):
+    class Break(nn.Module):
+        def forward(self, inputs):
+            torch._dynamo.graph_break()
+            return inputs
+
+    def build():
+        return deep(2, Break if has_graph_break else nn.Identity)
+
+    torch.compiler.reset()
+    checkpoint_blocks(model := build())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=not has_graph_break)
+    for each in (compiled, plain := build()):
+        torch.manual_seed(1)
+        classify(each, labelled(8)).backward()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+
 class Awkward(nn.Module):
     """It has buffers that its forward pass reads and writes, draws from Python, and takes a list."""
 
