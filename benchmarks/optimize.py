@@ -36,7 +36,7 @@ from tests import null_gpu
 from tests.lab import isolated
 
 WORKERS, GPU_MIB = 8, 24576
-SMALL_BATCHES, LARGE_BATCH = (200, 300, 400, 500), 19500  # a sample takes 0.75 MiB
+SMALL_BATCHES, LARGE_BATCH = (200, 300, 400, 500), 14700  # for a sample, the allocator reserves 1 MiB
 DEFAULT_TRIALS = {"cpu": 24, "flat": 1000, "gpu": 24}
 
 
@@ -68,7 +68,7 @@ def allocate_and_sleep(work, size, seconds):
         squares(work.model, work.data(size).cuda()).backward()
         optimizer.step()
     time.sleep(seconds)
-    return torch.cuda.max_memory_allocated() / 2**20 / GPU_MIB
+    return torch.cuda.max_memory_reserved() / 2**20 / GPU_MIB
 
 
 def sleeping_trial(args, checks, trial):

@@ -1,7 +1,7 @@
 """Search for a ConvNet that reads scikit-learn's handwritten digits, under a tight memory budget.
 
 Some trials fit as they are, some get a smaller batch, and some are pruned before they train. Run it twice
-to see the store answer the second run.
+to see the store answer the second run. Trials run side by side, in worker processes.
 """
 
 import argparse
@@ -123,8 +123,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--short", action="store_true", help=f"{SHORT_TRIALS} trials of one epoch")
     parser.add_argument("--trials", type=int, help=f"default: {TRIALS}")
     parser.add_argument("--epochs", type=int, help=f"default: {EPOCHS}")
+    parser.add_argument("--workers", type=int, help="default: as many as the machine can feed")
     parser.add_argument("--budget", help=f"default: {BUDGET['cpu']} on the CPU, {BUDGET['cuda']} on a GPU")
-    parser.add_argument("--device", help="default: the GPU if there is one")
+    parser.add_argument("--device", help="default: any GPU that has room, else the CPU")
     parser.add_argument("--store", help="URL or path of the store; default: the one in your cache folder")
     parser.add_argument("--seed", type=int, default=0, help="of the sampler")
     parser.add_argument("--plot", metavar="FILE", help="save a plot of the trials against the memory limit")
@@ -144,8 +145,8 @@ def main(argv: Sequence[str] | None = None) -> optuna.Study:
     print(f"{args.trials} trials on {device}, within {args.budget or BUDGET[device.type]}", flush=True)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(study_name="digits", sampler=optuna.samplers.TPESampler(seed=args.seed))
-    guarded = hb.guard(functools.partial(objective, prober=prober, epochs=args.epochs))
-    study.optimize(guarded, n_trials=args.trials, callbacks=[show_progress])
+    train = functools.partial(objective, prober=prober, epochs=args.epochs)
+    hb.optimize(study, train, args.trials, workers=args.workers or "auto", callbacks=[show_progress])
     show_result(study)
     if args.plot:
         hb.summary(study).plot(args.plot)

@@ -22,14 +22,18 @@ from hpo_batch.worker import launch
 from tests.optimize.helpers import attrs, meet, new_study, states, until
 
 SCRIPT = """
-import os, subprocess, sys, time, optuna, torch, hpo_batch as hb
+import functools, os, subprocess, sys, time, optuna, torch, hpo_batch as hb
 from torch import nn
 
 class Net(nn.Linear):
     pass
 
+@functools.cache
+def samples():
+    return torch.ones(4, 4)
+
 def objective(trial):
-    data, loss = lambda size: torch.ones(size, 4), lambda model, x: model(x).sum()
+    data, loss = lambda size, x=samples(): x[:size], lambda model, x: model(x).sum()
     work = hb.Workload(Net(4, 4), data, loss=loss, optimizer=torch.optim.Adam)
     hb.check(trial, work, 4)
     torch.save(work.model, f"{trial.number}.pt")
@@ -61,6 +65,11 @@ def test_what_cannot_be_sent_is_named_before_any_trial_starts():
     with pytest.raises(UsageError, match=r"(?s)cannot load.*no number"):
         hb.optimize(study, lambda trial, item=Unloadable(): 0, 1)  # noqa: B008
     assert not study.trials
+
+
+def test_a_file_that_is_open_for_writing_is_not_silently_replaced(tmp_path):
+    with open(tmp_path / "log.txt", "w") as log, pytest.raises(UsageError, match="'log', a _io"):
+        hb.optimize(new_study(), lambda trial: log.write("0"), 1)
 
 
 def test_workers_share_one_copy_of_the_data_and_may_use_a_loader_with_workers(tmp_path):
