@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from torch import nn
 
 from hpo_batch._torch import compat as _torch_compat
 from hpo_batch.errors import Error
-from hpo_batch.user_code import closure_of, home_of, is_users
+from hpo_batch.user_code import closure_of, home_of, is_users, is_users_code
 from hpo_batch.worker.reducers import reduce_special, reduce_wrapper
 from hpo_batch.worker.user_globals import UserCode, is_current
 
@@ -120,6 +120,8 @@ class StepPickler(cloudpickle.Pickler):
             return _shared, (id(obj),)
         if is_plain(obj):
             return self._reduce_tensor(obj)
+        if isinstance(obj, CachedFunction) and not _is_importable(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if reduced := reduce_special(obj):
             return reduced
         if isinstance(obj, FunctionType | type | ModuleType):
@@ -201,6 +203,17 @@ def _is_our_bug(error: Exception) -> bool:
     return (
         is_ours and is_slip and not isinstance(error, Error) and frame.f_code is not StepPickler.dump.__code__
     )
+
+
+def _is_importable(function: Any) -> bool:
+    module = home_of(function)
+    is_found = module is not None and (is_current(module) or not is_users_code(module))
+    is_by_value = function.__module__ in cloudpickle.list_registry_pickle_by_value()
+    return is_found and not is_by_value and "<locals>" not in function.__qualname__
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
 
 
 def _tensor(*_: object) -> None:

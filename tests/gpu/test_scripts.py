@@ -28,7 +28,7 @@ def test_a_page_of_the_manual_runs(name, tmp_path):
 
 
 def test_the_demo_fits_shrinks_and_prunes_with_no_oom_in_training():
-    study = digits.main(["--short"])
+    study = digits.main(["--short", "--workers=1"])
     outcomes = {trial.user_attrs["hpo_batch:outcome"] for trial in study.trials}
     assert outcomes == {"fits", "shrunk", "too_big"}
     assert hb.Prober().device.type == "cuda" and len(study.trials) == digits.SHORT_TRIALS

@@ -78,6 +78,18 @@ def test_trials_that_never_check_have_a_gpu_each():
     assert states(study) == ["COMPLETE"] * 6 and {trial.value for trial in study.trials} == {0, 1}
 
 
+@pytest.mark.null_gpu(count=2, mib=4096)
+def test_trials_that_name_one_gpu_and_never_check_come_to_run_one_at_a_time():
+    def objective(trial):
+        held = torch.empty(1 if trial.number < 3 else 2**31, dtype=torch.uint8, device="cuda:0")
+        meet(trial, 2)
+        time.sleep(0.3)
+        return len(held)
+
+    hb.optimize(study := new_study(), objective, 7, workers=2)
+    assert states(study) == ["COMPLETE"] * 7
+
+
 @pytest.mark.null_gpu(count=2, mib=6144)
 def test_models_that_are_on_a_gpu_before_the_check_spread_over_the_gpus():
     def objective(trial):

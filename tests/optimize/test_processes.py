@@ -33,7 +33,7 @@ def samples():
     return torch.ones(4, 4)
 
 def objective(trial):
-    data, loss = lambda size, x=samples(): x[:size], lambda model, x: model(x).sum()
+    data, loss = lambda size: samples()[:size], lambda model, x: model(x).sum()
     work = hb.Workload(Net(4, 4), data, loss=loss, optimizer=torch.optim.Adam)
     hb.check(trial, work, 4)
     torch.save(work.model, f"{trial.number}.pt")

@@ -166,6 +166,18 @@ def test_the_memory_sampler_and_pruner_probe_in_the_workers(tmp_path):
         assert states(study) == ["PRUNED"] * 2 and attrs(study, "hpo_batch:outcome") == ["too_big"] * 2
 
 
+def test_the_memory_sampler_lowers_a_batch_before_the_objective_sees_it(tmp_path):
+    def make(trial):
+        trial.suggest_int("batch_size", 1, 4096)
+        return workload()
+
+    sampler = hb.MemorySampler(samplers.TPESampler(seed=0), make, prober=hb.Prober(budget="16MiB"))
+    study = new_study("sqlite", tmp_path, sampler=sampler)
+    hb.optimize(study, lambda trial: trial.suggest_int("batch_size", 1, 4096), 2, workers=2)
+    assert all(8 < trial.value == trial.params["batch_size"] < 24 for trial in study.trials)
+    assert study.sampler is sampler
+
+
 def test_a_trial_that_runs_out_of_memory_is_retried_with_a_smaller_batch_also_as_a_grids_last_cell(tmp_path):
     def objective(trial):
         plan = hb.suggest_batch(trial, workload(), choices=[4, 8, 16])

@@ -16,7 +16,7 @@ def one_thread():
 @pytest.mark.usefixtures("one_thread")
 def test_the_short_form_fits_shrinks_prunes_and_reports(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("optuna.logging.set_verbosity", lambda level: None)
-    study = digits.main(["--short", "--plot", str(tmp_path / "memory.png")])
+    study = digits.main(["--short", "--workers=1", "--plot", str(tmp_path / "memory.png")])
 
     outcomes = hb.summary(study).outcomes
     assert min(outcomes["fits"], outcomes["shrunk"], outcomes["too_big"]) >= 1

@@ -82,7 +82,7 @@ class Outcome:
     raised: Raised | None = None
     must_start_again: bool = False
     is_broken: bool = False
-    has_context: bool = False
+    contexts: frozenset[int] = frozenset()  # the GPUs on which it has one
 
 
 class CudaStarted(enum.Enum):
@@ -169,7 +169,7 @@ def _run(setup: Setup, job: Job, study: RemoteStudy, objective: Callable[..., An
         gc.collect()  # the traceback's frames held the model
     ending["is_broken"] = ending.get("is_broken") or _has_lost_its_context()
     _flush()
-    outcome = Outcome(has_context=bool(pool.tensors_on_gpus()), **ending)
+    outcome = Outcome(contexts=frozenset(pool.tensors_on_gpus()), **ending)
     if state := caller.ask("outcome", outcome):
         _end(study, trial, state, kind)
 

@@ -7,7 +7,7 @@ import mmap
 import pickle
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from types import CodeType, FunctionType
 from typing import IO, Any, NamedTuple
 
@@ -22,10 +22,8 @@ from hpo_batch.sandbox.open_files import reduce_open_file
 from hpo_batch.sandbox.trackers import reduce_logger
 from hpo_batch.study.optimize import remote
 from hpo_batch.study.optimize.channel import Twins, twin
-from hpo_batch.user_code import home_of, is_users_code
 from hpo_batch.worker.payload import memory_of
 from hpo_batch.worker.pickler import (
-    CachedFunction,
     StepPickler,
     StepUnpickler,
     StorageTable,
@@ -33,7 +31,6 @@ from hpo_batch.worker.pickler import (
     Unsendable,
 )
 from hpo_batch.worker.snapshot import is_trial
-from hpo_batch.worker.user_globals import is_current
 
 logger = logging.getLogger(__name__)
 
@@ -63,22 +60,9 @@ class _Pickler(StepPickler):
             return _code, (marshal.dumps(obj), source if is_a_cell else None)
         if isinstance(obj, np.memmap) and (reopened := _reduce_memmap(obj)):
             return reopened
-        if isinstance(obj, CachedFunction) and not _goes_by_name(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if reduce_logger(obj) or reduce_open_file(obj) or is_trial(obj):
             return cloudpickle.Pickler.reducer_override(self, obj)
         return super().reducer_override(obj)
-
-
-def _goes_by_name(function: Any) -> bool:
-    module = home_of(function)
-    is_importable = module is not None and (is_current(module) or not is_users_code(module))
-    is_by_value = function.__module__ in cloudpickle.list_registry_pickle_by_value()
-    return is_importable and not is_by_value and "<locals>" not in function.__qualname__
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
-    return lru_cache(**parameters)(function)
 
 
 def _code(marshalled: bytes, source: Any) -> CodeType:

@@ -45,6 +45,7 @@ class Run:
         on_start: Called with each trial before a worker gets it.
         on_interrupt: Called with each trial that an interrupt is about to fail.
         has_checked: Whether a trial has begun a check. Until then, each has a GPU to itself.
+        names_its_gpu: Whether a trial has used another GPU than its worker's, as with "cuda:0".
         needs_contexts: Whether a check has needed the room of workers' contexts.
     """
 
@@ -65,13 +66,16 @@ class Run:
     started: int = 0
     finished: int = 0
     has_checked: bool = False
+    names_its_gpu: bool = False
     needs_contexts: bool = False
     early_bytes: int | None = None
     is_interrupted: bool = False
 
     @property
     def at_once(self) -> int:
-        return self.machine.workers if self.has_checked else self.machine.workers_before_a_check
+        if self.has_checked:
+            return self.machine.workers
+        return 1 if self.names_its_gpu else self.machine.workers_before_a_check
 
     def until_done(self, tick: Callable[[], None]) -> None:
         """Run the trials. After an error those under way finish; an interrupt fails them at once."""
@@ -131,7 +135,7 @@ class Slot:
             running = [slot.trial.key[1] for slot in run.slots if slot.trial]
             if self._index < run.at_once and not remote.must_wait_for_a_point(run.study, running):
                 return True
-            if self._outcome.has_context:
+            if self._outcome.contexts:
                 self._end_worker()
             run.lock.wait(_POLL_S * 4)
         return False
@@ -151,7 +155,7 @@ class Slot:
         if running and self._process:
             with suppress(WorkerDied):  # the trial has its result
                 self._converse(remote.stored_trial(run.study, running.key[1]).state)
-        if self._outcome.is_broken or (self._outcome.has_context and run.needs_contexts):
+        if self._outcome.is_broken or (self._outcome.contexts and run.needs_contexts):
             self._end_worker()
 
     def _objective(self, trial: Trial) -> Any:
@@ -193,6 +197,7 @@ class Slot:
                 early_bytes=run.early_bytes,
             )
             outcome: Outcome = self._converse(job)
+            run.names_its_gpu |= bool(outcome.contexts.difference(job.gpus[:1]))
             if not outcome.must_start_again:
                 return outcome
             self._end_worker()
