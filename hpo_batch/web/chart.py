@@ -163,7 +163,15 @@ def _speeds(shown: Sequence[AttrDict]) -> Markup:
         if speeds := {row.batch_size: row.samples_per_second for row in one.speeds}:
             axes.plot(list(speeds), list(speeds.values()), "o-", color=colour, gid=f"speed-{index}")
             efficient = one.efficient_batch, speeds[one.efficient_batch]
-            axes.annotate("efficient", efficient, (4, -13), textcoords="offset points", color=colour, size=8)
+            axes.annotate(
+                "efficient",
+                efficient,
+                (0, -13),
+                textcoords="offset points",
+                color=colour,
+                size=8,
+                ha="center",
+            )
     axes.set(xlabel="batch size", ylabel="samples a second", ylim=(0, 1.05 * axes.get_ylim()[1]))
     _powers_of_two(axes.xaxis, "{:,.0f}".format)
     return _svg(axes, "Speed against batch size")
