@@ -155,7 +155,7 @@ def conv_net_trial(data, steps, trial):
 
 def conv_nets(args):
     data = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,)))
-    objective = partial(conv_net_trial, data, args.steps or (1500 if args.row == "gpu" else 40))
+    objective = partial(conv_net_trial, data, args.steps or (1500 if args.row == "gpu" else 160))
     hb.optimize(study := optuna.create_study(), objective, args.trials, workers=args.workers)
     return {"seconds in checks": round(hb.summary(study).probing_seconds, 1)}
 

@@ -33,9 +33,11 @@ def showing(run: Run, n_trials: int | None) -> Iterator[Callable[[], None]]:
                     run.lock.release()
                 show(text)
 
-        yield tick
-        drawn = 0.0
-        tick()
+        try:
+            yield tick
+        finally:
+            drawn = 0.0
+            tick()
 
 
 def describe(run: Run, n_trials: int | None) -> str:

@@ -74,7 +74,10 @@ def must_wait_for_a_point(study: Study, running: Sequence[int]) -> bool:
         if isinstance(sampler, GridSampler):
             # It offers the cells of running trials once no other is left.
             taken = {t.system_attrs.get("grid_id") for t in trials if t._trial_id in running}
-            is_exhausted = taken.issuperset(sampler._get_unvisited_grid_ids(study))
+            unvisited = sampler._get_unvisited_grid_ids(study)
+            if None in taken and len(unvisited) <= 2:
+                return True  # Optuna 4 raises if an enqueued trial ends while one cell is left
+            is_exhausted = taken.issuperset(unvisited)
             study._stop_flag |= is_exhausted and not running  # a running trial may yet be queued again
             return is_exhausted
         # It takes a running trial for a whole point, so each must have drawn its parameters.

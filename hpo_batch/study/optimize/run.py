@@ -144,9 +144,10 @@ class Slot:
         run = self._run
         run.started += 1
         try:
-            trial_id = remote.run_trial(run.study, self._objective, (*run.catch, WorkerDied))
+            remote.run_trial(run.study, self._objective, (*run.catch, WorkerDied))
+            assert self.trial
             for callback in run.callbacks:
-                callback(run.study, remote.stored_trial(run.study, trial_id))
+                callback(run.study, remote.stored_trial(run.study, self.trial.key[1]))
         except BaseException as error:
             run.errors.append(error)
         run.finished += 1
