@@ -62,8 +62,7 @@ class Placement:
         self._rules = {device.name: rules.for_device(device, largest_bytes) for device in devices}
         self.is_inline, self._owner, self._caps = is_inline, owner, caps
         self.trains, self.has_choice = trains, trains and len(devices) > 1
-        # In a pool, the holder of a lease may be waiting for this process's context.
-        self.timeout_s = 0.0 if pool.has_context() else timeout_s
+        self._timeout_s = timeout_s
         entry = Entry(id=uuid.uuid4().hex, process="", group="", since=time.monotonic(), is_alone=caps)
         self._waiter, self._closing = Waiter(entry, held, stop_worker, timeout_s, is_rank), ExitStack()
         self._budgets: dict[str, DeviceBudget] = {}
@@ -99,6 +98,11 @@ class Placement:
 
     def __exit__(self, *_: object) -> None:
         self._closing.close()
+
+    @property
+    def timeout_s(self) -> float:
+        """For waits on a lease. In a pool its holder may be waiting for this process's context."""
+        return 0.0 if pool.has_context() else self._timeout_s
 
     def device(self, budget: DeviceBudget) -> Device:
         return self._devices[budget.device]
