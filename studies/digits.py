@@ -1,7 +1,7 @@
 """Search for a ConvNet that reads scikit-learn's handwritten digits, under a tight memory budget.
 
-Some trials fit as they are, some get a smaller batch, and some are pruned before they train. Run it twice
-to see the store answer the second run. Trials run side by side, in worker processes.
+Some trials fit as they are, some get a smaller batch, and some are pruned before they train. Trials run
+side by side. Run it twice with --workers 1, which repeats the trials, to see the store answer the second run.
 """
 
 import argparse

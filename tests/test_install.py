@@ -16,6 +16,9 @@ from tests.manual import ROOT
 def documented_script():
     """At a sixteenth of its size. The manual's own tests run all of it."""
     code = "".join(example.code for example in manual.examples_of(ROOT / "docs" / "first-study.md"))
+    code = code.replace(
+        "hb.optimize(study, objective,", "hb.optimize(study, objective, workers=1,"
+    )  # repeatable
     return manual.with_few_trials(code, most=4).replace("3, 32, 32", "3, 8, 8").replace("256MiB", "16MiB")
 
 
