@@ -53,11 +53,13 @@ class Survey:
     Attributes:
         quantiles: For each of the first steps, where its random choices fall. At least that many are run.
         stages: At most so many later stages follow. Each is a later epoch, or a jump of the counters.
+        jumps: The updates to jump to. With None, the counters show them as the steps run.
         is_open: No trace could tell, so the first real steps decide the rest.
     """
 
     quantiles: tuple[float | None, ...] = ()
     stages: int = 0
+    jumps: tuple[int, ...] | None = None
     is_open: bool = False
 
     def __bool__(self) -> bool:

@@ -219,7 +219,11 @@ class Worker:
     def _conditions(self, task: Task, updates: int) -> Conditions:
         base = self.trace(task)
         return Conditions(
-            survey=replace(base.survey, is_open=bool(base.error) and task.mode != "eval"),
+            survey=replace(
+                base.survey,
+                jumps=base.jumps if base.compiled else None,
+                is_open=bool(base.error) and task.mode != "eval",
+            ),
             compiled=base.compiled,
             touched=base.touched,
             follows_data=base.follows_data,

@@ -88,11 +88,18 @@ class Clock:
         self._counters: list[tuple[Place, int]] = []
         self._tensors: list[torch.Tensor] = []
         self._skipped = 0
+        self._has_counts = True
+        self.jumps: list[int] = []
+
+    def repeat(self, jumps: tuple[int, ...]) -> None:
+        """Make another run's jumps, and leave the counters plain integers, as `torch.compile` needs them."""
+        self._thresholds, self._has_counts = set(jumps), False
 
     def watch(self, place: Place, stride: int) -> None:
         """`stride` is what one update adds."""
         self._counters.append((place, stride))
-        place.set(Count(place.get(), self, stride))
+        if self._has_counts:
+            place.set(Count(place.get(), self, stride))
 
     def watch_tensors(self, optimizer: Optimizer) -> None:
         """A step count that is a tensor notes nothing, so each of the optimizer's integers is tried."""
@@ -126,6 +133,7 @@ class Clock:
         else:
             self._seen_periods |= {period for period, due in self._periods.items() if due == time}
         self._thresholds.discard(time)
+        self.jumps.append(time)
         self._skip(max(time - 2 - self.now, 0))
 
     def advance_epoch(self) -> bool:
@@ -149,7 +157,8 @@ class Clock:
     def _skip(self, updates: int) -> None:
         self.now, self._skipped = self.now + updates, self._skipped + updates
         for place, stride in self._counters:
-            if type(value := place.get()) is Count:  # else it has wrapped around, as a queue's position does
+            # One that is no longer a `Count` has wrapped around, as a queue's position does.
+            if type(value := place.get()) is (Count if self._has_counts else int):
                 place.set(value + updates * stride)
         for tensor in self._tensors if updates else ():
             tensor.add_(updates)

@@ -61,7 +61,7 @@ class FirstSteps:
         self.keeps_count = self.is_unsure = self._is_watching = False
         self.stage_starts: list[int] = []
         self.epoch_ends: list[int] = []
-        self._clock = Clock(loop.work._most_updates or LONGEST_TRAINING)
+        self.clock = Clock(loop.work._most_updates or LONGEST_TRAINING)
         self._generators: list[Any] = []
         self._states = states_of([])
         self._counts: list[Counts] = []  # after each of the first updates
@@ -82,11 +82,13 @@ class FirstSteps:
     def has_stages(self, may_have_epochs: bool) -> bool:
         """Asked after the last step. The argument says what the user's own loop did at its epoch's end."""
         has_epochs = may_have_epochs or self._work._next_epoch is not None or self._counts_its_calls()
-        return self._is_watching and (has_epochs or self._clock.next_time() is not None)
+        return self._is_watching and (has_epochs or self.clock.next_time() is not None)
 
     def steps(self, batches: Sequence[Any], survey: Survey, updates: int) -> Iterator[Step]:
         """Steps until every batch, quantile and stage has had its turn, and every optimizer has updated."""
         loop, torch_state = self._loop, states_of([torch.default_generator]) if survey.is_open else None
+        if survey.jumps is not None:
+            self.clock.repeat(survey.jumps)
         if survey.stages or survey.is_open:
             self.watch(counters=True)
             updates = UPDATES
@@ -112,9 +114,6 @@ class FirstSteps:
                 "that depends on the optimizer's parameters."
             )
 
-    def stop(self) -> None:
-        self._clock.stop()
-
     def _in_turn(
         self, batches: Sequence[Any], quantiles: Sequence[Quantile], updates: int, is_optional: bool = False
     ) -> Iterator[Step]:
@@ -131,8 +130,8 @@ class FirstSteps:
         self._taken += 1
         yield step
         if sum(loop.updates) > before or not loop.updates:
-            self._clock.now += 1
-            if self._is_watching and self._clock.now <= UPDATES:
+            self.clock.now += 1
+            if self._is_watching and self.clock.now <= UPDATES:
                 self._compare_counts()
 
     def _compare_counts(self) -> None:
@@ -144,9 +143,9 @@ class FirstSteps:
         counts.append(found)
         if len(counts) == 2:
             for key, stride in found.risen_since(counts[0]).items():
-                self._clock.watch(places[key], stride)
+                self.clock.watch(places[key], stride)
             for optimizer in self._loop.optimizers:
-                self._clock.watch_tensors(optimizer)
+                self.clock.watch_tensors(optimizer)
         elif len(counts) == 3:
             self.keeps_count |= counts[2].differ_from(counts[1])
 
@@ -170,14 +169,14 @@ class FirstSteps:
             yield from self._later_epochs(batch, min(most, _MOST_EPOCHS))
         try:
             for _ in range(min(most - len(self.stage_starts), _MOST_JUMPS)):
-                if (time := self._clock.next_time()) is None:
+                if (time := self.clock.next_time()) is None:
                     return
                 self.stage_starts.append(self._taken)
-                self._clock.advance_to(time)
+                self.clock.advance_to(time)
                 for _ in range(_UPDATES_AFTER_A_JUMP):
                     yield from self._one_update(batch)
         except _StageFailed:
-            self._clock.stop()
+            self.clock.stop()
 
     def _later_epochs(self, batch: Any, most: int) -> Iterator[Step]:
         """Each is cut down to one update, and another if that one has built more state."""
@@ -201,13 +200,13 @@ class FirstSteps:
                 yield from self._one_update(batch)
 
     def _one_update(self, batch: Any) -> Iterator[Step]:
-        now = self._clock.now
+        now = self.clock.now
         for _ in range(MOST_STEPS):
             yield from self._take(step := Step(batch, is_optional=True))
             if step.errors:
                 self.is_unsure |= not issubclass(step.errors[0], _PAST_THE_END)
                 break
-            if self._clock.now > now:
+            if self.clock.now > now:
                 return
         raise _StageFailed
 

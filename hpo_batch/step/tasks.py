@@ -59,7 +59,7 @@ def start_training(
     first = loop.first_steps(batches.full, survey, 1 if task.mode == "eval" else updates)
     loader = batches.loader(chain(first, then), end_step)
     with task.change(loop) if task.change else nullcontext(), ExitStack() as stack:
-        stack.callback(loop.start.stop)
+        stack.callback(loop.start.clock.stop)
         loop.train(loader, micro_batch_size=size if task.mode == "split" else 0)
     return loader
 

@@ -158,8 +158,11 @@ class ShortLoader:
         return self._current is not None and self._current.ends_epoch
 
     def _epoch(self) -> Iterator[Any]:
-        for _ in range(len(self)):
-            if (step := self._advance()) is None or step.ends_epoch:
+        for index in range(len(self)):
+            step = self._advance()
+            if step and step.ends_epoch and not index:  # the last epoch has just ended by itself
+                step = self._advance()
+            if step is None or step.ends_epoch:
                 return
             self._draws.enter_context(nullcontext() if step.quantile is None else fixed_draws(step.quantile))
             yield copy_to(step.batch, self._batch_device)

@@ -48,6 +48,7 @@ class Trace:
         batch_count: The steps take this many batches in turn.
         has_stages: Whether a later epoch, or a counter's later value, may change the step.
         stage_starts, epoch_ends: Those of :class:`hpo_batch.step.first_steps.FirstSteps`.
+        jumps: The updates to which it has advanced the counters.
         hides_a_stage: Whether a later stage raised an error that may be the fakes' fault.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
@@ -78,6 +79,7 @@ class Trace:
     has_stages: bool = False
     stage_starts: tuple[int, ...] = ()
     epoch_ends: tuple[int, ...] = ()
+    jumps: tuple[int, ...] = ()
     hides_a_stage: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False

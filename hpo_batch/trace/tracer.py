@@ -207,6 +207,7 @@ class _Tracer:
             has_stages=bool(start and start.has_stages(self.may_have_epochs)),
             stage_starts=tuple(start.stage_starts if start else ()),
             epoch_ends=tuple(start.epoch_ends if start else ()),
+            jumps=tuple(start.clock.jumps if start else ()),
             hides_a_stage=bool(start and start.is_unsure),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),

@@ -21,3 +21,8 @@ def prober(tmp_path):
         return hb.Prober(store=tmp_path / "store.db", device="cpu", budget=budget, margin=margin, **options)
 
     return make
+
+
+@pytest.fixture
+def inline(prober):
+    return lambda budget: prober(budget, margin=0.02, isolation="inline")

@@ -19,11 +19,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def inline(prober):
-    return lambda budget: prober(budget, margin=0.02, isolation="inline")
-
-
 @pytest.mark.parametrize("hook", ["on_validation_model_eval", "on_validation_epoch_start"])
 def test_a_hook_may_switch_gradients_on_for_all_of_validation(inline, hook):
     class Forces(Tagger):

@@ -25,11 +25,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def inline(prober):
-    return lambda budget: prober(budget, margin=0.02, isolation="inline")
-
-
 def sequences(count, length):
     return TensorDataset(torch.zeros(count, length, 4))
 

@@ -136,6 +136,35 @@ def test_a_backbone_that_is_unfrozen_in_a_later_epoch_counts(make, at):
     assert probe(work()).attempts == ()
 
 
+def test_an_epoch_of_one_batch_is_never_left_empty():
+    def fit(model, loader, optimizer):
+        for epoch in range(12):
+            model.requires_grad_(True) if epoch == 10 else None
+            losses = []
+            for batch in loader:
+                one_epoch(model, [batch], optimizer)
+                losses.append(0.0)
+            sum(losses) / len(losses)
+
+    data = TensorDataset(*labelled(16))
+    frozen = probe(hb.Workload(with_frozen_backbone, data, train=one_epoch, optimizer=ADAM))
+    limit = probe(hb.Workload(with_frozen_backbone, data, train=fit, optimizer=ADAM))
+    assert limit.max_batch == 16 and limit.peak_bytes > 3 * frozen.peak_bytes
+
+
+def test_a_compiled_module_may_count():
+    class Late(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) + (torch.ones(MIB // 4).sum() if self.calls > 100 else 0)
+
+    compiled = torch.compile(Late(16, 4), backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=64):  # each count is compiled anew
+        assert probe(workload(compiled), up_to=4).peak_bytes > MIB
+
+
 def test_a_second_optimizer_that_starts_late_has_its_state_counted():
     def step(model, batch, optimizers):
         model.steps += 1
