@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -179,6 +179,13 @@ def _backend_of(callback: Any) -> str:
         return ""
     options = vars(callback).get("config") or vars(callback).get("kwargs") or {}
     return repr((callback.compiler_name, sorted(options.items()), callback.dynamic))
+
+
+def nms_in_one_call() -> AbstractContextManager[object]:
+    """For many boxes torchvision loops over their classes, and to a trace each box may be of another."""
+    if not (boxes := sys.modules.get("torchvision.ops.boxes")):
+        return nullcontext()
+    return patched(boxes, "_batched_nms_vanilla", boxes._batched_nms_coordinate_trick)
 
 
 def compiled_parts(function: Any) -> tuple[Any, Any] | None:

@@ -1,5 +1,6 @@
 """Trace a workload at enough sizes to predict its limit. `estimate` and `explain` both take it from here."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from hpo_batch.trace.result import Trace
 # Scratch memory is no polynomial, so these parts of the answer are traced too.
 _FRACTIONS_TRACED = (4, 16, 64)
 _MOST_CHECKS = 5
+# A trace may have so many events more than that at the base size, or twice as many.
+_FEW_EVENTS = 10_000
 _GROWTH_OF_REAL_SIZES = 4
 _RISE_OF_REAL_PEAKS = 1.5
 
@@ -92,8 +95,9 @@ class Predictor:
         for turn in range(_MOST_CHECKS):
             before, needed = traces.curve, _model_of(traces).training
             limit = needed.largest(self.allowed_bytes, self._ceiling(task), checks_below=False)
-            size = max(limit - limit % self._multiple, least)
-            parts = _FRACTIONS_TRACED if has_fractions and not turn else ()
+            most = min(limit, _largest_worth_tracing(traces, self._base_size + self._multiple))
+            size = max(most - most % self._multiple, least)
+            parts = _FRACTIONS_TRACED if has_fractions and not turn and most == limit else ()
             smaller = [size // count // self._multiple * self._multiple for count in parts]
             traces = self._with_sizes(traces, task, [size, *smaller])
             if size in traces and traces[size].error:
@@ -154,6 +158,15 @@ class Predictor:
         found = self.worker.run(action, action.allowed_bytes, host)
         assert isinstance(found, Attempt | ShortData)
         return found
+
+
+def _largest_worth_tracing(traces: Traces, second_size: int) -> int:
+    """A step that loops over its samples, as a detector does, takes longer to trace with each of them."""
+    count = len(traces.base.events)
+    more = len(traces[second_size].events) - count if second_size in traces else 0
+    if more <= 0:
+        return sys.maxsize
+    return traces.base_size + (second_size - traces.base_size) * max(count, _FEW_EVENTS) // more
 
 
 def _model_of(traces: Traces) -> MemoryModel:

@@ -108,7 +108,12 @@ class Bracket:
             return self._up_to
         # Where the optimizer sets the peak, a pass can lie above the aim and still be far from the limit.
         halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0
-        hoped = self.curve.largest(max(int(allowed_bytes * AIM), halfway_bytes), self.ceiling)
+        aim_bytes = max(int(allowed_bytes * AIM), halfway_bytes)
+        is_full = self._pass and self._pass.peak_bytes >= allowed_bytes * _FULL
+        larger = int(self.best * _LEAST_GAIN) + 1
+        if is_full and not (self._is_failure_unforeseen() or self.curve.fits(larger, aim_bytes)):
+            return None  # as on most cache hits, which this spares the replays of a bisection
+        hoped = self.curve.largest(aim_bytes, self.ceiling)
         size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
         if size is None:
             return None

@@ -1,5 +1,6 @@
 """Answers for a step that asks a fake for a value: scalars are 1 or False, and masks are all true."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,7 +39,17 @@ def guess(
         return tensor.new_empty(
             max(kwargs.get("minlength", args[2] if len(args) > 2 else 0), 1), dtype=torch.int64
         )
+    if op.namespace == "torchvision" and op.__name__.startswith("nms."):  # no box is suppressed
+        return tensor.new_empty(len(tensor), dtype=torch.int64)
     raise NoGuess(f"the shape of {op}'s result depends on values")
+
+
+def guess_of_draw(op: Any, args: Sequence[Any]) -> float:
+    """1 as for any scalar, unless that lies beyond the range of the draw, which may be used as an index."""
+    if op.overloadpacket is aten.randint:
+        return int(min([bound for bound in args if isinstance(bound, int)][-1] - 1, 1))
+    high = args[2] if op.overloadpacket is aten.uniform_ and len(args) > 2 else 1.0
+    return min(math.nextafter(high, -math.inf), 1.0) if op.overloadpacket is aten.uniform_ else 1.0
 
 
 def _as_positions(index: torch.Tensor | None, count_true: CountTrue) -> list[torch.Tensor | None]:

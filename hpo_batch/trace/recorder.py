@@ -7,7 +7,7 @@ optimizer state exist, or on every third call.
 import hashlib
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
@@ -42,7 +42,7 @@ from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.step.fixed_draws import may_choose_a_path
 from hpo_batch.step.training_loop import TrainingLoop
-from hpo_batch.trace.guesses import guess
+from hpo_batch.trace.guesses import guess, guess_of_draw
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
 from hpo_batch.trace.result import TraceTooLong
@@ -99,6 +99,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
         self.allocations = self._operations = 0
+        self._drawn: tuple[Callable[[], object], float] = (lambda: None, 1)  # the latest draw, and its guess
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
     def watching(self, loop: TrainingLoop) -> AbstractContextManager[object]:
@@ -244,6 +245,7 @@ class Recorder(UncompiledMode, KernelMemory):
             result = shortcut.results(inputs, self._mode)
         if may_draw and may_choose_a_path(result, in_place=op is _UNIFORM):
             self.drew_a_number = True
+            self._drawn = weakref.ref(result), guess_of_draw(op, args)
         results = list(result) if isinstance(result, (list, tuple)) else [result]
         if self.values:
             self.values.follow(op, args, kwargs, results)
@@ -287,7 +289,8 @@ class Recorder(UncompiledMode, KernelMemory):
             if self.values and (known := self.values.answer(op, args, kwargs)) is not None:
                 return known
             self.guesses += 1
-            return guess(op, args, kwargs)
+            drawn, value = self._drawn
+            return value if op is read_scalar and drawn() is args[0] else guess(op, args, kwargs)
         if op is check_all_true:  # an argument check passes, or the step raises
             self._checks.append((weakref.ref(result), True))
         return result

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from hpo_batch._torch.compat import (
     batch_norms,
     compiler_switched_off,
+    nms_in_one_call,
     without_dispatch,
     without_function_modes,
 )
@@ -164,6 +165,7 @@ class _Tracer:
             compiler_switched_off(self._note_compiled_call),
             self.faker.lazy_modules(),
             saving_fakes(),
+            nms_in_one_call(),
             self.numbers.tracking(*functions_of(loop.work)),
             self._following_wrappers(),
             self._following_values(),

@@ -2,6 +2,7 @@ import copy
 import os
 import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -187,3 +188,27 @@ def test_a_bug_is_an_error_and_no_estimate():
 def test_bad_arguments_name_the_fix(arguments, words):
     with pytest.raises(hb.Error, match=words):
         hb.estimate(workload(), **arguments)
+
+
+def test_a_detector_is_traced_and_not_run(caplog):
+    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection.rpn import AnchorGenerator
+
+    def detector():
+        backbone = nn.Conv2d(3, 8, 3, stride=4)
+        backbone.out_channels = 8
+        anchors = AnchorGenerator(((32,),), ((0.5, 1, 2),))
+        return FasterRCNN(backbone, 3, min_size=128, max_size=128, rpn_anchor_generator=anchors)
+
+    def detect(model, batch):
+        targets = [{"boxes": boxes, "labels": labels} for boxes, labels in zip(*batch[1:], strict=True)]
+        return sum(model(list(batch[0]), targets).values())
+
+    def images(size):
+        boxes = torch.tensor([0.0, 0, 32, 32]).repeat(size, 1, 1)
+        return torch.rand(size, 3, 128, 128), boxes, torch.ones(size, 1, dtype=torch.int64)
+
+    with caplog.at_level("INFO", "hpo_batch.probe"):
+        found = hb.estimate(hb.Workload(detector, images, loss=detect, optimizer=torch.optim.SGD), gpu="H100")
+    assert found.max_batch > 1000 and "Running" not in caplog.text
+    assert max(map(int, re.findall(r"Tracing train at batch (\d+)", caplog.text))) < 100
