@@ -118,7 +118,7 @@ def _is_writable_file(obj: Any) -> bool:
         return False
     try:
         return obj.writable() and type(obj).fileno(obj) > 2 and os.path.isfile(_path_of(obj))
-    except (ValueError, TypeError):  # it is closed, in memory, or has no name
+    except (ValueError, TypeError, OSError):  # it is closed, even just now, in memory, or has no name
         return False
 
 

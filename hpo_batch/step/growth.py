@@ -1,5 +1,6 @@
 """Follow tensors that pile up over an epoch, such as logits for a metric, to the epoch's end."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -45,12 +46,20 @@ def training_to_the_epochs_end(
     most = min(max(_steps_in(batches) // 2, _FEWEST_TRAINING_STEPS), _MOST_TRAINING_STEPS)
     most = min(most, _steps_in(batches) or most)
     yield from _noting(_for_a_while(batches, most - len(held_bytes)), device, held_bytes)
-    if growth_bytes := growth_in(held_bytes[-_TRAINING_STEPS_COMPARED:]):
+    growth_bytes = growth_in(held_bytes[-_TRAINING_STEPS_COMPARED:])
+    if growth_bytes and not _is_garbage(growth_bytes, device):
         if batches.sample_count or growth_bytes >= LEAST_GROWTH_BYTES:
             report(describe_growth("Training", growth_bytes / batches.batch_size, batches.sample_count))
         # The loop may have begun a new epoch among our steps, so all of an epoch's pile is made up for.
         piled_bytes = max(held_bytes[-1] - min(held_bytes), 0)
         yield from _last_step(batches, _steps_in(batches) - piled_bytes // growth_bytes, growth_bytes, device)
+
+
+def _is_garbage(growth_bytes: int, device: Device) -> bool:
+    """Tensors in reference cycles pile up only until Python's next collection."""
+    before = device.held_bytes()
+    gc.collect()
+    return before - device.held_bytes() >= growth_bytes * _TRAINING_STEPS_COMPARED
 
 
 def _steps_in(batches: HostBatches) -> int:

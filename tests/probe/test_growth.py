@@ -88,3 +88,13 @@ def test_an_epoch_that_keeps_its_logits_trains_on_a_gpu():
     model, inputs = work.model.cuda(), work.data.tensors[0]
     work.train(model, zip(inputs.split(plan.batch_size)), torch.optim.SGD(model.parameters()))
     assert torch.cuda.max_memory_allocated() > 0.75 * plan.limit.budget_bytes
+
+
+@pytest.mark.filterwarnings("error")
+def test_outputs_that_wait_in_a_reference_cycle_for_the_collector_are_no_pile():
+    def forget_in_a_cycle(output):
+        cycle = [output.detach()]
+        cycle.append(cycle)
+
+    work = work_on(50_000, keeping(list, keep=forget_in_a_cycle))
+    assert hb.check(None, work, 64, prober=hb.Prober(budget="16MiB")).batch_size == 64

@@ -30,11 +30,9 @@ def is_real(batch):
 
 def once(flag):
     """True for the first worker that asks."""
-    try:
-        really_write(flag, mode="x")
-    except FileExistsError:
-        return False
-    return True
+    if is_first := not flag.exists():
+        really_write(flag)
+    return is_first
 
 
 @pytest.mark.parametrize(

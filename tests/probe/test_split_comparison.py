@@ -195,7 +195,7 @@ def test_a_split_that_raises_is_refused():
 
     loader = DataLoader(range(SIZE), SIZE, collate_fn=lambda ids: (torch.tensor(ids), torch.arange(len(ids))))
     work = workload(Bags(nn.EmbeddingBag(SIZE, 16), mlp()), loader, loss=lambda model, b: model(*b).mean())
-    with pytest.raises(hb.DoesNotFit, match=r"could not be compared.*offsets.*split="):
+    with pytest.raises(hb.DoesNotFit, match=r"is not split.*raised.*offsets.*split="):
         split(work)
 
 

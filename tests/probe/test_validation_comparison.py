@@ -104,7 +104,7 @@ def test_a_result_that_stays_the_same_is_validated_at_a_lower_size(name):
 def test_a_result_that_would_change_refuses_the_trial(name):
     torch.manual_seed(0)
     options = {"eval_data": DataLoader(TensorDataset(*labelled(2 * SIZE)), SIZE), **CHANGED[name]}
-    with pytest.raises(hb.DoesNotFit, match=r"a lower size would change its result.*every trial"):
+    with pytest.raises(hb.DoesNotFit, match=r"A lower size would change its result.*every trial"):
         hb.check(None, workload(**options), SIZE, "shrink", hb.Prober(budget="2MiB", isolation="inline"))
 
 
