@@ -27,7 +27,7 @@ DeviceKind = Literal["cpu", "cuda"]
 
 @dataclass(frozen=True)
 class Task:
-    """What is being sized.
+    """What is being sized. A bare `Task()` is training on whole batches.
 
     Attributes:
         loader_batch_size: A split's whole batch, or that of the update that precedes validation.

@@ -21,6 +21,8 @@ _SHARES_AFTER_FAILURES = (0.93, 0.37, 0.07, 0.008)
 _SHARES_AFTER_FAILURES_WITH_A_CACHE = (0.93, 0.85, 0.45, 0.07, 0.008)
 # Where the curve keeps aiming too high, bisection ends sooner.
 _ATTEMPTS_BEFORE_BISECTION = 7
+# Where it keeps aiming too low, the size doubles.
+_ATTEMPTS_BEFORE_DOUBLING = 2
 _MOST_ATTEMPTS_FOR_MEMORY = 12
 _MOST_LOST = 4
 
@@ -164,6 +166,8 @@ class Bracket:
         if self._failure and attempts >= _ATTEMPTS_BEFORE_BISECTION:
             return self._middle()
         # With room to spare, only a measurement may rule the next size out.
+        if hoped <= least and attempts >= _ATTEMPTS_BEFORE_DOUBLING:
+            return self._middle() if self._failure else 2 * self.best
         return max(hoped, math.ceil(least))
 
     def _retreat(self, hoped: int) -> int:

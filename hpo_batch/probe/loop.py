@@ -170,13 +170,15 @@ def _report(
 ) -> ProbeReport:
     """Without a limit, what the attempts have shown. With one, the answer, for people who query the store."""
     rows = rows_to_share(evidence)
-    is_saved = limit and rows
+    are_rows_saved = limit and rows
     return ProbeReport(
         signature=evidence.signature,
         environment=evidence.environment,
         description=evidence.base_trace.description,
         origin=origin,
-        learned=Measurements() if is_saved else Measurements(curves=evidence.new_curves(), observations=rows),
+        learned=Measurements()
+        if are_rows_saved
+        else Measurements(curves=evidence.new_curves(), observations=rows),
         limit=limit,
         seconds=seconds,
     )

@@ -159,7 +159,7 @@ class Prober:
                 return loop.predict_size(request, worker, placement, ProbeCache(self._store))
 
         def run(n: int) -> Measurement:
-            decision = self._decide(workload_at(n), request, Origin(params={"n": n}))
+            decision = self._answer(workload_at(n), request, Origin(params={"n": n}))
             fits, limit = not decision.is_lowered, decision.limit
             peak_bytes = decision.peak_bytes if fits else max(decision.wanted_bytes, limit.budget_bytes)
             return Measurement(fits, peak_bytes / limit.budget_bytes, limit.message)
@@ -182,15 +182,15 @@ class Prober:
                 "speeds runs one process, and cannot time what ranks send each other. Leave out parallel=."
             )
         request = Request(up_to=None if up_to is None else positive_int(up_to, "up_to"), is_timed=True)
-        return self._decide(work, request).speeds
+        return self._answer(work, request).speeds
 
     # The verbs below are for the rest of the package. The underscore keeps them from being public.
 
     def _probe(self, work: Workload, up_to: int | None, origin: Origin) -> Limit:
         request = Request(up_to=None if up_to is None else positive_int(up_to, "up_to"))
-        return self._decide(work, request, origin).limit
+        return self._answer(work, request, origin).limit
 
-    def _decide(
+    def _answer(
         self, work: Workload, request: Request, origin: Origin = _NOBODY, memo: TraceMemo | None = None
     ) -> Decision:
         """Answer a request, save what was learned, and reserve the memory for a plan."""

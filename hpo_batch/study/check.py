@@ -191,11 +191,11 @@ def _admit(
     if isinstance(own, Trial):
         probes = TrialProbes(RunningTrial.of_live(own), prober, "check")
         with probes.noting_busy(), probes.timed():
-            decision = settle(lambda asked: probes.decide(work, asked, own.params))
+            decision = settle(lambda asked: probes.ask(work, asked, own.params))
         with trial_end.owner_of(probes.trial).checking:  # its other threads may be checking too
             probes.conclude(decision, "" if decision.candidate else refusal_note)
     else:
-        decision = settle(partial(allowing_for_excess, lambda asked: prober._decide(work, asked, origin)))
+        decision = settle(partial(allowing_for_excess, lambda asked: prober._answer(work, asked, origin)))
         if guarded and decision.candidate:
             guarded.add(decision, prober)
         if own is not None:

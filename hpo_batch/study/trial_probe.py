@@ -96,7 +96,7 @@ class TrialProbes:
         self._seconds = 0.0
         self._attempts = 0
 
-    def decide(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
+    def ask(self, work: Workload, request: Request, params: Mapping[str, Any]) -> Decision:
         origin = Origin(
             study=self.trial.study.study_name, trial=self.trial.frozen.number, params=dict(params)
         )
@@ -104,7 +104,7 @@ class TrialProbes:
             request = replace(request, owner=trial_end.owner_of(self.trial))
 
         def ask(asked: Request) -> Decision:
-            decision = self._prober._decide(work, asked, origin, self.memo)
+            decision = self._prober._answer(work, asked, origin, self.memo)
             self._attempts += len(decision.limit.attempts)
             return decision
 
@@ -113,7 +113,7 @@ class TrialProbes:
     def ask_for_sampler(self, work: Workload, sizes: Sequence[int], params: Mapping[str, Any]) -> Decision:
         """A sampler or pruner has no plan to give, so validation must fit as the user has sized it."""
         request = Request(sizes=sizes, may_lower_validation=False, is_for_sampler=True)
-        return self.decide(work, request, params)
+        return self.ask(work, request, params)
 
     def refusal(self, workload_fn: WorkloadFn, params: Mapping[str, Any]) -> str | None:
         """Why the trial cannot train as it is, if so. Raises ``NotYetSuggested`` while that is still open."""

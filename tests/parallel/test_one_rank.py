@@ -116,7 +116,7 @@ class TestOnAGpu:
                 runtime.cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(1536 * MIB))
 
         def decide(**request):
-            return hb.Prober(margin=0)._decide(work, Request(up_to=2, **request))
+            return hb.Prober(margin=0)._answer(work, Request(up_to=2, **request))
 
         runtime, taken, work = ctypes.CDLL(None), ctypes.c_void_p(), workload(model=workloads.shallow)
         torch.cuda.synchronize()

@@ -35,7 +35,7 @@ def replayed(monkeypatch, tmp_path_factory):
 
         return answer
 
-    monkeypatch.setattr(hb.Prober, "_decide", remembering(hb.Prober._decide))
+    monkeypatch.setattr(hb.Prober, "_answer", remembering(hb.Prober._answer))
     monkeypatch.setattr(hb.Prober, "_forecast", remembering(hb.Prober._forecast))
 
 
@@ -48,13 +48,13 @@ def no_leak_watch(monkeypatch):
 @pytest.fixture
 def questions(monkeypatch):
     """The sizes of every call to the prober."""
-    asked, decide = [], hb.Prober._decide
+    asked, decide = [], hb.Prober._answer
 
     def counting(prober, work, request, *more):
         asked.append(request.sizes)
         return decide(prober, work, request, *more)
 
-    monkeypatch.setattr(hb.Prober, "_decide", counting)
+    monkeypatch.setattr(hb.Prober, "_answer", counting)
     return asked
 
 
@@ -63,14 +63,14 @@ def busy_card(monkeypatch):
     """Call it with the number of probes that find the card taken."""
 
     def take_card(times):
-        turns, decide = iter(range(times)), hb.Prober._decide
+        turns, decide = iter(range(times)), hb.Prober._answer
 
         def busy_at_first(*args, **options):
             if next(turns, None) is not None:
                 raise hb.DeviceBusy("Others hold the card.")
             return decide(*args, **options)
 
-        monkeypatch.setattr(hb.Prober, "_decide", busy_at_first)
+        monkeypatch.setattr(hb.Prober, "_answer", busy_at_first)
 
     return take_card
 

@@ -91,8 +91,8 @@ class TestTpe:
         assert self.learns_from(moved_to_the_small_card, checking(roomy))
 
     def test_nor_from_a_worker_that_was_killed(self, prober, monkeypatch):
-        decide = hb.Prober._decide
-        monkeypatch.setattr(hb.Prober, "_decide", lambda *a, **k: replace(decide(*a, **k), is_fact=False))
+        decide = hb.Prober._answer
+        monkeypatch.setattr(hb.Prober, "_answer", lambda *a, **k: replace(decide(*a, **k), is_fact=False))
         assert not self.learns_from(checking(prober), checking(prober))
 
 
