@@ -91,13 +91,13 @@ def _gather(
     origin: Origin,
 ) -> tuple[Evidence, bool]:
     """Run actions until the evidence is complete. It is not if the room shrank below the budget meanwhile."""
-    has_lease = False
+    may_measure = False
     with ExitStack() as lease:
         try:
             while action := next_action(request, evidence, budget):
-                if isinstance(action, RunAttempt) and not has_lease:
+                if isinstance(action, RunAttempt) and not may_measure:
                     # A miss. Another node may be measuring this workload, so wait for it and look again.
-                    if not (has_lease := _take_lease(lease, action, evidence, budget, placement, store)):
+                    if not (may_measure := _take_lease(lease, action, evidence, budget, placement, store)):
                         break
                     evidence = evidence.with_stored(store.lookup(evidence.signature, evidence.environment))
                 elif (result := _run(action, budget, worker, placement)) is not None:
@@ -128,8 +128,8 @@ def _take_lease(
     if lease.enter_context(store.lease(*key, wait_s=0)):
         return True
     placement.step_aside(budget)
-    has_waited_it_out = lease.enter_context(store.lease(*key, _TIMEOUTS_FOR_A_LEASE * placement.timeout_s))
-    return not (has_waited_it_out and placement.has_choice) and placement.come_back(budget)
+    got_lease = lease.enter_context(store.lease(*key, _TIMEOUTS_FOR_A_LEASE * placement.timeout_s))
+    return not (got_lease and placement.has_choice) and placement.come_back(budget)
 
 
 def _run(action: Action, budget: DeviceBudget, worker: Worker, placement: Placement) -> Result | None:

@@ -82,7 +82,7 @@ class Agreement:
             nccl_bytes=ranks.each(partial(nccl.start, device))[ranks.rank] if is_live else None,
         )
 
-    def settle(self, decide: Callable[[Request], Decision]) -> Decision:
+    def settle(self, ask: Callable[[Request], Decision]) -> Decision:
         """This rank's plan at the sizes of the rank with the least room, with that rank's reasons.
 
         A rank with more room asks again, since a smaller size is not safe just because a larger one is.
@@ -94,7 +94,7 @@ class Agreement:
             nonlocal own
             if own is None or _is_above(own, asked):
                 _release(own)
-                own = decide(asked)
+                own = ask(asked)
                 attempts.extend(own.limit.attempts)
             return own
 

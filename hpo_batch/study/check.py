@@ -223,7 +223,7 @@ def _undo_for_another_trial(model: object, trial: BaseTrial | None) -> None:
     if (
         isinstance(model, nn.Module)
         and model in _checkpointed_for
-        and _checkpointed_for[model]() is not trial
+        and (trial is None or _checkpointed_for[model]() is not trial)
     ):
         del _checkpointed_for[model]
         undo_checkpointing(model)
@@ -236,8 +236,8 @@ def _is_first_with(cause: str, trial: BaseTrial | None) -> bool:
     return not any(other.user_attrs.get(INEXACT_SPLIT) == cause for other in others)
 
 
-def _settle_alone(request: Request, decide: Callable[[Request], Decision]) -> Decision:
-    return decide(request)
+def _settle_alone(request: Request, ask: Callable[[Request], Decision]) -> Decision:
+    return ask(request)
 
 
 def _together(trial: object, work: object) -> AbstractContextManager[Ranks | None]:

@@ -34,11 +34,11 @@ def excess_of(study: Study, retry_of: int | None = None) -> Excess:
     return Excess.fit(list(trained.values()))
 
 
-def allowing_for_excess(decide: Callable[[Request], Decision], request: Request) -> Decision:
+def allowing_for_excess(ask: Callable[[Request], Decision], request: Request) -> Decision:
     """The answer that allows for the study's excess, or where that would refuse the trial, for less of it."""
     can_be_lowered = request.split or request.may_checkpoint or len(request.sizes or ()) > 1
     for excess in request.excess.fallbacks(can_be_lowered):
-        decision = decide(replace(request, excess=excess))
+        decision = ask(replace(request, excess=excess))
         if decision.micro_batch_size:
             break
     return decision
