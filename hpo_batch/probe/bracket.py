@@ -13,6 +13,7 @@ from hpo_batch.records import Bound, Observation
 _NEAR = 1.03
 # A gain of less than 5% is not worth an attempt.
 _LEAST_GAIN = 1.05
+_LEAST_GAIN_OVER_A_STORED_PASS = 1.08  # a first attempt also costs the start of a worker
 # A pass that uses this much of the budget, or reaches this much of a size that failed, is near enough.
 _FULL = 0.92
 # After each failure that the curve did not foresee, the share of its size to try: first near, then far.
@@ -112,9 +113,14 @@ class Bracket:
         halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0
         aim_bytes = max(int(allowed_bytes * AIM), halfway_bytes)
         is_full = self._pass and self._pass.peak_bytes >= allowed_bytes * _FULL
-        larger = int(self.best * _LEAST_GAIN) + 1
-        if is_full and not (self._is_failure_unforeseen() or self.curve.fits(larger, aim_bytes)):
-            return None  # as on most cache hits, which this spares the replays of a bisection
+        # Most cache hits end in one of these two ways, which spare them the replays of a bisection.
+        if self._is_failure_unforeseen():
+            if self.best >= self.ceiling * _FULL and not self._is_stopped_by_a_kernel():
+                return None
+        elif is_full:
+            gain = _LEAST_GAIN if attempts else _LEAST_GAIN_OVER_A_STORED_PASS
+            if not self.curve.fits(int(self.best * gain) + 1, aim_bytes):
+                return None
         hoped = self.curve.largest(aim_bytes, self.ceiling)
         size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
         if size is None:
