@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import sqlite3
 import warnings
 
 import numpy as np
@@ -97,6 +98,30 @@ def test_callbacks_run_in_the_caller_and_a_stop_or_the_timeout_ends_the_study():
     assert len(study.trials) == len(seen) + 1
     hb.optimize(study, lambda trial: 2, workers=2, timeout=0.5)
     assert set(states(study)) == {"COMPLETE"} and study.trials[-1].value == 2
+
+
+def test_a_callback_may_use_what_belongs_to_the_callers_thread_and_ends_before_the_next_trial():
+    study, results = new_study(), sqlite3.connect(":memory:")
+    results.execute("CREATE TABLE results (value)")
+    study.enqueue_trial({"x": 0})
+
+    def callback(study, trial):
+        results.execute("INSERT INTO results VALUES (?)", (trial.value,))
+        study.enqueue_trial({"x": trial.params["x"] + 1})
+
+    hb.optimize(study, lambda trial: trial.suggest_int("x", 0, 999), 4, workers=1, callbacks=[callback])
+    assert results.execute("SELECT value FROM results").fetchall() == [(0,), (1,), (2,), (3,)]
+    results.close()
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_a_callbacks_error_ends_the_study_and_leaves_no_trial_running(kind):
+    def callback(study, trial):
+        raise kind
+
+    with pytest.raises(kind):
+        hb.optimize(study := new_study(), lambda trial: 0, workers=2, callbacks=[callback])
+    assert len(study.trials) <= 2 and "RUNNING" not in states(study)
 
 
 def test_an_error_keeps_its_class_and_traceback_and_the_running_trials_finish():

@@ -39,11 +39,12 @@ def begin(study: Study) -> None:
 
 @contextmanager
 def optimizing(study: Study) -> Iterator[None]:
-    """For a thread that runs trials, so that it may call ``study.stop()``."""
+    """For a thread that runs trials or callbacks, so that it may call ``study.stop()``."""
     study._thread_local.in_optimize_loop = True
     try:
         yield
     finally:
+        study._thread_local.in_optimize_loop = False
         study._storage.remove_session()
 
 

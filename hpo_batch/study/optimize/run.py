@@ -1,9 +1,11 @@
 """One call of `hb.optimize`. For each worker, a thread asks, answers that worker's calls, and tells.
 
 The threads share one lock, which each gives up only while it waits for its worker. So the user's storage,
-sampler, pruner and callbacks are never used by two at once.
+sampler, pruner and callbacks are never used by two at once. Callbacks run in the thread that called
+`hb.optimize`, since what they use may belong to it: an SQLite connection, a figure, a tracker's active run.
 """
 
+import queue
 import signal
 import threading
 import time
@@ -44,6 +46,8 @@ class Run:
         wants_a_trial: Asked before each trial, with the number that this call has started.
         on_start: Called with each trial before a worker gets it.
         on_interrupt: Called with each trial that an interrupt is about to fail.
+        ended: The ids of the trials whose callbacks have yet to begin.
+        callbacks_due: How many trials' callbacks have yet to end. No trial starts meanwhile.
         has_checked: Whether a trial has begun a check. Until then, each has a GPU to itself.
         names_its_gpu: Whether a trial has used another GPU than its worker's, as with "cuda:0".
         needs_contexts: Whether a check has needed the room of workers' contexts.
@@ -63,6 +67,8 @@ class Run:
     lock: threading.Condition = field(default_factory=threading.Condition)
     slots: list["Slot"] = field(default_factory=list)
     errors: list[BaseException] = field(default_factory=list)
+    ended: queue.SimpleQueue[int] = field(default_factory=queue.SimpleQueue)
+    callbacks_due: int = 0
     started: int = 0
     finished: int = 0
     has_checked: bool = False
@@ -83,9 +89,9 @@ class Run:
         try:
             for slot in self.slots:
                 slot.thread.start()
-            for slot in self.slots:
-                while not slot.has_ended.wait(_POLL_S):
-                    tick()
+            while not all(slot.has_ended.is_set() for slot in self.slots) or self.callbacks_due:
+                self._call_back()
+                tick()
         except BaseException:
             self.is_interrupted = True
             self.processes.kill()
@@ -95,6 +101,21 @@ class Run:
             raise
         if self.errors:
             raise self.errors[0]
+
+    def _call_back(self) -> None:
+        """Wait a moment for a trial to end, and call its callbacks."""
+        try:
+            trial_id = self.ended.get(timeout=_POLL_S)
+        except queue.Empty:
+            return
+        with self.lock, remote.optimizing(self.study):
+            try:
+                for callback in self.callbacks:
+                    callback(self.study, remote.stored_trial(self.study, trial_id))
+            except (Exception, SystemExit) as error:
+                self.errors.append(error)
+            self.callbacks_due -= 1
+            self.lock.notify_all()
 
     def is_over(self) -> bool:
         is_late = self.timeout_s is not None and time.monotonic() - self.began >= self.timeout_s
@@ -133,10 +154,11 @@ class Slot:
         run = self._run
         while not run.is_over():
             running = [slot.trial.key[1] for slot in run.slots if slot.trial]
-            if self._index < run.at_once and not remote.must_wait_for_a_point(run.study, running):
-                return True
-            if self._outcome.contexts:
-                self._end_worker()
+            if not run.callbacks_due:  # one may stop the study, or enqueue a trial
+                if self._index < run.at_once and not remote.must_wait_for_a_point(run.study, running):
+                    return True
+                if self._outcome.contexts:
+                    self._end_worker()
             run.lock.wait(_POLL_S * 4)
         return False
 
@@ -146,8 +168,9 @@ class Slot:
         try:
             remote.run_trial(run.study, self._objective, (*run.catch, WorkerDied))
             assert self.trial
-            for callback in run.callbacks:
-                callback(run.study, remote.stored_trial(run.study, self.trial.key[1]))
+            if run.callbacks:
+                run.callbacks_due += 1
+                run.ended.put(self.trial.key[1])
         except BaseException as error:
             run.errors.append(error)
         run.finished += 1
