@@ -124,6 +124,12 @@ def test_a_callbacks_error_ends_the_study_and_leaves_no_trial_running(kind):
     assert len(study.trials) <= 2 and "RUNNING" not in states(study)
 
 
+def test_a_value_that_is_no_number_fails_only_its_own_trial():
+    values = [np.array([1.0, 2.0]), torch.ones(2), {"loss": 1}, [{"loss": 1}], None, 1]
+    hb.optimize(study := new_study(), lambda trial: values[trial.number], len(values), workers=1)
+    assert states(study) == ["FAIL"] * 5 + ["COMPLETE"]
+
+
 def test_an_error_keeps_its_class_and_traceback_and_the_running_trials_finish():
     class Diverged(Exception):
         def __init__(self, step, loss):

@@ -204,7 +204,7 @@ def _plain(value: Any) -> object:
     try:
         return None if value is None else float(value.detach() if torch.is_tensor(value) else value)
     except (TypeError, ValueError, RuntimeError):
-        return repr(value)
+        return [repr(value)]  # Optuna would take a bare string for a sequence of characters
 
 
 def _seed(seed: int, trial_number: int) -> None:
