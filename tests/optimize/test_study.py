@@ -120,7 +120,7 @@ def test_a_callbacks_error_ends_the_study_and_leaves_no_trial_running(kind):
         raise kind
 
     with pytest.raises(kind):
-        hb.optimize(study := new_study(), lambda trial: 0, workers=2, callbacks=[callback])
+        hb.optimize(study := new_study(), lambda trial: 0, workers=2, callbacks=callback)
     assert len(study.trials) <= 2 and "RUNNING" not in states(study)
 
 
@@ -231,3 +231,8 @@ def test_a_trial_that_runs_out_of_memory_is_retried_with_a_smaller_batch_also_as
 def test_a_wrong_argument_is_named(wrong):
     with pytest.raises(UsageError, match=next(iter(wrong))):
         hb.optimize(new_study(), lambda trial: 0, **wrong)
+
+
+def test_sqlite_in_memory_is_refused_with_what_to_use_instead():
+    with pytest.raises(UsageError, match="Leave out storage="):
+        hb.optimize(optuna.create_study(storage="sqlite:///:memory:"), lambda trial: 0, 1)

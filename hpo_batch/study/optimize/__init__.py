@@ -42,7 +42,7 @@ def optimize(
     workers: int | Literal["auto"] = "auto",
     timeout: float | None = None,
     catch: Iterable[type[Exception]] | type[Exception] = (),
-    callbacks: Iterable[Callback] | None = None,
+    callbacks: Iterable[Callback] | Callback | None = None,
     retries: int = 2,
 ) -> None:
     """Like ``study.optimize``, with as many trials at once as fit in the memory of the visible GPUs.
@@ -71,8 +71,8 @@ def optimize(
         lambda started: n_trials is None or started < n_trials,
         workers=workers,
         timeout=timeout,
-        catch=tuple(catch) if isinstance(catch, Iterable) else (catch,),
-        callbacks=list(callbacks or ()),
+        catch=_as_tuple(catch),
+        callbacks=_as_tuple(callbacks or ()),
         retries=retries,
     )
 
@@ -120,6 +120,10 @@ def run_trials(
             )
             with display.showing(run, n_trials) as tick:
                 run.until_done(tick)
+
+
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 def _check_arguments(

@@ -14,9 +14,10 @@ from optuna import Study, Trial
 from optuna.distributions import BaseDistribution
 from optuna.pruners import BasePruner, _filter_study
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
-from optuna.storages import BaseStorage
+from optuna.storages import BaseStorage, RDBStorage
 from optuna.study._optimize import _run_trial
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.pool import SingletonThreadPool
 
 from hpo_batch.errors import UsageError
 from hpo_batch.study import internals
@@ -34,6 +35,12 @@ def twins_of(study: Study) -> dict[str | int, object]:
 def begin(study: Study) -> None:
     if study._thread_local.in_optimize_loop:
         raise UsageError("hb.optimize cannot be called from an objective or a callback of the same study.")
+    storage = getattr(study._storage, "_backend", study._storage)
+    if isinstance(storage, RDBStorage) and isinstance(storage.engine.pool, SingletonThreadPool):
+        raise UsageError(
+            "An SQLite database in memory belongs to one thread, so hb.optimize cannot use it. "
+            "Leave out storage= to keep the study in memory, or name a file."
+        )
     study._stop_flag = False
 
 
