@@ -74,16 +74,23 @@ class Job:
             else:
                 url = f"sqlite:///{path}" if path else address.url.render_as_string(hide_password=False)
                 storage = RDBStorage(url, engine_kwargs={"pool_pre_ping": True})
-            return optuna.create_study(
+            study = optuna.create_study(
                 storage=storage,
                 study_name=self.study,
-                directions=[optuna.study.StudyDirection[name.upper()] for name in self.directions],
+                directions=[optuna.study.StudyDirection[name.upper()] for name in self.directions] or None,
                 sampler=optuna.samplers.TPESampler(constant_liar=True),  # it keeps away from running trials
                 load_if_exists=True,
             )
         except Exception as error:  # each storage has errors of its own
             cause = address.mask(str(error).partition("\n")[0])
             raise Error(f"The study cannot be opened in {address}: {cause}") from None
+        stored = [direction.name.lower() for direction in study.directions]
+        if self.directions and self.directions != stored:  # Optuna keeps the stored ones, and says nothing
+            raise UsageError(
+                f"Study {self.study!r} was created to {' and '.join(stored)}, which cannot change. "
+                "Leave out --direction to resume it, or give --study a new name."
+            )
+        return study
 
 
 def run(
@@ -128,7 +135,7 @@ def run(
     place = place or (str(logs / "trials.log") if address.path else address.with_password())
     Address.parse(place)
     os.environ.update({"HPO_BATCH_STORE": address.with_password(), _STORAGE: place})
-    directions = [each.value for each in direction or [Direction.MINIMIZE]]
+    directions = [each.value for each in direction or ()]
     job = Job(target, study, directions, trials, None if workers == "auto" else int(workers))
     _run(job, [*slurm, *(more or ())] if slurm else [], logs)
 

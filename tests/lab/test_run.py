@@ -48,6 +48,13 @@ def test_a_study_is_run_and_resumed_up_to_its_number_of_trials(tmp_path, capsys)
     assert f"with {max(trial.value for trial in study.trials):.6g} at" in capsys.readouterr().out
 
 
+def test_a_study_keeps_its_direction_and_another_is_refused(tmp_path, capsys):
+    study = new_study("sqlite", tmp_path, study_name="s", direction="maximize")
+    assert run("--trials 1 --storage study.db --direction minimize")
+    assert "was created to maximize" in capsys.readouterr().err and not study.trials
+    assert run("--trials 1 --storage study.db") == 0 and states(study) == ["COMPLETE"]
+
+
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_the_trials_of_a_job_that_was_ended_are_run_again(ending, tmp_path):
     study, options = (
