@@ -141,8 +141,10 @@ class _CheckpointedForward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_CheckpointedForward":
         return _CheckpointedForward(*copy.deepcopy(self.arguments(), memo))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self.__wrapped__,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A plain method where possible, since `torch.jit.script` takes nothing else.
+        forward = self.__wrapped__
+        return forward.__reduce__() if isinstance(forward, MethodType) else (partial, (forward,))
 
     def arguments(self) -> tuple[Any, Any]:
         return self._block(), self.replaced

@@ -198,6 +198,13 @@ def test_a_second_pass_sees_what_the_first_saw_and_changes_nothing():
     assert_trains_alike(model, plain, dense)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_a_saved_model_can_be_compiled_to_torchscript():
+    checkpoint_blocks(model := deep().eval())
+    inputs = torch.randn(4, next(model.parameters()).shape[1])
+    assert torch.equal(torch.jit.script(pickle.loads(pickle.dumps(model)))(inputs), model(inputs))
+
+
 def test_copies_keep_it_and_a_saved_model_does_not_need_the_package():
     checkpoint_blocks(model := deep())
     torch.save(model, saved := io.BytesIO())
