@@ -147,6 +147,8 @@ class Prober:
         low, high, step = (
             positive_int(*each) for each in ((low, "low"), (high, "high"), (multiple_of, "multiple_of"))
         )
+        if low > high:
+            raise UsageError(f"low={low} is above high={high}. Give the smaller size first.")
         if not (sizes := range(low + -low % step, high + 1, step)):
             raise UsageError(f"There is no multiple of {step} from low={low} up to high={high}.")
         request = Request(
@@ -338,9 +340,11 @@ def _check_request(work: Workload, request: Request) -> None:
         )
     sizes = request.sizes or range(request.up_to or work.multiple_of, 0, -1)
     if all(size % work.multiple_of for size in sizes):
+        can_shrink = request.sizes and not request.is_yes_or_no
+        shrink = ', or let too_big="shrink" lower it to one' if can_shrink else ""
         raise UsageError(
             f"The workload has multiple_of={work.multiple_of}, and batch size {max(sizes)} is not a multiple "
-            'of that. Ask for one that is, or let too_big="shrink" lower it to one.'
+            f"of that. Ask for one that is{shrink}."
         )
 
 

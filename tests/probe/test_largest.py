@@ -122,7 +122,9 @@ def test_an_error_is_told_from_a_lack_of_memory(prober):
     ("arguments", "words"),
     [
         ((attending(8), 1, 2), "function from n"),
-        ((mlp, 9, 8), "no multiple of 1 from low=9"),
+        ((mlp, 9, 8), "low=9 is above high=8"),
+        ((mlp, 9, 15, 8, 8), "no multiple of 8 from low=9"),
+        ((lambda n: hb.Workload(mlp, torch.randn, evaluate=print, multiple_of=3), 1, 8), r"one that is\.$"),
         ((attending, 0, 8), "low"),
         ((str, 1, 8), "Expected a hb.Workload"),
     ],
