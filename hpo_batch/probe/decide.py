@@ -156,7 +156,7 @@ def _accept(refusal: Decision, chosen: Training, shortfall: str) -> Decision:
         return decision
     message = messages.sentences(
         shortfall,
-        messages.trains_as(chosen.candidate, chosen.series.evidence.base_trace.block_count),
+        messages.trains_as(chosen.candidate, chosen.series.evidence),
         refusal.limit._expandable_segments_gain(),
         messages.allows_for(budget.excess),
     )
@@ -215,8 +215,11 @@ def _late_oom(chosen: Training) -> Observation:
 
 
 def _training_warnings(chosen: Training) -> tuple[str, ...]:
-    growth, is_counted = chosen.series.growth, chosen.series.evidence.workload.sample_count is not None
-    return (messages.growth_is_not_counted(growth, "data"),) if growth and not is_counted else ()
+    workload = chosen.series.evidence.workload
+    growth = messages.in_its_terms(chosen.series.growth, workload)
+    return (
+        (messages.growth_is_not_counted(growth, "data"),) if growth and workload.sample_count is None else ()
+    )
 
 
 def _validation_warnings(chosen: Training) -> tuple[str, ...]:
@@ -257,7 +260,9 @@ def _why_training_is_refused(choice: Choice, refusal: Decision, curve: Curve) ->
     else:
         fix = messages.raise_the_budget(choice.smallest_candidate, _budget_that_would_do(choice), budget)
     if pile := choice.whole.series.large_pile:
-        fix = messages.sentences(pile, messages.FIX_FOR_GROWTH)
+        fix = messages.sentences(
+            messages.in_its_terms(pile, choice.evidence.workload), messages.FIX_FOR_GROWTH
+        )
     shortfall = messages.shortfall(found, curve, size, need_bytes, budget)
     return messages.sentences(shortfall, fix, messages.allows_for(budget.excess))
 

@@ -48,6 +48,7 @@ class WorkloadInfo:
     default_up_to: int
     has_loss: bool = True
     has_own_loop: bool = False
+    only_predicts: bool = False
     is_one_sample: bool = False
     has_validation: bool = False
     has_eval_data: bool = False

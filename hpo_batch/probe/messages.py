@@ -4,6 +4,7 @@ from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.excess import Excess
 from hpo_batch.micro_batches import chunk_size, describe_split
 from hpo_batch.probe.bracket import SearchResult
+from hpo_batch.probe.evidence import Evidence, WorkloadInfo
 from hpo_batch.records import Candidate, Comparison
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.units import format_budget, format_bytes, unit_for
@@ -31,7 +32,10 @@ def shortfall(found: SearchResult, curve: Curve, size: int, need_bytes: int, bud
     return f"batch {size} {_needs(need_bytes, budget)} ({parts}); {fitting}"
 
 
-def trains_as(candidate: Candidate, block_count: int) -> str:
+def trains_as(candidate: Candidate, evidence: Evidence) -> str:
+    if evidence.workload.only_predicts:
+        return f"It predicts at {candidate.batch_size}."
+    block_count = evidence.base_trace.block_count
     size, micro_size, count = candidate.batch_size, candidate.micro_batch_size, candidate.checkpointed_blocks
     batch = f"as {describe_split(size, micro_size)}" if micro_size else f"at {size}"
     return f"It trains {batch}{f', with {count} of its {block_count} blocks checkpointed' if count else ''}."
@@ -117,6 +121,11 @@ def validation_is_not_lowered(
 def no_validation_fits(allowed_bytes: int, growth: str) -> str:
     lead = f"Training fits, but validation does not fit in {format_bytes(allowed_bytes)} at any batch size."
     return sentences(lead, growth, _fix_validation(growth))
+
+
+def in_its_terms(growth: str, workload: WorkloadInfo) -> str:
+    """The steps of a workload that only predicts are run, and their growth is stored, as training's are."""
+    return growth.replace("Training", "Prediction", 1) if workload.only_predicts else growth
 
 
 def growth_is_not_counted(growth: str, argument: str) -> str:

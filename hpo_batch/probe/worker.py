@@ -40,7 +40,7 @@ from hpo_batch.progress import progress
 from hpo_batch.records import Breakdown, Comparison, Description, Failure, Survey, Task
 from hpo_batch.step.first_steps import UPDATES
 from hpo_batch.step.tasks import Sources
-from hpo_batch.step.workload import Workload, has_validation
+from hpo_batch.step.workload import Workload, has_validation, only_predicts
 from hpo_batch.trace.op_cache import share_shortcuts, shared_shortcuts
 from hpo_batch.trace.recorder import Recorder
 from hpo_batch.trace.result import Trace
@@ -396,6 +396,7 @@ def _info_of(writer: PayloadWriter) -> WorkloadInfo:
         sample_count=sources.training.length,
         has_loss=work.loss is not None,
         has_own_loop=work.train is not None,
+        only_predicts=only_predicts(work),
         has_validation=has_validation(work),
         has_eval_data=work.eval_data is not None,
         eval_loader_size=eval_loader_size if isinstance(eval_loader_size, int) else 0,

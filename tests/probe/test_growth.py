@@ -81,6 +81,21 @@ def test_with_no_length_to_project_it_over_a_pile_gets_a_warning_also_on_a_hit()
             )
 
 
+def test_a_workload_that_only_predicts_is_not_said_to_train():
+    @torch.no_grad()
+    def predict(model, loader):
+        return [model(inputs) for (inputs,) in loader]
+
+    def work(data):
+        return hb.Workload(mlp(16, 1024, CLASSES), data, validate=predict)
+
+    prober = hb.Prober(budget="16MiB")
+    with pytest.warns(UserWarning, match="^Prediction keeps 400 B for each sample"):
+        prober.probe(work(lambda size: (torch.randn(size, 16),)), 256)
+    with pytest.raises(hb.DoesNotFit, match=r"Prediction keeps 19\.1 MiB"):
+        hb.check(None, work(TensorDataset(torch.zeros(50_000, 16))), 1024, prober=prober)
+
+
 @pytest.mark.null_gpu(gpu="T4", mib=4096)
 def test_an_epoch_that_keeps_its_logits_trains_on_a_gpu():
     work = work_on(4_000_000, keeping(list), width=8192)
