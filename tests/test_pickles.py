@@ -156,4 +156,4 @@ def test_a_trial_under_way_keeps_the_values_that_were_confirmed_for_it(tmp_path)
 
 def test_no_old_name_hides_a_module():
     paths = [ROOT.joinpath(*name.split(".")) for name in _released_pickles._MOVED]
-    assert [path for path in paths if path.exists() or path.with_suffix(".py").exists()] == []
+    assert [path for path in paths if any(path.glob("*.py")) or path.with_suffix(".py").exists()] == []

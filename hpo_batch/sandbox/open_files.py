@@ -34,6 +34,7 @@ _METHODS = [
     "fileno",
     "close",
 ]
+_CLOSED = (ValueError, OSError)  # another thread may close a file at any moment
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 _DIALECT = [
     "delimiter",
@@ -82,7 +83,10 @@ def divert_open_files(shared: list[Any], stack: ExitStack) -> None:
     stack.enter_context(intercepted(os.write, when_sandboxed(partial(_write_to_descriptor, paths))))
     _known_files.update(filter(_is_writable_file, shared))
     for file in _file_objects(paths):
-        copy = cache(partial(_open_copy, _opening(file)[1], stack))
+        try:
+            copy = cache(partial(_open_copy, _opening(file)[1], stack))
+        except _CLOSED:
+            continue
         for name in _METHODS:
             if hasattr(file, name):
                 stack.enter_context(patched(file, name, partial(_on_copy, copy, name, getattr(file, name))))
@@ -100,7 +104,10 @@ def _file_objects(paths: dict[int, str]) -> list[IO[Any]]:
     """To search all objects takes long, so that is done only when a file was opened since the last time."""
 
     def unexplained() -> set[tuple[int, str]]:
-        known = {file.fileno() for file in list(_known_files) if _is_writable_file(file)}
+        known = set()
+        for file in filter(_is_writable_file, list(_known_files)):
+            with suppress(*_CLOSED):
+                known.add(type(file).fileno(file))
         return {(number, path) for number, path in paths.items() if number not in known}
 
     if any(not _is_databases(path) for _, path in unexplained() - _without_object):
@@ -118,7 +125,7 @@ def _is_writable_file(obj: Any) -> bool:
         return False
     try:
         return obj.writable() and type(obj).fileno(obj) > 2 and os.path.isfile(_path_of(obj))
-    except (ValueError, TypeError, OSError):  # it is closed, even just now, in memory, or has no name
+    except (*_CLOSED, TypeError):  # or it is in memory, or has no name
         return False
 
 

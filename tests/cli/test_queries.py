@@ -308,7 +308,7 @@ def test_a_full_disk_is_one_message_and_an_appended_export_keeps_what_was_there(
 
 
 def test_every_command_takes_a_store_and_has_help(cli):
-    assert len(COMMANDS) == 13
+    assert len(COMMANDS) == 14
     for name, command in COMMANDS.items():
         assert any("--store" in parameter.opts for parameter in command.params)
         assert cli(name, "--help").code == 0

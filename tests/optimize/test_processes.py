@@ -133,7 +133,13 @@ def test_a_script_shows_its_progress_and_a_signal_leaves_no_process(ending, tmp_
     (tmp_path / "script.py").write_text(SCRIPT)
     screen, terminal = pty.openpty()
     environ = os.environ | {"TERM": "xterm", "PYTHONPATH": os.pathsep.join(sys.path)}
-    script = subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, stderr=terminal, env=environ)
+    script = subprocess.Popen(
+        [sys.executable, "script.py"],
+        cwd=tmp_path,
+        stderr=terminal,
+        env=environ,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    )
     os.close(terminal)
 
     def read_the_screen():

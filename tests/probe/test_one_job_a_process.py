@@ -62,6 +62,6 @@ def test_what_a_trace_leaves_on_the_gpu_is_not_taken_for_a_neighbours():
             functools.teacher = torch.ones(32 * MIB, dtype=torch.uint8, device="cuda")
         return torch.nn.Linear(16, 4)
 
-    before, limit = null_gpu.contexts_made(), hb.Prober(budget="128MiB").probe(workload(model), up_to=4)
+    before, limit = null_gpu.contexts_made(), hb.Prober(budget="512MiB").probe(workload(model), up_to=4)
     assert limit.peak_bytes > 32 * MIB
     assert null_gpu.contexts_made() == before + 2

@@ -42,7 +42,7 @@ def following_its_data(model, batch, step):
         (plain, 2),
         (heavier_third_in_a_large_batch, 3),
         (another_third_with_the_same_bytes, 3),
-        (keeping_a_tensor, 3),
+        (keeping_a_tensor, 3 + 64),  # to see whether the pile goes on growing
         (following_its_data, 3),
     ],
 )

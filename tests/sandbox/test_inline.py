@@ -72,3 +72,22 @@ def test_nothing_is_left_patched(folder):
     before = state()
     assert attempts_with(save, "inline") == (8,)
     assert state() == before and os.stat in os.supports_dir_fd
+
+
+def test_files_that_another_thread_opens_and_closes_meanwhile_do_no_harm(folder):
+    is_over, lines = threading.Event(), []
+
+    def keep_logging():
+        while not is_over.is_set():
+            with open(folder / "busy.log", "a") as log:
+                lines.append(log.write("x\n"))
+
+    (thread := threading.Thread(target=keep_logging)).start()
+    try:
+        for _ in range(20):
+            with sandboxed_thread([]):
+                (folder / "best.pt").write_text("probed")
+    finally:
+        is_over.set()
+        thread.join()
+    assert len((folder / "busy.log").read_text()) == sum(lines) and (folder / "best.pt").read_text() == OLD
