@@ -155,11 +155,13 @@ def set_aside(trial: RunningTrial, params: dict[str, Any], need_bytes: int | Non
 
 def _largest_budget(trials: list[FrozenTrial]) -> int:
     budgets = [(trial, report.budget_bytes) for trial in trials if (report := TrialReport.of(trial))]
-    long_ago = datetime.now() - _PRESUMED_DEAD_AFTER
+    long_ago = (datetime.now() - _PRESUMED_DEAD_AFTER).timestamp()
     under_way = [
         budget
         for trial, budget in budgets
-        if trial.state == TrialState.RUNNING and (trial.datetime_start or long_ago) > long_ago
+        if trial.state == TrialState.RUNNING
+        and trial.datetime_start
+        and trial.datetime_start.timestamp() > long_ago
     ]
     return max([0, *under_way, *(budget for _, budget in budgets[-_LATEST_TRIALS:])])
 

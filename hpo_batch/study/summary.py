@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
 from itertools import accumulate
 from statistics import median_high
 from typing import TYPE_CHECKING
@@ -157,7 +156,11 @@ def _most_at_once(trials: list[FrozenTrial], reports: Mapping[int, TrialReport])
     for trial in trials:
         if trial.datetime_start and trial.datetime_complete:
             report = reports.get(trial.number, TrialReport())
-            began = trial.datetime_start + timedelta(seconds=report.seconds)
-            if began < trial.datetime_complete and not report.is_refusal:
-                changes += [(began, 1), (trial.datetime_complete, -1)]
+            # One journal may hold times with a zone and without, from two versions of Optuna.
+            began, ended = (
+                trial.datetime_start.timestamp() + report.seconds,
+                trial.datetime_complete.timestamp(),
+            )
+            if began < ended and not report.is_refusal:
+                changes += [(began, 1), (ended, -1)]
     return max(accumulate(change for _, change in sorted(changes)), default=0)

@@ -112,7 +112,7 @@ def _answer_calls(requests: IO[bytes], replies: IO[bytes], payload: object, inhe
         replies.flush()
 
 
-def serve_spawned(caller_pid: int, scratch: str) -> None:
+def serve_spawned(caller_pid: int, scratch: str, output: int = 2) -> None:
     """Where there is no fork. The calls come on standard input, which the user's code must not share."""
     caller = psutil.Process(caller_pid)
 
@@ -126,7 +126,7 @@ def serve_spawned(caller_pid: int, scratch: str) -> None:
     threading.Thread(target=leave_with_caller, daemon=True).start()
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
+        os.dup2(output, 1)
         serve(requests, replies, scratch)
     remove_scratch(scratch)
     os._exit(0)

@@ -59,11 +59,14 @@ class Process(Protocol):
 
 
 class Spawned:
-    def __init__(self, log: IO[bytes]) -> None:
-        self._scratch = new_scratch_path()
-        call = f"serve_spawned({os.getpid()}, {self._scratch!r})"
+    def __init__(self, log: IO[bytes], output: IO[bytes] | None = None) -> None:
+        """Without `output`, what it prints goes to the log too."""
+        self._scratch, passed = new_scratch_path(), [output.fileno()] if output else []
+        call = f"serve_spawned({os.getpid()}, {self._scratch!r}, *{passed})"
         entry = f"from hpo_batch.worker.child import serve_spawned; {call}"
-        self._process = _python(entry, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        self._process = _python(
+            entry, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, pass_fds=passed
+        )
         assert self._process.stdin and self._process.stdout
         self.requests, self.replies = self._process.stdin, self._process.stdout
 

@@ -121,9 +121,10 @@ def test_many_calls_and_trials_leave_no_process_thread_or_descriptor():
     until(lambda: all(now <= then for now, then in zip(counts(), before, strict=True)))
 
 
-def test_where_there_is_no_fork_workers_are_spawned(monkeypatch):
+def test_where_there_is_no_fork_workers_are_spawned(monkeypatch, capsys):
     monkeypatch.setattr(launch, "_can_fork", False)
-    hb.optimize(study := new_study(), lambda trial: trial.suggest_int("x", 3, 4), 2, workers=1)
+    hb.optimize(study := new_study(), lambda trial: print("hi") or trial.suggest_int("x", 3, 4), 2, workers=1)
+    assert capsys.readouterr().out == "hi\nhi\n"
     assert {trial.value for trial in study.trials} <= {3, 4} and states(study) == ["COMPLETE"] * 2
 
 

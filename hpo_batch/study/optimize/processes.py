@@ -23,12 +23,15 @@ _OUTPUT_S = 1.0
 class Process:
     """A worker or the template. What it prints goes to the caller's streams, which may be a notebook's."""
 
-    def __init__(self, start: Callable[[IO[bytes]], launch.Process]) -> None:
+    def __init__(self, fork: Callable[[IO[bytes]], launch.Process] | None) -> None:
         self._files, self._relays = ExitStack(), list[threading.Thread]()
         self.code: int | None = None
         self._finishing = threading.Lock()
         try:
-            self._process = start(self._pipe_to("stderr"))
+            log = self._pipe_to("stderr")
+            # Windows cannot pass a third descriptor.
+            output = None if fork or sys.platform == "win32" else self._pipe_to("stdout")
+            self._process = fork(log) if fork else launch.Spawned(log, output)
         except BaseException:
             self._files.close()
             raise
@@ -178,11 +181,11 @@ class Processes:
     def _fork(self) -> Process:
         if self._template:
             return self._start(partial(launch.Forked, [], server=self._template))
-        return self._start(partial(launch.launch, self._frameworks))
+        return self._start(partial(launch.launch, self._frameworks) if launch.can_fork() else None)
 
-    def _start(self, start: Callable[[IO[bytes]], launch.Process]) -> Process:
+    def _start(self, fork: Callable[[IO[bytes]], launch.Process] | None) -> Process:
         try:
-            self._started.add(process := Process(start))
+            self._started.add(process := Process(fork))
         except OSError as error:
             raise WorkerNotStarted(
                 f"No worker process could be started: {error}. Try fewer workers."
