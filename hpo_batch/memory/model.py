@@ -8,6 +8,8 @@ from hpo_batch.records import Candidate
 
 # Aiming a little under the limit lets a slightly low prediction pass at the first attempt.
 AIM = 0.985
+# What the user asked for is run, whatever the curve says, if it is predicted this near the limit.
+NEAR = 1.03
 # Whatever the order of its steps, a loop needs less than this many times the cache of three equal ones.
 _WORST_FRAGMENTATION = 2
 # Real steps that need this share of the cap less than their trace, as compiled ones may, do not follow it.

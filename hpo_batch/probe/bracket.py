@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
-from hpo_batch.memory.model import AIM
+from hpo_batch.memory.model import AIM, NEAR
 from hpo_batch.records import Bound, Observation
 
-# A size is run, whatever the curve says, if it is the one asked for and is predicted this near.
-_NEAR = 1.03
 # A gain of less than 5% is not worth an attempt.
 _LEAST_GAIN = 1.05
 _LEAST_GAIN_OVER_A_STORED_PASS = 1.08  # a first attempt also costs the start of a worker
@@ -107,7 +105,7 @@ class Bracket:
             return None
         if not self.best and sum(self.curve.resident.values()) > allowed_bytes:
             return None
-        if self.ceiling == self._up_to and self.curve.fits(self._up_to, int(allowed_bytes * _NEAR)):
+        if self.ceiling == self._up_to and self.curve.fits(self._up_to, int(allowed_bytes * NEAR)):
             return self._up_to
         # Where the optimizer sets the peak, a pass can lie above the aim and still be far from the limit.
         halfway_bytes = (self._pass.peak_bytes + allowed_bytes) // 2 if self._pass else 0

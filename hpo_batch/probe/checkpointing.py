@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from hpo_batch.memory.model import AIM
+from hpo_batch.memory.model import AIM, NEAR
 from hpo_batch.probe.actions import Action, RunTrace
 from hpo_batch.probe.bracket import SearchResult
 from hpo_batch.probe.series import Series, first_traces
 from hpo_batch.records import Task
-
-# Real steps are run although the prediction is this far over the budget: only they may refuse a near miss.
-_NEAR = 1.03
 
 
 def with_all_blocks(plain: Series, size: int) -> Series | RunTrace | None:
@@ -48,10 +45,10 @@ def fewest_blocks(
 
     if isinstance(least := share(total), Action):
         return least
-    if least > _NEAR / AIM and (full.traces.base.exact or not is_traced):
+    if least > NEAR / AIM and (full.traces.base.exact or not is_traced):
         return None
     plain_share = _with_blocks(full, 0).curve.bytes_at(size) / full.allowed_bytes if is_traced else 2.0
-    too_few, enough = (max(full.request.fewest_blocks - 1, 0), max(plain_share, _NEAR)), (total, least)
+    too_few, enough = (max(full.request.fewest_blocks - 1, 0), max(plain_share, NEAR)), (total, least)
     while enough[1] <= 1 and enough[0] - too_few[0] > 1:
         # Each block saves about as much as the one before.
         guess = too_few[0] + (enough[0] - too_few[0]) * (too_few[1] - 1) / (too_few[1] - enough[1])
@@ -107,4 +104,4 @@ def _predicted_share(series: Series, size: int) -> float | RunTrace:
     found = series.forecast(size)
     if isinstance(found, RunTrace):
         return found
-    return found.share / AIM if found.share <= AIM and not found.fragments else max(found.share / AIM, _NEAR)
+    return found.share / AIM if found.share <= AIM and not found.fragments else max(found.share / AIM, NEAR)

@@ -13,7 +13,7 @@ from hpo_batch.memory.growth import (
     describe_growth,
     growth_in,
 )
-from hpo_batch.memory.model import AIM, MemoryModel
+from hpo_batch.memory.model import AIM, NEAR, MemoryModel
 from hpo_batch.probe.actions import RowKey, RunAttempt, RunRecording, RunTrace
 from hpo_batch.probe.evidence import Evidence, OwnObservation
 from hpo_batch.probe.request import Request
@@ -23,8 +23,6 @@ from hpo_batch.scheduler.budget import DeviceBudget
 
 # A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
 _LARGEST_SECOND_TRACE = 512
-# A validation size that was asked for and may be lowered is tried if it is predicted this near.
-_NEAR = 1.03
 # A validation size that has passed is kept if it is this share of one that is only predicted.
 _NEAR_ENOUGH = 0.95
 _CAPPED_TRIALS_ON_A_GPU = 8
@@ -319,7 +317,7 @@ class ValidationSeries(Series):
             return False
         if not request.may_lower_validation:
             return True  # only a measurement may refuse it
-        is_near = self.curve.fits(self.up_to, int(self.allowed_bytes * _NEAR))
+        is_near = self.curve.fits(self.up_to, int(self.allowed_bytes * NEAR))
         return is_near and (request.empties_cache or self.up_to <= self.ceiling)
 
     @property
