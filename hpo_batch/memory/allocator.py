@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Container, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 from hpo_batch.units import MIB
@@ -12,20 +11,16 @@ _LARGEST_SMALL_REQUEST = MIB
 _SMALL_SEGMENT = 2 * MIB
 _LARGE_SEGMENT = 20 * MIB
 _OWN_SEGMENT_FROM = 10 * MIB
+# A pool holds each free block as one integer, its size above its address, which sorts faster than a pair.
+_ADDRESS_BITS = 96
+_ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
+
+# The address and the size of each live block, by the number of its request.
+Blocks = dict[int, tuple[int, int]]
 
 
 class OverCap(Exception):
     """A request needs a new segment, and there is no room for one even after the cache is emptied."""
-
-
-@dataclass(slots=True, eq=False)
-class Block:
-    address: int
-    size: int
-    small: bool
-    free: bool = True
-    before: "Block | None" = None
-    after: "Block | None" = None
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -39,81 +34,87 @@ class Allocator:
         self.cap_bytes = cap_bytes
         self.reserved = self.peak_reserved = self.next_address = 0
         self.allocated = self.peak_allocated = 0  # a block that was not split counts whole
-        self.pools: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
+        self._pools: tuple[list[int], list[int]] = [], []  # small and large
+        self._segments: set[int] = set()  # each as a pool would hold it
+        self._free_from: dict[int, int] = {}  # the size of the free block that starts at an address
+        self._free_until: dict[int, int] = {}  # and of the one that ends there
 
-    def allocate(self, requested: int, *, is_optional: bool = False) -> Block:
-        """An optional request, such as a workspace of cuDNN's, gets an empty block if there is no room."""
-        if is_optional:
-            try:
-                return self.allocate(requested)
-            except OverCap:
-                requested = 0
-        if not requested:
-            return Block(0, 0, small=True)  # an empty tensor never reaches the allocator
-        size = _round_up(requested, _ROUNDING)
-        small = size <= _LARGEST_SMALL_REQUEST
-        pool = self.pools[small]
-        index = bisect_left(pool, (size,))
-        block = pool.pop(index)[2] if index < len(pool) else self._new_segment(size, small)
-        left = block.size - size
-        if left >= _ROUNDING if small else left > _LARGEST_SMALL_REQUEST:
-            rest = Block(block.address + size, left, small, before=block, after=block.after)
-            if block.after:
-                block.after.before = rest
-            block.size, block.after = size, rest
-            self._offer(rest)
-        block.free = False
-        self.allocated += block.size
-        self.peak_allocated = max(self.peak_allocated, self.allocated)
-        return block
+    def run(
+        self, events: Iterable[int], blocks: Blocks, number: int = 0, optional: Container[int] = ()
+    ) -> None:
+        """Serve events as :func:`replay` describes them, whose first request has this number.
 
-    def release(self, block: Block) -> None:
-        if not block.size:
-            return
-        block.free = True
-        self.allocated -= block.size
-        if block.before and block.before.free:
-            self._withdraw(block.before)
-            block = self._merge(block.before, block)
-        if block.after and block.after.free:
-            self._withdraw(block.after)
-            block = self._merge(block, block.after)
-        self._offer(block)
+        A probe replays a million events, so this is one loop that calls no function of ours for most of them.
+        """
+        pools, free_from, free_until = self._pools, self._free_from, self._free_until
+        allocated, peak = self.allocated, self.peak_allocated
+        for event in events:
+            if event > 0:
+                size = (event + _ROUNDING - 1) & -_ROUNDING
+                is_large = size > _LARGEST_SMALL_REQUEST
+                pool = pools[is_large]
+                if (index := bisect_left(pool, size << _ADDRESS_BITS)) < len(pool):
+                    address = pool.pop(index) & _ADDRESS_MASK
+                    whole = free_from.pop(address)
+                    del free_until[address + whole]
+                elif segment := self._new_segment(size):
+                    address, whole = segment
+                elif number in optional:
+                    number += 1
+                    continue
+                else:
+                    self.allocated, self.peak_allocated = allocated, peak
+                    raise OverCap
+                if (left := whole - size) > (_LARGEST_SMALL_REQUEST if is_large else 0):
+                    insort(pool, left << _ADDRESS_BITS | address + size)
+                    free_from[address + size] = free_until[address + whole] = left
+                else:
+                    size = whole
+                blocks[number] = address, size
+                allocated += size
+                if allocated > peak:
+                    peak = allocated
+            elif event < 0:
+                if block := blocks.pop(~event, None):  # an empty tensor never reaches the allocator
+                    address, size = block
+                    allocated -= size
+                    pool, end = pools[size > _LARGEST_SMALL_REQUEST], address + size
+                    if before := free_until.pop(address, 0):
+                        address -= before
+                        del pool[bisect_left(pool, before << _ADDRESS_BITS | address)]
+                    if after := free_from.pop(end, 0):
+                        del pool[bisect_left(pool, after << _ADDRESS_BITS | end)]
+                    free_from[address] = free_until[end + after] = size = before + size + after
+                    insort(pool, size << _ADDRESS_BITS | address)
+                continue
+            number += 1
+        self.allocated, self.peak_allocated = allocated, peak
 
     def empty_cache(self) -> None:
         """Give back the segments that are wholly free. One with a live block in it stays."""
-        for pool in self.pools.values():
-            self.reserved -= sum(size for size, _, block in pool if not (block.before or block.after))
-            pool[:] = [entry for entry in pool if entry[2].before or entry[2].after]
+        for pool in self._pools:
+            unused = self._segments.intersection(pool)
+            pool[:] = [block for block in pool if block not in unused]
+            self._segments -= unused
+            for address in (segment & _ADDRESS_MASK for segment in unused):
+                self.reserved -= self._free_until.pop(address + self._free_from.pop(address))
 
-    def _new_segment(self, size: int, small: bool) -> Block:
-        if small:
-            segment = _SMALL_SEGMENT
+    def _new_segment(self, size: int) -> tuple[int, int] | None:
+        """Its address and size. None if there is no room, even after the cache is emptied."""
+        if size <= _LARGEST_SMALL_REQUEST:
+            size = _SMALL_SEGMENT
         else:
-            segment = _LARGE_SEGMENT if size < _OWN_SEGMENT_FROM else _round_up(size, _SMALL_SEGMENT)
-        if self.cap_bytes is not None and self.reserved + segment > self.cap_bytes:
+            size = _LARGE_SEGMENT if size < _OWN_SEGMENT_FROM else _round_up(size, _SMALL_SEGMENT)
+        if self.cap_bytes is not None and self.reserved + size > self.cap_bytes:
             self.empty_cache()
-            if self.reserved + segment > self.cap_bytes:
-                raise OverCap
-        self.reserved += segment
+            if self.reserved + size > self.cap_bytes:
+                return None
+        self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
-        self.next_address += segment
-        return Block(self.next_address - segment, segment, small)
-
-    def _offer(self, block: Block) -> None:
-        insort(self.pools[block.small], (block.size, block.address, block))
-
-    def _withdraw(self, block: Block) -> None:
-        pool = self.pools[block.small]
-        del pool[bisect_left(pool, (block.size, block.address))]
-
-    @staticmethod
-    def _merge(first: Block, second: Block) -> Block:
-        first.size += second.size
-        first.after = second.after
-        if second.after:
-            second.after.before = first
-        return first
+        address = self.next_address
+        self.next_address += size + _ROUNDING  # the gap keeps the blocks of two segments from merging
+        self._segments.add(size << _ADDRESS_BITS | address)
+        return address, size
 
 
 def replay(
@@ -128,13 +129,8 @@ def replay(
     20
     """
     allocator = Allocator(cap_bytes)
-    blocks: list[Block] = []
     try:
-        for event in events:
-            if event < 0:
-                allocator.release(blocks[~event])
-            else:
-                blocks.append(allocator.allocate(event, is_optional=len(blocks) in optional))
+        allocator.run(events, {}, optional=optional)
     except OverCap:
         return None
     return allocator

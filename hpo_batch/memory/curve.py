@@ -281,7 +281,7 @@ def _ends(values: tuple[int, ...]) -> tuple[int, ...]:
 
 def _follows(polynomial: Polynomial, sizes: Sequence[int], column: Sequence[int]) -> bool:
     """A tensor has bytes at every size. What has none at the smallest is scratch that sets in later."""
-    return column[0] > 0 and all(
+    return (column[0] > 0 or not any(column)) and all(
         round(_value(polynomial, size)) == traced for size, traced in zip(sizes, column, strict=True)
     )
 

@@ -4,13 +4,13 @@ Three equal steps do not show that a size is safe. An epoch's short last batch a
 tensors out of other steps' segments, and such a segment can neither be reused whole nor released.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, cycle, pairwise, product
 from typing import NamedTuple
 
-from hpo_batch.memory.allocator import Allocator, Block, OverCap
+from hpo_batch.memory.allocator import Allocator, Blocks, OverCap
 from hpo_batch.memory.curve import Curve
 
 FULL, SHORT = False, True
@@ -146,7 +146,7 @@ class _Replay:
         self._steps, self._allocator = steps, allocator
         sizes = {FULL: size, SHORT: short_size(size, share=short_share)}
         self._events = {kind: steps.curve.requests(count) for kind, count in sizes.items()}
-        self._blocks: dict[int, Block] = {}
+        self._blocks: Blocks = {}
         self._repeats = 0
 
     def train(self, batches: Sequence[bool]) -> None:
@@ -172,37 +172,27 @@ class _Replay:
         return [sizes[number] for number in kept]
 
     def run_traced(self, part: int) -> None:
-        for number, event in self._numbered(part, FULL):
-            if event < 0:
-                self._release(~event)
-            elif event in self.taken_already and number in self._steps.lasting:
-                self.taken_already.remove(event)
-            else:
-                self._blocks[number] = self._allocate(number, event)
+        steps, events = self._steps, self._part(part, FULL)
+        if self.taken_already:
+            places = (place for place, event in enumerate(events) if event >= 0)
+            for number, place in enumerate(places, steps.first_numbers[part]):
+                if events[place] in self.taken_already and number in steps.lasting:
+                    self.taken_already.remove(events[place])
+                    events[place] = 0
+        self._allocator.run(events, self._blocks, steps.first_numbers[part], steps.optional)
 
     def _repeat(self, kind: bool) -> None:
         self._repeats += 1
         oldest, first, after = self._steps.first_numbers[-3:]
         shift = self._repeats * (after - first)
-        for number, event in self._numbered(len(self._steps.ends) - 1, kind):
-            if event >= 0:
-                self._blocks[number + shift] = self._allocate(number, event)
-            elif ~event >= oldest:
-                self._release(~event + shift)
+        last = self._part(len(self._steps.ends) - 1, kind)
+        events = [event if event >= 0 else event - shift for event in last if event >= 0 or ~event >= oldest]
+        optional = {number + shift for number in self._steps.optional}
+        self._allocator.run(events, self._blocks, first + shift, optional)
 
-    def _numbered(self, part: int, kind: bool) -> Iterator[tuple[int, int]]:
-        number, bounds = self._steps.first_numbers[part], (0, *self._steps.ends)
-        for event in self._events[kind][bounds[part] : bounds[part + 1]]:
-            yield number, event
-            number += event >= 0
-
-    def _allocate(self, number: int, size_bytes: int) -> Block:
-        return self._allocator.allocate(size_bytes, is_optional=number in self._steps.optional)
-
-    def _release(self, number: int) -> None:
-        if block := self._blocks.pop(number, None):
-            self._allocator.release(block)
+    def _part(self, part: int, kind: bool) -> list[int]:
+        bounds = (0, *self._steps.ends)
+        return self._events[kind][bounds[part] : bounds[part + 1]]
 
     def _release_all(self) -> None:
-        for number in list(self._blocks):
-            self._release(number)
+        self._allocator.run([~number for number in self._blocks], self._blocks)

@@ -109,16 +109,15 @@ def is_modelled(trace):
 
 def replayed(trace, direction):
     """The peak and the refused requests, if the addresses of new segments rise (1) or fall (-1)."""
-    allocator, blocks = Allocator(trace["cap_bytes"]), []
+    allocator, blocks, refused, number = Allocator(trace["cap_bytes"]), {}, [], 0
     for event in trace["events"]:
-        if event >= 0:
-            allocator.next_address = direction * len(blocks) * trace["cap_bytes"]
-            blocks.append(None)
-            with suppress(OverCap):
-                blocks[-1] = allocator.allocate(event)
-        elif blocks[~event]:
-            allocator.release(blocks[~event])
-    return allocator.peak_reserved, [number for number, block in enumerate(blocks) if block is None]
+        allocator.next_address = (len(trace["events"]) + direction * number) * trace["cap_bytes"]
+        try:
+            allocator.run([event], blocks, number)
+        except OverCap:
+            refused.append(number)
+        number += event >= 0
+    return allocator.peak_reserved, refused
 
 
 def estimated_bytes(work, size, budget_bytes, gpu_name):

@@ -39,9 +39,8 @@ def test_reuse(events, peak_mib):
 
 
 def test_a_large_block_is_not_split_for_a_rest_of_one_mebibyte():
-    allocator = Allocator()
-    assert allocator.allocate(11 * MIB).size == 12 * MIB
-    assert allocator.allocate(11 * MIB - 512).size == 11 * MIB - 512
+    assert replay([11 * MIB]).allocated == 12 * MIB
+    assert replay([11 * MIB - 512]).allocated == 11 * MIB - 512
 
 
 def test_at_the_cap_free_segments_are_released_and_the_request_is_tried_again():
@@ -68,18 +67,17 @@ def test_one_live_block_keeps_its_whole_segment():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_live_blocks_never_overlap_and_all_is_given_back(seed):
-    chance, allocator, live = random.Random(seed), Allocator(), []
-    for _ in range(600):
+    chance, allocator, live = random.Random(seed), Allocator(), {}
+    for number in range(600):
         if live and chance.random() < 0.45:
-            allocator.release(live.pop(chance.randrange(len(live))))
+            allocator.run([~chance.choice(list(live))], live)
         else:
             size = int(2 ** chance.uniform(0, 26))
-            live.append(allocator.allocate(size))
-            assert live[-1].size >= size
-        spans = sorted((block.address, block.address + block.size) for block in live)
+            allocator.run([size], live, number)
+            assert live[number][1] >= size
+        spans = sorted((address, address + size) for address, size in live.values())
         assert all(end <= start for (_, end), (start, _) in pairwise(spans))
-        assert sum(block.size for block in live) <= allocator.reserved
-    for block in live:
-        allocator.release(block)
+        assert sum(size for _, size in live.values()) == allocator.allocated <= allocator.reserved
+    allocator.run([~number for number in live], live)
     allocator.empty_cache()
     assert allocator.reserved == 0
