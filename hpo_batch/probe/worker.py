@@ -320,7 +320,9 @@ class Worker:
         return plain if task.mode == "eval" else heaviest_trace(plain, again)
 
     def _trace_like(self, base: Trace, task: Task, size: int, recorder: type[Recorder] = Recorder) -> Trace:
-        return self._trace(task, size, base.survey, recorder, follows_values=base.checksum is not None)
+        repeated = base if base.notes and recorder is Recorder else None  # labels are not repeated
+        follows_values = base.checksum is not None
+        return self._trace(task, size, base.survey, recorder, follows_values=follows_values, base=repeated)
 
     def _trace(
         self,
@@ -330,6 +332,7 @@ class Worker:
         recorder: type[Recorder] = Recorder,
         *,
         follows_values: bool = False,
+        base: Trace | None = None,
     ) -> Trace:
         logger.info("Tracing %s at batch %d", task.mode, size)
         # One death may be the host's doing. A custom kernel crashes on fake tensors every time.
@@ -343,6 +346,7 @@ class Worker:
                         size=size,
                         survey=survey,
                         recorder=recorder,
+                        base=base and replace(base, shortcuts={}),
                         samples=self.writer.samples if follows_values else None,
                         shortcuts=None if self._runner.is_started else shared_shortcuts(),
                     )

@@ -45,7 +45,8 @@ from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.trace.guesses import guess, guess_of_draw
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
-from hpo_batch.trace.result import TraceTooLong
+from hpo_batch.trace.repeated_steps import Log, completed
+from hpo_batch.trace.result import Trace, TraceTooLong
 from hpo_batch.trace.sequences import pack
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
@@ -69,6 +70,7 @@ class Recorder(UncompiledMode, KernelMemory):
         events: As :func:`hpo_batch.memory.allocator.replay` replays them.
         guesses: How often a value had to be made up.
         optional: The numbers of the allocations that a kernel can do without.
+        model_end: The number of events until the model is built.
         step_ends: For each finished step, the number of events until then.
         drew_a_number: Whether torch drew a random number that may choose a path.
         values: Only in a trace that follows the values of its batches.
@@ -91,14 +93,14 @@ class Recorder(UncompiledMode, KernelMemory):
         self._known: dict[object, tuple[str, Shortcut | None]] = {}
         self._ops: dict[int, tuple[bool, bool, bool]] = {}
         self._notes: list[object] = []
-        self._note_ends: list[int] = []  # of the steps
+        self._note_ends: list[int] = []  # of the model, and of each step
         self._live: dict[int, object] = {}
         self._numbers: dict[int, int] = {}  # of the live storages' allocations
         self._overwritten: tuple[int, int, int] | None = None  # two storages, and the event of the second
         self._frees: list[int] = []
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
-        self.allocations = self._operations = 0
+        self.allocations = self.model_end = self._operations = 0
         self._drawn: tuple[Callable[[], object], float] = (lambda: None, 1)  # the latest draw, and its guess
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
@@ -192,14 +194,32 @@ class Recorder(UncompiledMode, KernelMemory):
         if self.values:
             self.values.forget(tensors)
 
+    def end_model(self) -> None:
+        self.model_end = len(self.events)
+        self._note_ends.append(len(self._notes))
+
     def end_step(self) -> None:
         self._settle_frees()
         self.step_ends.append(len(self.events))
         self._note_ends.append(len(self._notes))
 
+    def notes(self) -> Log:
+        return Log(self._notes.copy(), tuple(self._note_ends))
+
+    def complete_from(self, base: Trace) -> bool:
+        """Take the steps that remain from the base trace, if they repeat the last. Then record no more."""
+        own_events = Log(self.events, (self.model_end, *self.step_ends))
+        events = completed(own_events, Log(base.events, (base.model_end, *base.step_ends)))
+        if not (events and base.notes and (notes := completed(self.notes(), base.notes))):
+            return False
+        self._live.clear()
+        self.events, self.step_ends, self.optional = events.entries, list(base.step_ends), set(base.optional)
+        self._notes, self._note_ends = notes.entries, list(notes.ends)
+        return True
+
     def repeats_a_step(self) -> bool:
         """Whether the last step ran the same operations on the same shapes as the one before."""
-        last_two = pairwise(self._note_ends[-3:])
+        last_two = pairwise(self._note_ends[1:][-3:])
         outlines = [[note for note in self._notes[a:b] if type(note) is str] for a, b in last_two]
         return len(outlines) == 2 and outlines[0] == outlines[1]
 

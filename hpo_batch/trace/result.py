@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hpo_batch.memory.allocator import peak_live, without_optional
 from hpo_batch.memory.growth import growth_in
 from hpo_batch.records import NO_SURVEY, Breakdown, Description, Survey
+from hpo_batch.trace.repeated_steps import Log
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
     from hpo_batch.trace.op_cache import SharedShortcuts
@@ -53,6 +54,7 @@ class Trace:
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
         repeats_a_step: Whether the last step ran the same operations as the one before.
+        notes: What it has digested, if traces at other sizes may take their later steps from it.
         shortcuts: What it has learned of torch's operations, for later traces.
         labels: What a subclass of the recorder has noted about the allocations.
     """
@@ -84,6 +86,7 @@ class Trace:
     draws_on_host: bool = False
     draws_in_torch: bool = False
     repeats_a_step: bool = False
+    notes: Log | None = field(default=None, compare=False, repr=False)
     shortcuts: "SharedShortcuts" = field(default_factory=dict, compare=False, repr=False)
     labels: object = field(default=None, compare=False, repr=False)
 

@@ -46,12 +46,17 @@ from hpo_batch.trace.saved_fakes import saving_fakes
 from hpo_batch.trace.sequences import sequence_kernels
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
 from hpo_batch.trace.unknown_numbers import NumberTracker
+from hpo_batch.trace.varying_steps import is_steady
 from hpo_batch.worker.payload import FakeWeights, Payload, Samples
 
 # A step that has not updated by then never will on fake tensors. The user's own loop may accumulate longer.
 _MOST_TRACED_STEPS = 16
 # One sample takes other paths and breaks BatchNorm, so this is the size that stands for a step.
 _BASE_SIZE = 2
+
+
+class _Completed(BaseException):
+    """Ends the steps once the base trace has given the rest."""
 
 
 def trace(
@@ -62,16 +67,18 @@ def trace(
     size: int,
     survey: Survey,
     recorder: type[Recorder],
+    base: Trace | None = None,
     samples: Samples | None = None,
     shortcuts: SharedShortcuts | None = None,
 ) -> Trace:
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell.
 
     Args:
+        base: The trace at the base size, if this one may take its later steps from that.
         samples: With these, the trace follows the values of its batches' integers.
     """
     share_shortcuts(shortcuts or {})
-    new_tracer = partial(_Tracer, target, task, size, survey, recorder, samples=samples)
+    new_tracer = partial(_Tracer, target, task, size, survey, recorder, base=base, samples=samples)
     tracer = new_tracer(tracks_numbers=True)
     found = _trace_with(tracer, payload)
     if found.error and tracer.numbers.has_interfered and not (found.is_sticky or found.is_cut_short):
@@ -92,6 +99,8 @@ def _trace_with(tracer: "_Tracer", payload: Payload) -> Trace:
             with _real_imports():
                 tracer.build(work, sources, fakes)
                 tracer.run()
+        except _Completed:
+            pass
         except ShortBatch:
             raise
         except (Exception, TraceTooLong) as failure:
@@ -117,9 +126,10 @@ class _Tracer:
         recorder: type[Recorder],
         *,
         tracks_numbers: bool,
+        base: Trace | None,
         samples: Samples | None,
     ) -> None:
-        self.samples = samples
+        self.base, self.samples = base, samples
         self.target, self.task, self.size, self.survey = target, task, size, survey
         self.recorder = recorder(target, fake_mode())
         self.recorder.values = KnownValues() if samples else None
@@ -129,7 +139,7 @@ class _Tracer:
         self.is_built = self.may_have_epochs = False
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
-        self.model_end = self.checksum = self.block_count = 0
+        self.checksum = self.block_count = 0
 
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
@@ -151,7 +161,7 @@ class _Tracer:
         recorder.leave_out([*self.training.tensors(), *self.validation.tensors()])
         recorder.count(tensor for tensor in self.loop.tensors() if not is_lazy(tensor))
         recorder.count(fakes.on_gpu.values())  # a worker loads these, whether or not the step uses them
-        self.model_end = len(recorder.events)
+        recorder.end_model()
         self.is_built = True
         # Only the trace at the base size, which is the smallest, decides how many steps the others take.
         self.loop.start.watch(
@@ -184,6 +194,7 @@ class _Tracer:
         recorder, loop, start = self.recorder, self.loop, self.loop and self.loop.start
         draws_on_host = bool(start and start.draws_on_host())
         guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.survey.quantiles))
+        notes = recorder.notes()
         recorder.note(bool(error), guessed, self.compiled)
         batches = self.validation if self.task.mode == "eval" else self.training
         found = Trace(
@@ -202,7 +213,7 @@ class _Tracer:
             touched=touched,
             optional=frozenset(recorder.optional),
             survey=self.survey,
-            model_end=self.model_end,
+            model_end=recorder.model_end,
             step_ends=tuple(recorder.step_ends),
             batch_count=len(self.training.full),
             keeps_count=bool(start and start.keeps_count),
@@ -223,7 +234,10 @@ class _Tracer:
         )
         if self.task.mode != "eval" and pile_bytes >= LEAST_PILE_BYTES:
             recorder.note(self.training.sample_count)
-        return replace(found, digest=recorder.digest())
+        is_base = self.size == base_size_of(work) and self.task.mode != "eval" and not only_predicts(work)
+        may_vary = found.keeps_count or found.has_stages or found.follows_data
+        is_repeatable = is_base and not may_vary and is_steady(found)
+        return replace(found, digest=recorder.digest(), notes=notes if is_repeatable else None)
 
     def _note_compiled_call(self, backend: str) -> None:
         """What a backend of the user's own makes of the step cannot be told from its name."""
@@ -253,6 +267,9 @@ class _Tracer:
     def _end_step(self) -> None:
         assert self.loop is not None
         self.recorder.end_step()
+        is_plain = len(self.training.full) == 1 and not self.recorder.guesses
+        if self.base and is_plain and self.recorder.complete_from(self.base):
+            raise _Completed
         most_steps = (
             MOST_STEPS * 2 if self.loop.work.train else _MOST_TRACED_STEPS + len(self.survey.quantiles)
         )
