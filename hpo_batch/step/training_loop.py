@@ -57,7 +57,9 @@ def placed(work: Workload, model: nn.Module, device: str) -> nn.Module:
 
 
 def model_tensors(model: nn.Module) -> list[torch.Tensor]:
-    loose = [value for part in model.modules() for value in vars(part).values() if torch.is_tensor(value)]
+    loose = [
+        value for part in model.modules() for value in vars(part).values() if isinstance(value, torch.Tensor)
+    ]
     return [*model.parameters(), *model.buffers(), *loose]
 
 
@@ -193,7 +195,7 @@ class TrainingLoop:
             self.calls_of_train += 1
 
     def _bytes_on_device(self, tensors: Iterable[torch.Tensor]) -> int:
-        return storage_bytes(tensor for tensor in tensors if tensor.is_cuda or not self._is_partly_on_host)
+        return storage_bytes(tensor for tensor in tensors if not self._is_partly_on_host or tensor.is_cuda)
 
     def _take(self, batch: Any) -> None:
         if not self.work._keeps_batch:
@@ -257,7 +259,8 @@ class TrainingLoop:
         gradients = self._bytes_on_device(p.grad for p in self.model.parameters() if p.grad is not None)
         if self.work.parallel:
             gradients += self.work.parallel._bucket_bytes(self.model)
-        state = self._bytes_on_device(t for o in (*self.optimizers, optimizer) for t in optimizer_tensors(o))
+        stepped = dict.fromkeys([*self.optimizers, optimizer])
+        state = self._bytes_on_device(tensor for each in stepped for tensor in optimizer_tensors(each))
         self.resident = replace(
             self.resident,
             weights=self._bytes_on_device(model_tensors(self.model)),  # lazy modules have theirs by now

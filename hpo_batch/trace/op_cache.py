@@ -23,7 +23,11 @@ _SCALARS = frozenset(
     [int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format]
 )
 _CHANGES_SHAPES = {torch.Tag.inplace_view, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_LIKE_POINTWISE = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.zero_, aten.fill_}
+_LIKE_POINTWISE = {
+    *(aten.zeros_like, aten.ones_like, aten.empty_like, aten.zero_, aten.fill_),
+    *(aten.hardswish, aten.hardswish_, aten.hardswish_backward, aten.hardsigmoid_backward),
+    *(aten.hardtanh_, aten.hardtanh_backward, aten.leaky_relu_, aten.leaky_relu_backward),
+}
 # Shared shortcuts are sent to each probe's tracer, at about 300 bytes each.
 _MOST_SHARED = 8000
 
@@ -72,6 +76,7 @@ class Traits(NamedTuple):
     is_pointwise: bool
     ignores_floats: bool  # no result's shape depends on them, and an optimizer's change at every step
     has_shortcuts: bool
+    updates_lists: bool  # as an optimizer does, in place
 
 
 @cache
@@ -84,7 +89,8 @@ def traits_of(op: Any) -> Traits:
         or "resize" in name
         or _CHANGES_SHAPES.intersection(op.tags)
     )
-    return Traits(is_pointwise, is_pointwise or (is_aten and name.startswith("_foreach_")), not is_special)
+    is_foreach = is_aten and name.startswith("_foreach_")
+    return Traits(is_pointwise, is_pointwise or is_foreach, not is_special, is_foreach and "_." in name)
 
 
 def key_of(values: Any, inputs: list[FakeTensor], ignores_floats: bool) -> tuple[object, ...]:
@@ -121,6 +127,8 @@ class ShortcutFinder:
     def recall(self, op: Any, key: object, inputs: list[FakeTensor]) -> Shortcut | None:
         if not _may_skip(op, inputs):
             return None
+        if traits_of(op).updates_lists:
+            return Shortcut((None,), None)
         if (model := _common_layout(op, inputs)) is not None:
             found = _shared.get(self._name(op, _without_lengths(key)))
             if found:
@@ -160,6 +168,18 @@ def share_shortcuts(shortcuts: SharedShortcuts) -> None:
 
 def shared_shortcuts() -> SharedShortcuts:
     return _shared.copy()
+
+
+def batch_norm_results(op: Any, args: Any) -> tuple[torch.Tensor, ...] | None:
+    """Those of cuDNN's batch norm in training, for which the fake mode would run dozens of operations."""
+    is_forward = op is aten.cudnn_batch_norm.default and args[5]
+    if not (is_forward or op is aten.cudnn_batch_norm_backward.default):
+        return None
+    image, weight = args[0], args[1 if is_forward else 2]
+    if 1 in image.shape or weight.dtype is not torch.float32:  # either leaves torch a choice
+        return None
+    results = torch.empty_like(image), torch.empty_like(weight), torch.empty_like(weight)
+    return (*results, image.new_empty(0, dtype=torch.uint8)) if is_forward else results
 
 
 def _may_skip(op: Any, inputs: list[FakeTensor]) -> bool:

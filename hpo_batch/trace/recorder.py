@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,7 +44,7 @@ from hpo_batch.step.fixed_draws import may_choose_a_path
 from hpo_batch.step.training_loop import TrainingLoop
 from hpo_batch.trace.guesses import guess, guess_of_draw
 from hpo_batch.trace.known_values import KnownValues
-from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, key_of, traits_of
+from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, batch_norm_results, key_of, traits_of
 from hpo_batch.trace.repeated_steps import Log, completed
 from hpo_batch.trace.result import Trace, TraceTooLong
 from hpo_batch.trace.sequences import pack
@@ -61,6 +61,13 @@ _DRAWS = {aten.rand, aten.randint, aten.uniform_}
 _UNIFORM = aten.uniform_.default
 _ADD = aten.add_.Tensor
 _LIFT = aten.lift_fresh.default
+
+
+class _Operation(NamedTuple):
+    is_recorded: bool
+    ignores_floats: bool
+    may_draw: bool
+    calls: dict[object, tuple[str, Shortcut | None]]  # the outline and the shortcut for each key
 
 
 class Recorder(UncompiledMode, KernelMemory):
@@ -90,8 +97,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self.shortcuts = ShortcutFinder((type(target), target.name, read_flags()))
         self._target, self._device_type = target, torch.device(target.name).type
         self._mode = mode
-        self._known: dict[object, tuple[str, Shortcut | None]] = {}
-        self._ops: dict[int, tuple[bool, bool, bool]] = {}
+        self._ops: dict[int, _Operation] = {}
         self._notes: list[object] = []
         self._note_ends: list[int] = []  # of the model, and of each step
         self._live: dict[int, object] = {}
@@ -234,7 +240,7 @@ class Recorder(UncompiledMode, KernelMemory):
             return self._record(op, args, kwargs or {})
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_recorded, ignores_floats, may_draw = self._ops.get(id(op)) or self._meet(op)
+        is_recorded, ignores_floats, may_draw, calls = self._ops.get(id(op)) or self._meet(op)
         if not is_recorded:
             return op(*args, **kwargs)
         self._operations += 1
@@ -246,7 +252,7 @@ class Recorder(UncompiledMode, KernelMemory):
             key = key_of((args, *kwargs.items()) if kwargs else args, inputs, ignores_floats), bool(kwargs)
         except Unusual:
             key, inputs = None, list(tensors_in([args, *kwargs.values()]))  # type: ignore[arg-type]
-        known = self._known.get((id(op), key))
+        known = calls.get(key)
         outline, shortcut = known or (
             repr((op.__name__, _outline(args), _outline(list(kwargs.items())))),
             key and self.shortcuts.recall(op, key, inputs),
@@ -260,7 +266,7 @@ class Recorder(UncompiledMode, KernelMemory):
             if key and not known and reads == self._reads():
                 shortcut = self.shortcuts.learn(op, key, kwargs, inputs, result)
         if key and not known:
-            self._known[id(op), key] = outline, shortcut
+            calls[key] = outline, shortcut
         if shortcut:  # also the first time, so that what is cached cannot show in the digest
             result = shortcut.results(inputs, self._mode)
         if may_draw and may_choose_a_path(result, in_place=op is _UNIFORM):
@@ -278,10 +284,10 @@ class Recorder(UncompiledMode, KernelMemory):
     def _reads(self) -> int:
         return self.guesses + (self.values.reads if self.values else 0)
 
-    def _meet(self, op: Any) -> tuple[bool, bool, bool]:
+    def _meet(self, op: Any) -> _Operation:
         """By id, since an operation hashes slowly. Torch keeps it alive."""
-        is_recorded = op.namespace not in ("prim", "profiler")
-        self._ops[id(op)] = is_recorded, traits_of(op).ignores_floats, op.overloadpacket in _DRAWS
+        is_recorded, may_draw = op.namespace not in ("prim", "profiler"), op.overloadpacket in _DRAWS
+        self._ops[id(op)] = _Operation(is_recorded, traits_of(op).ignores_floats, may_draw, {})
         return self._ops[id(op)]
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[FakeTensor]) -> Any:
@@ -301,7 +307,7 @@ class Recorder(UncompiledMode, KernelMemory):
             self._checks.append((weakref.ref(args[1]), 0.0))
             return None
         try:
-            result = op(*args, **kwargs)
+            result = batch_norm_results(op, args) or op(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             known = next((value for flag, value in self._checks if flag() is args[0]), None)
             if known is not None:

@@ -10,14 +10,14 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from hpo_batch._torch.compat import allocator_settings
 from hpo_batch.device.cuda_kernels import attention, fourier, indexing, layers, recurrent, reductions
-from hpo_batch.device.cuda_kernels.call import KernelCall
+from hpo_batch.device.cuda_kernels.call import KernelCall, Rule
 from hpo_batch.device.storages import tensors_in
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.units import KIB, MIB
@@ -52,9 +52,14 @@ class CudaKernels:
 
     def record(self, op: Any, args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> None:
         """Tell `memory` what an operation allocates. The rules are for dense tensors on the GPU."""
-        rule = _RULES.get(op.__name__.partition(".")[0])
+        rule = _rule_for(op.__name__)
         if rule and op.namespace == "aten" and all(map(memory.counts, tensors_in([args[0], *results[:1]]))):
             rule(KernelCall(self, op, args, results, memory))
+
+
+@cache
+def _rule_for(overload: str) -> Rule | None:
+    return _RULES.get(overload.partition(".")[0])
 
 
 def has_fixed_segments() -> bool:

@@ -1,8 +1,7 @@
 """One call of a CUDA kernel, as a rule sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +16,7 @@ FLOAT_BYTES = 4  # kernels accumulate half precision in float32
 INDEX_BYTES = 8
 
 
-@dataclass(frozen=True)
-class KernelCall:
+class KernelCall(NamedTuple):
     gpu: "CudaKernels"
     op: Any
     args: Sequence[Any]
