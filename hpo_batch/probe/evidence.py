@@ -171,7 +171,7 @@ class Evidence:
 
     def with_stored(self, stored: Measurements) -> "Evidence":
         traces = {
-            task: replace(each, stored_curve=stored.curves.get(self.key_of(task)))
+            task: each.with_stored(stored.curves.get(self.key_of(task)))
             for task, each in self.traces.items()
         }
         return replace(self, stored=stored, traces=traces)

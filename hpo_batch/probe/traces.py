@@ -48,6 +48,10 @@ class Traces:
     def add(self, size: int, trace: Trace) -> "Traces":
         return replace(self, by_size={**self.by_size, size: trace})
 
+    def with_stored(self, curve: Curve | None) -> "Traces":
+        """The same object if nothing is new, since its curve remembers its replays."""
+        return self if curve == self.stored_curve else replace(self, stored_curve=curve)
+
     def add_recorded(self, by_size: Mapping[int, RecordedSteps]) -> "Traces":
         if len(by_size) < 2:
             return self
