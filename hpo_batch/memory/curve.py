@@ -143,7 +143,7 @@ class Curve:
         if not self.caching:
             return self.live_bytes(batch_size)
         bend = self._bend(batch_size)
-        peaks = None if allowed_bytes is None else self._replay(batch_size, allowed_bytes - bend)
+        peaks = None if allowed_bytes is None else self._peaks(batch_size, allowed_bytes - bend)
         if peaks:
             return peaks.reserved_bytes + bend
         uncapped = self._replay(batch_size, None)
@@ -152,7 +152,7 @@ class Curve:
 
     def allocated_at(self, batch_size: int, allowed_bytes: int) -> int:
         """What ``torch.cuda.max_memory_allocated()`` would show. If the size does not fit, what it needs."""
-        peaks = self._replay(batch_size, allowed_bytes) if self.caching and not self.anchors else None
+        peaks = self._peaks(batch_size, allowed_bytes) if self.caching and not self.anchors else None
         return peaks.allocated_bytes if peaks else self.live_bytes(batch_size)
 
     def fits(self, batch_size: int, allowed_bytes: int) -> bool:
@@ -187,6 +187,9 @@ class Curve:
         sizes = self._sizes(batch_size)
         return [sizes[event] if event >= 0 else event for event in self.events]
 
+    def needed_requests(self, batch_size: int) -> list[int]:
+        return without_optional(self.requests(batch_size), self.optional)
+
     def to_json(self) -> str:
         document = {
             "format": _FORMAT,
@@ -199,7 +202,9 @@ class Curve:
         if self.uneven:
             document |= {"traced_sizes": self.traced_sizes, "uneven": self.uneven}
         if self.step_ends:
-            document |= {"step_ends": self.step_ends, "optional": sorted(self.optional)}
+            document |= {"step_ends": self.step_ends}
+        if self.optional:
+            document |= {"optional": sorted(self.optional)}
         return json.dumps(document, separators=(",", ":"))
 
     @classmethod
@@ -245,20 +250,21 @@ class Curve:
                 sizes[index] = column[after - 1] + share * (column[after] - column[after - 1])
         return [max(round(size), 0) for size in sizes]
 
-    def _needed_requests(self, batch_size: int) -> list[int]:
-        return without_optional(self.requests(batch_size), self.optional)
-
     def _traced_bytes(self, batch_size: int) -> int:
         if (key := ("live", batch_size)) not in self._memo:
-            self._memo[key] = peak_live(self._needed_requests(batch_size))
+            self._memo[key] = peak_live(self.needed_requests(batch_size))
         return self._memo[key]  # type: ignore[no-any-return]
 
-    def _replay(self, batch_size: int, cap_bytes: int | None) -> _Peaks | None:
+    def _peaks(self, batch_size: int, cap_bytes: int) -> _Peaks | None:
+        """With the optional allocations, unless they would make the others fail."""
+        needed = self._replay(batch_size, cap_bytes)
+        return (needed and self.optional and self._replay(batch_size, cap_bytes, has_optional=True)) or needed
+
+    def _replay(self, batch_size: int, cap_bytes: int | None, *, has_optional: bool = False) -> _Peaks | None:
         """None if the allocator runs out of memory under the cap."""
-        if (key := ("replay", batch_size, cap_bytes)) not in self._memo:
-            allocator = replay(self._needed_requests(batch_size), cap_bytes)
-            if allocator and self.optional and cap_bytes:
-                allocator = replay(self.requests(batch_size), cap_bytes, self.optional) or allocator
+        if (key := ("replay", batch_size, cap_bytes, has_optional)) not in self._memo:
+            events = self.requests(batch_size) if has_optional else self.needed_requests(batch_size)
+            allocator = replay(events, cap_bytes, self.optional)
             self._memo[key] = allocator and _Peaks(allocator.peak_reserved, allocator.peak_allocated)
         return self._memo[key]  # type: ignore[no-any-return]
 

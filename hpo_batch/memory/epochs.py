@@ -74,12 +74,10 @@ class TracedSteps:
 
     Attributes:
         ends: The number of events until the model is built, and until the end of each step.
-        optional: The numbers of the allocations that a kernel does without when there is no room.
     """
 
     curve: Curve
     ends: tuple[int, ...]
-    optional: frozenset[int] = frozenset()
 
     @cached_property
     def first_numbers(self) -> list[int]:
@@ -179,7 +177,7 @@ class _Replay:
                 if events[place] in self.taken_already and number in steps.lasting:
                     self.taken_already.remove(events[place])
                     events[place] = 0
-        self._allocator.run(events, self._blocks, steps.first_numbers[part], steps.optional)
+        self._allocator.run(events, self._blocks, steps.first_numbers[part], steps.curve.optional)
 
     def _repeat(self, kind: bool) -> None:
         self._repeats += 1
@@ -187,7 +185,7 @@ class _Replay:
         shift = self._repeats * (after - first)
         last = self._part(len(self._steps.ends) - 1, kind)
         events = [event if event >= 0 else event - shift for event in last if event >= 0 or ~event >= oldest]
-        optional = {number + shift for number in self._steps.optional}
+        optional = {number + shift for number in self._steps.curve.optional}
         self._allocator.run(events, self._blocks, first + shift, optional)
 
     def _part(self, part: int, kind: bool) -> list[int]:

@@ -170,12 +170,7 @@ def _largest_worth_tracing(traces: Traces, second_size: int) -> int:
 
 
 def _model_of(traces: Traces) -> MemoryModel:
-    """cuDNN takes a workspace while there is room, and does without when there is none."""
-    optional, steps = traces.base.optional, traces.steps
-    curve = replace(traces.curve, resident=traces.base.resident)
-    if len(curve.events) == len(traces.base.events):
-        curve = curve.with_optional(optional)
-    return MemoryModel(curve, steps and replace(steps, curve=steps.curve.with_optional(optional)))
+    return MemoryModel(replace(traces.curve, resident=traces.base.resident), traces.steps)
 
 
 def _error_of(failed: Attempt, size: int, trace_error: str) -> WorkloadError:

@@ -171,8 +171,7 @@ class Evidence:
 
     def with_stored(self, stored: Measurements) -> "Evidence":
         traces = {
-            task: each.with_stored(stored.curves.get(self.key_of(task)))
-            for task, each in self.traces.items()
+            task: each.with_stored(stored.curves.get(self.key_of(task))) for task, each in self.traces.items()
         }
         return replace(self, stored=stored, traces=traces)
 

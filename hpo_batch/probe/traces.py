@@ -62,7 +62,7 @@ class Traces:
             alike if len(alike) > 1 else {size: steps.events for size, steps in by_size.items()}
         )
         if largest.has_convolutions and not curve.anchors:
-            needed = self._fitted.requests(max(by_size))
+            needed = self._fitted.needed_requests(max(by_size))
             curve = curve.with_optional(_workspaces(largest.events, set(needed)))
         return replace(self, recorded_curve=replace(curve, step_ends=largest.ends))
 
@@ -95,11 +95,11 @@ class Traces:
         if not self.caching or base.error:
             return None
         if curve.step_ends:
-            steps = TracedSteps(curve, curve.step_ends, curve.optional)
+            steps = TracedSteps(curve, curve.step_ends)
             return steps if not curve.anchors and steps.can_go_on() else None
         if any(curve.requests(size) != events for size, events in self._whole.items()):
             curve = self._fitted  # a replay depends on every allocation, and not only on the peak
-        steps = TracedSteps(replace(curve, anchors=()), (base.model_end, *base.step_ends), base.optional)
+        steps = TracedSteps(replace(curve, anchors=()), (base.model_end, *base.step_ends))
         return steps if len(curve.events) == len(base.events) and steps.can_go_on() else None
 
     def is_foreseen(self, size: int, curve: Curve) -> bool:
@@ -122,7 +122,7 @@ class Traces:
         if len(self._whole) != 3 or self.has_stored_curve or self.recorded_curve:
             return None
         first, second, third = self._whole
-        if self.is_foreseen(third, self._fit({size: self._whole[size] for size in (first, second)})):
+        if self.is_foreseen(third, self._fit({size: self[size].needed_events for size in (first, second)})):
             return None
         between = math.isqrt(max(second, third) * min(second, third)) // multiple * multiple
         return between if between > first and between not in self else None
@@ -135,7 +135,12 @@ class Traces:
 
     @cached_property
     def _fitted(self) -> Curve:
-        return self._fit(self._whole or {self.base_size: self.base.events})
+        """cuDNN takes a workspace while there is room, and does without when there is none."""
+        sizes = list(self._whole) or [self.base_size]
+        curve = self._fit({size: self[size].events for size in sizes})
+        if curve.anchors and self.base.optional:  # its allocations are not those of every trace
+            return self._fit({size: self[size].needed_events for size in sizes})
+        return curve.with_optional(self.base.optional)
 
     def _fit(self, events: Mapping[int, list[int]]) -> Curve:
         base = self.base

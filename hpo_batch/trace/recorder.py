@@ -6,6 +6,7 @@ optimizer state exist, or on every third call.
 
 import hashlib
 import weakref
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -90,7 +91,7 @@ class Recorder(UncompiledMode, KernelMemory):
         super().__init__()
         self.events: list[int] = []
         self.guesses = 0
-        self.optional: set[int] = set()
+        self.optional: list[int] = []
         self.step_ends: list[int] = []
         self.drew_a_number = False
         self.values: KnownValues | None = None
@@ -174,7 +175,7 @@ class Recorder(UncompiledMode, KernelMemory):
         number = self.allocate(size_bytes, in_signature=self._target.scratch_in_signature)
         self._scratch.add(number)
         if optional:
-            self.optional.add(number)
+            self.optional.append(number)
         return number
 
     def free(self, *numbers: int) -> None:
@@ -219,7 +220,8 @@ class Recorder(UncompiledMode, KernelMemory):
         if not (events and base.notes and (notes := completed(self.notes(), base.notes))):
             return False
         self._live.clear()
-        self.events, self.step_ends, self.optional = events.entries, list(base.step_ends), set(base.optional)
+        self.events, self.step_ends = events.entries, list(base.step_ends)
+        self.optional = sorted(base.optional)
         self._notes, self._note_ends = notes.entries, list(notes.ends)
         return True
 
@@ -335,7 +337,13 @@ class Recorder(UncompiledMode, KernelMemory):
         if self._frees:
             frees, self._frees = sorted(self._frees), []
             self.events += frees
-            self._notes += frees
+            self._notes += self._without_optional(frees) if self.optional else frees
+
+    def _without_optional(self, frees: list[int]) -> list[int]:
+        """Numbered as if there were no optional allocations: a GPU that has none gives the same digest."""
+        optional = self.optional
+        earlier = ((free, bisect_right(optional, ~free)) for free in frees)
+        return [free + count for free, count in earlier if not count or optional[count - 1] != ~free]
 
 
 def _is_float_on_host(tensor: torch.Tensor) -> bool:

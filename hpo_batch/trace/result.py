@@ -92,7 +92,8 @@ class Trace:
 
     @cached_property
     def peak_bytes(self) -> int:
-        return peak_live(self.events)
+        """Without what a kernel can do without."""
+        return peak_live(self.needed_events)
 
     @cached_property
     def steps(self) -> list[StepBytes]:

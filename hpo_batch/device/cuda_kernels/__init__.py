@@ -30,8 +30,7 @@ class CudaKernels:
     """The kernels of one model of GPU.
 
     Attributes:
-        guesses_libraries: Whether to record what cuDNN likely takes for convolutions and dropout, and cuFFT
-            for transforms. A real attempt needs no guess.
+        guesses_libraries: Whether to record what cuDNN likely takes for dropout, and cuFFT for transforms.
     """
 
     capability: tuple[int, int]

@@ -66,7 +66,7 @@ def _cudnn_workspace(call: KernelCall, image: Tensor, weight: Tensor, output: Te
     is_dense = weight.shape[1] > 1 and weight.shape[2:].numel() > 1
     is_dense &= weight.shape[1:].numel() > _MOST_WEIGHTS_OF_A_DIRECT_FILTER
     is_copied = has_tensor_cores and is_dense and _layout_of(image, weight) is torch.contiguous_format
-    if call.gpu.guesses_libraries and is_copied and torch.backends.cudnn.enabled:
+    if is_copied and torch.backends.cudnn.enabled:
         call.memory.free(call.memory.scratch(image.nbytes + weight.nbytes + output.nbytes, optional=True))
 
 
