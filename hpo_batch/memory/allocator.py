@@ -34,6 +34,7 @@ class Allocator:
         self.cap_bytes = cap_bytes
         self.reserved = self.peak_reserved = self.next_address = 0
         self.allocated = self.peak_allocated = 0  # a block that was not split counts whole
+        self.refused: set[int] = set()  # the numbers of optional requests
         self._pools: tuple[list[int], list[int]] = [], []  # small and large
         self._segments: set[int] = set()  # each as a pool would hold it
         self._free_from: dict[int, int] = {}  # the size of the free block that starts at an address
@@ -60,6 +61,7 @@ class Allocator:
                 elif segment := self._new_segment(size):
                     address, whole = segment
                 elif number in optional:
+                    self.refused.add(number)
                     number += 1
                     continue
                 else:

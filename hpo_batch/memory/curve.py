@@ -110,7 +110,7 @@ class Curve:
         measured: dict[int, int] = {}
         for seen in observations:
             if seen.tensor_bytes:
-                measured[seen.batch_size] = max(seen.tensor_bytes, measured.get(seen.batch_size, 0))
+                measured[seen.batch_size] = max(self.needed_bytes(seen), measured.get(seen.batch_size, 0))
         if not measured:
             return self
         errors = [(size, peak - self.live_bytes(size)) for size, peak in sorted(measured.items())]
@@ -137,6 +137,15 @@ class Curve:
     def live_bytes(self, batch_size: int) -> int:
         """The peak of live tensors."""
         return max(self._traced_bytes(batch_size) + self._bend(batch_size), self.resident.weights)
+
+    def needed_bytes(self, seen: Observation) -> int:
+        """The tensors that real steps had at their peak, less the optional ones that they had room for."""
+        size, live_bytes = seen.batch_size, self.live_bytes(seen.batch_size)
+        if not self.optional or seen.tensor_bytes <= live_bytes:
+            return seen.tensor_bytes
+        if (key := ("optional", size)) not in self._memo:
+            self._memo[key] = peak_live(self.requests(size)) - self._traced_bytes(size)
+        return max(seen.tensor_bytes - int(self._memo[key]), live_bytes)
 
     def bytes_at(self, batch_size: int, allowed_bytes: int | None = None) -> int:
         """What the budget bounds. A caching allocator takes less when it is allowed less."""

@@ -4,6 +4,7 @@ Three equal steps do not show that a size is safe. An epoch's short last batch a
 tensors out of other steps' segments, and such a segment can neither be reused whole nor released.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -20,6 +21,9 @@ SHORT_SHARE = 5 / 8
 _REPLAYED_SHARES = (SHORT_SHARE, 1 / 3, 7 / 8, 1 / 10)
 # A size at which the allocator model fails an epoch is lowered to the first of these shares that passes.
 _NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
+_NOTHING = ~sys.maxsize  # a free that finds no block
+# The workspaces that there was no room for, each by its place among a step's and by its bytes.
+_Refused = set[tuple[int, int]]
 
 
 class Phase(NamedTuple):
@@ -90,6 +94,16 @@ class TracedSteps:
         """The numbers of the allocations that are never freed."""
         return set(range(self.first_numbers[-1])) - {~event for event in self.curve.events if event < 0}
 
+    @cached_property
+    def workspaces(self) -> list[list[tuple[int, int]]]:
+        """For each part, its optional allocations: where each is among its events, and its number."""
+        parts = (self.curve.events[start:end] for start, end in pairwise((0, *self.ends)))
+        found = []
+        for events, first in zip(parts, self.first_numbers, strict=False):
+            places = enumerate((place for place, event in enumerate(events) if event >= 0), first)
+            found.append([(place, number) for number, place in places if number in self.curve.optional])
+        return found
+
     def can_go_on(self) -> bool:
         """Whether the last two steps are alike, so that later steps can be foreseen."""
         if len(self.ends) < 4 or self.ends[-1] > len(self.curve.events):
@@ -117,9 +131,11 @@ def fits_epochs(
     """
     orders = [TRAINING_FIRST, VALIDATION_FIRST] if validation else [TRAINING_FIRST[:1]]
     for (cap_bytes, short_share), phases in product(zip(caps, cycle(_REPLAYED_SHARES)), orders):
+        if cap_bytes != caps[0] or phases is orders[0]:  # an attempt runs both orders in one process
+            refused = _Refused()
         allocator = Allocator(cap_bytes)
-        trainer = _Replay(training, allocator, batch_size, short_share)
-        validator = validation and _Replay(validation, allocator, eval_size, short_share)
+        trainer = _Replay(training, allocator, refused, batch_size, short_share)
+        validator = validation and _Replay(validation, allocator, refused, eval_size, short_share)
         try:
             trainer.run_traced(0)
             for index, phase in enumerate(phases):
@@ -139,9 +155,11 @@ def fits_epochs(
 class _Replay:
     """One mode's steps in an allocator. Steps beyond the traced ones repeat the last."""
 
-    def __init__(self, steps: TracedSteps, allocator: Allocator, size: int, short_share: float) -> None:
+    def __init__(
+        self, steps: TracedSteps, allocator: Allocator, refused: _Refused, size: int, short_share: float
+    ) -> None:
         self.taken_already: list[int] = []  # the sizes of workspaces and caches that the other mode made
-        self._steps, self._allocator = steps, allocator
+        self._steps, self._allocator, self._refused = steps, allocator, refused
         sizes = {FULL: size, SHORT: short_size(size, share=short_share)}
         self._events = {kind: steps.curve.requests(count) for kind, count in sizes.items()}
         self._blocks: Blocks = {}
@@ -177,16 +195,27 @@ class _Replay:
                 if events[place] in self.taken_already and number in steps.lasting:
                     self.taken_already.remove(events[place])
                     events[place] = 0
-        self._allocator.run(events, self._blocks, steps.first_numbers[part], steps.curve.optional)
+        self._run(part, events)
 
     def _repeat(self, kind: bool) -> None:
         self._repeats += 1
         oldest, first, after = self._steps.first_numbers[-3:]
         shift = self._repeats * (after - first)
-        last = self._part(len(self._steps.ends) - 1, kind)
-        events = [event if event >= 0 else event - shift for event in last if event >= 0 or ~event >= oldest]
-        optional = {number + shift for number in self._steps.curve.optional}
-        self._allocator.run(events, self._blocks, first + shift, optional)
+        last = len(self._steps.ends) - 1
+        # What is older than the step before was freed once and for all.
+        events = [e if e >= 0 else e - shift if ~e >= oldest else _NOTHING for e in self._part(last, kind)]
+        self._run(last, events, shift)
+
+    def _run(self, part: int, events: list[int], shift: int = 0) -> None:
+        """For each shape, torch keeps the kernel that it first found room for."""
+        optional = {}
+        for index, (place, number) in enumerate(self._steps.workspaces[part]):
+            if (workspace := (index, events[place])) in self._refused:
+                events[place] = 0
+            optional[number + shift] = workspace
+        self._allocator.refused.clear()
+        self._allocator.run(events, self._blocks, self._steps.first_numbers[part] + shift, optional)
+        self._refused.update(optional[number] for number in self._allocator.refused)
 
     def _part(self, part: int, kind: bool) -> list[int]:
         bounds = (0, *self._steps.ends)

@@ -1,7 +1,7 @@
 """Narrow the range between the largest size that passed and the smallest that failed, guided by a curve."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hpo_batch.memory import safe_sizes
@@ -54,6 +54,7 @@ class Bracket:
 
     Args:
         multiple: Only multiples of this are tried or answered.
+        fragments: Whether a replay of epochs fails a size that the curve passes.
         lost_workers: How many of the failures were a crash, a hang or a kill.
 
     Attributes:
@@ -69,12 +70,13 @@ class Bracket:
         allowed_bytes: int,
         up_to: int,
         multiple: int = 1,
+        fragments: Callable[[int], bool] = lambda size: False,
         lost_workers: int = 0,
     ) -> None:
         self.curve = curve.corrected(seen)
         self._allowed_bytes, self.multiple = allowed_bytes, multiple
         self._up_to = self._round_down(up_to)
-        self._lost = lost_workers
+        self._lost, self._fragments = lost_workers, fragments
         self._failures = [item for item in seen if self._first_unsafe(item) <= up_to]
         self._failure = min(self._failures, key=self._first_unsafe, default=None)
         first_unsafe = int(self._first_unsafe(self._failure)) if self._failure else up_to + 1
@@ -162,7 +164,9 @@ class Bracket:
         if attempts >= _MOST_ATTEMPTS_FOR_MEMORY:
             return None
         if is_unforeseen:
-            return None if self.best >= self.ceiling * _FULL else self._middle()
+            # A replay of real allocations is seldom wrong by much.
+            near = int(self.ceiling * _SHARES_AFTER_FAILURES[0]) if self._count_unreplayed() == 1 else 0
+            return None if self.best >= self.ceiling * _FULL else max(self._middle(), near)
         least = self.best * _LEAST_GAIN
         is_full = self._pass.peak_bytes >= self._allowed_bytes * _FULL
         if hoped <= least and (is_full or (self._failure and self.ceiling < least)):
@@ -177,14 +181,14 @@ class Bracket:
     def _retreat(self, hoped: int) -> int:
         """Nothing has passed yet. One sample takes other paths and breaks BatchNorm, so it comes last."""
         failure, floor = self._failure, 2
-        if failure is None or failure.outcome == "late_oom":
+        if failure is None or failure.outcome == "late_oom" or self._count_unreplayed() == 0:
             return max(hoped, floor)
         if self._is_stopped_by_a_kernel():
             return floor  # if this fails too, the error is a bug and no limit
         # A failure that ran to its end has corrected the curve, unless several have not been enough.
         shares = _SHARES_AFTER_FAILURES_WITH_A_CACHE if self.curve.caching else _SHARES_AFTER_FAILURES
         if not failure.tensor_bytes or len(self._failures) >= len(shares):
-            share = shares[: len(self._failures)][-1]
+            share = shares[: self._count_unreplayed() or len(self._failures)][-1]
             overshoot = max(failure.peak_bytes / self._allowed_bytes, 1)
             # The attempt was stopped on its way up, so we saw only part of its overshoot. Count it twice.
             hoped = min(hoped, int(failure.batch_size * share / overshoot**2))
@@ -197,7 +201,16 @@ class Bracket:
         """Whether the curve passes the size that failed, and so cannot tell where failures begin."""
         if self._failure is None or self._failure.outcome == "late_oom":
             return False
-        return self.curve.fits(self._failure.batch_size, self._allowed_bytes)
+        return (
+            self.curve.fits(self._failure.batch_size, self._allowed_bytes) and self._count_unreplayed() != 0
+        )
+
+    def _count_unreplayed(self) -> int | None:
+        """The OOMs that a replay of real allocations does not show. None without such a recording."""
+        if not self.curve.step_ends or any(seen.outcome != "oom" for seen in self._failures):
+            return None
+        sizes = (seen.batch_size for seen in self._failures)
+        return sum(self.curve.fits(size, self._allowed_bytes) and not self._fragments(size) for size in sizes)
 
     def _is_stopped_by_a_kernel(self) -> bool:
         return self._failure is not None and self._failure.outcome == "kernel"

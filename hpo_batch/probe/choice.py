@@ -21,7 +21,8 @@ from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.speeds import Speeds, sizes_to_time, speeds_in
 
 # If no validation size fits beside training, training is lowered to these shares, one after another.
-_SHARES_FOR_VALIDATION = (0.9, 0.7, 0.4)
+# The first is for a replay of real allocations, which can tell sizes apart that are so near.
+_SHARES_FOR_VALIDATION = (0.99, 0.9, 0.7, 0.4)
 
 Result = TypeVar("Result", bound=SearchResult | Action)
 
@@ -188,7 +189,8 @@ def _choose_with_room_for_validation(whole: Series) -> Choice | Action:
     if isinstance(choice, Action) or whole.request.is_yes_or_no:
         return choice
     if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
-        for size in filter(None, (int(choice.chosen.size * share) for share in _SHARES_FOR_VALIDATION)):
+        shares = _SHARES_FOR_VALIDATION[0 if whole.traces.curve.step_ends else 1 :]
+        for size in filter(None, (int(choice.chosen.size * share) for share in shares)):
             lower = _choose_up_to(whole, lowered_for_epochs(whole, size))
             if isinstance(lower, Action) or (
                 lower.whole.eval_size and (lower.chosen or lower.whole).eval_size

@@ -8,6 +8,7 @@ import io
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby, pairwise
 from typing import IO
 
 from torch import nn
@@ -15,7 +16,7 @@ from torch import nn
 from hpo_batch._torch.cuda import recording_allocations
 from hpo_batch.device.base import Device
 from hpo_batch.device.failures import is_out_of_memory
-from hpo_batch.memory.allocator import peak_live
+from hpo_batch.memory.allocator import live_after, peak_live
 from hpo_batch.probe.actions import RecordedSteps, Recording, RunAttempt, RunRecording
 from hpo_batch.probe.attempt import Conditions, RealSteps, plainly
 from hpo_batch.records import Candidate, Task
@@ -25,7 +26,8 @@ from hpo_batch.worker.payload import Payload
 
 # The first size is this share of the one that was contradicted. It tells how large the others may be.
 _FIRST_SHARE = 1 / 16
-_SHARE_OF_THE_BUDGET = 0.5
+# The others aim at these shares of the budget. Kernels take other scratch at small sizes than near the limit.
+_SHARES_OF_THE_BUDGET = (0.45, 0.6)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -39,17 +41,31 @@ def record(
     tensor_data: str | bytes,
     own_process: bool,
 ) -> Recording:
-    """The steps that a trace takes, at three sizes for each task. An OOM ends that task's part."""
+    """The steps that a trace takes, at three or four sizes for each task. An OOM ends that task's part."""
     recording: Recording = {task: {} for task in conditions}
 
-    def run(task: Task, size: float, file: IO[bytes]) -> RecordedSteps:
-        size = max(math.ceil(size / action.multiple) * action.multiple, 2)
-        if size not in recording[task]:
-            gc.collect()
-            device.release_workspaces()  # so that each size takes them anew, as a trace does
-            steps = RealSteps(payload, device, _attempt_at(task, size), conditions[task], allowed_bytes, file)
-            recording[task][size] = _recorded(steps, size)
-        return recording[task][size]
+    def run(task: Task, size: int, file: IO[bytes]) -> int:
+        gc.collect()
+        device.release_workspaces()  # so that each size takes them anew, as a trace does
+        steps = RealSteps(payload, device, _attempt_at(task, size), conditions[task], allowed_bytes, file)
+        recording[task][size] = _recorded(steps, size)
+        return peak_live(recording[task][size].events)
+
+    def run_at_rising_sizes(task: Task, file: IO[bytes]) -> None:
+        size = max(math.ceil(action.size * _FIRST_SHARE / action.multiple) * action.multiple, 2)
+        peak_bytes = run(task, size, file)
+        weight_bytes = live_after(recording[task][size].events)  # with gradients and optimizer state
+        for share in _SHARES_OF_THE_BUDGET:
+            room = share * (allowed_bytes - weight_bytes) / max(peak_bytes - weight_bytes, 1)
+            larger = int(min(size * room, action.size * share)) // action.multiple * action.multiple
+            size = max(larger, size + action.multiple)
+            peak_bytes = run(task, size, file)
+        # A curve needs two sizes that allocate alike. One with fewer events lacks some scratch.
+        ends = {size: steps.ends for size, steps in list(recording[task].items())[1:]}
+        fuller = max(ends, key=ends.__getitem__)
+        nearby = fuller - max(fuller // 16 // action.multiple, 1) * action.multiple
+        if len(set(ends.values())) > 1 and nearby not in recording[task]:
+            run(task, nearby, file)
 
     with (
         payload.ranks(),
@@ -60,11 +76,7 @@ def record(
     ):
         for task in conditions:
             try:
-                small = max(action.size * _FIRST_SHARE, 2)
-                times = _SHARE_OF_THE_BUDGET * allowed_bytes / peak_live(run(task, small, file).events)
-                large = max(min(small * times, action.size), small + action.multiple)
-                run(task, large, file)
-                run(task, (small + large) / 2, file)
+                run_at_rising_sizes(task, file)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -91,4 +103,8 @@ def _recorded(steps: RealSteps, size: int) -> RecordedSteps:
         survey = steps.conditions.survey
         run_task(steps.loop, steps.task, size, steps.training, steps.validation, survey, history.mark)
     has_convolutions = any(isinstance(module, _CONVOLUTIONS) for module in steps.loop.model.modules())
-    return RecordedSteps(history.events, tuple(history.marks), has_convolutions)
+    parts = (history.events[start:end] for start, end in pairwise((0, *history.marks, len(history.events))))
+    # As in a trace, frees in a row are sorted: autocast's cache is freed in the order of its addresses.
+    runs = (run for part in parts for run in groupby(part, key=lambda event: event < 0))
+    events = [event for is_free, run in runs for event in (sorted(run) if is_free else run)]
+    return RecordedSteps(events, tuple(history.marks), has_convolutions)

@@ -6,6 +6,7 @@ Where the step cannot be traced, the search starts from a small size, and two me
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.epochs import short_size, sizes_near
@@ -23,6 +24,8 @@ _LARGEST_BLIND_ATTEMPT = 256
 _SAME_NEED = 0.95
 # Each trace moves the prediction a little. A traced size this near to the predicted one is run in its place.
 _SAME_SIZE = 0.01
+# What the allocator model leaves of a step up must still be worth an attempt.
+_LEAST_GAIN = 1.03
 # Where the allocator model fails a pair of sizes, validation is lowered by these shares. Training is lowered
 # only if none of the first three passes: a validation batch of half the size costs little time.
 _EVAL_SHARES_BEFORE_TRAINING = (1, 3 / 4, 1 / 2)
@@ -46,10 +49,10 @@ def confirm(series: Series, size: int) -> SearchResult | Action:
 
 
 def lowered_for_epochs(series: Series, size: int) -> int:
-    """The size or one just below it, at which the allocator model passes whole epochs."""
-    return next(
-        (each for each in sizes_near(size, series.multiple) if each and _passes_epochs(series, each)), size
-    )
+    """The size or one just below it that has passed with validation, or else passes the allocator model."""
+    sizes = list(filter(None, sizes_near(size, series.multiple)))
+    passed = (each for each in sizes if series.validation_beside(each).has_passed)
+    return next(chain(passed, (each for each in sizes if _passes_epochs(series, each))), size)
 
 
 def predict(series: Series, up_to: int) -> int | RunTrace:
@@ -119,6 +122,7 @@ def _bracket(series: Series, known: Sequence[Observation], up_to: int, multiple:
         allowed_bytes=series.allowed_bytes,
         up_to=up_to,
         multiple=multiple,
+        fragments=series.fragments,
         lost_workers=sum(seen.is_lost and seen in relevant for seen in series.own),
     )
 
@@ -126,13 +130,13 @@ def _bracket(series: Series, known: Sequence[Observation], up_to: int, multiple:
 def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -> Action | None:
     """The attempt that the bracket needs, or a trace that must come before it. None if the answer stands."""
     size, multiple = bracket.next_size(len(series.own)), series.multiple if is_only else bracket.multiple
+    if size and (recording := series.recording()):
+        return recording
     if size and not is_only:
         first = (each for each in _sizes_to_try_first(series, bracket, up_to) if each in bracket.open_sizes)
         size = next(first, None) or _lowered_for_epochs(series, bracket, size, up_to)
     if not size:
         return None
-    if recording := series.recording():
-        return recording
     # Another program's rows would lead attempts astray, so the nearest are checked before the first.
     probed = [] if series.own else [row for row in series.facts if row.outcome != "late_oom"]
     nearest = sorted(probed, key=partial(_distance, size))[:2]
@@ -223,10 +227,11 @@ def _lowered_for_epochs(series: Series, bracket: Bracket, size: int, up_to: int)
     else:
         sizes = sizes_near(size, bracket.multiple)
     sizes = [_traced_nearby(series, each, bracket.open_sizes) for each in sizes if each > bracket.best]
+    sizes = [each for each in sizes if each >= min(size, bracket.best * _LEAST_GAIN)]
     passing = (each for each in dict.fromkeys(sizes) if _passes_epochs(series, each))
-    # A replay of real allocations is believed, once validation has failed beside this training as it says.
-    is_hopeless = isinstance(series, ValidationSeries) and series.own and series.traces.curve.step_ends
-    return next(passing, None if bracket.best or is_hopeless else sizes[0])
+    # Once validation has failed beside this training, the replay is believed, and training is lowered.
+    is_hopeless = isinstance(series, ValidationSeries) and series.fragmented_sizes
+    return next(passing, None if bracket.best or is_hopeless or not sizes else sizes[0])
 
 
 def _traced_nearby(series: Series, size: int, among: range) -> int:
@@ -252,12 +257,11 @@ def _passes_epochs(series: Series, size: int) -> bool:
 
 
 def _eval_sizes_near(series: ValidationSeries, bracket: Bracket, size: int, up_to: int) -> list[int]:
-    failed = [seen.batch_size for seen in (*series.facts, *series.own) if seen.outcome == "oom"]
-    fragmented = [each for each in failed if bracket.curve.fits(each, series.allowed_bytes)]
+    fragmented = series.fragmented_sizes
     # Where the tensors fit and the cache did not, a size nearby is mere chance, and not worth attempts.
-    if fragmented and series.budget.has_cache:
+    if fragmented:
         half = math.ceil(min(up_to, series.training_size) / 2)
-        if bracket.best >= half:
+        if bracket.best >= half or (len(fragmented) > 1 and min(fragmented) <= half):
             return []
         if not bracket.best:
             lower = math.ceil(min(fragmented) * _EVAL_SHARE_AFTER_FRAGMENTATION)

@@ -208,9 +208,10 @@ class Series:
     def _contradicts(self, seen: Observation) -> bool:
         size = seen.batch_size
         if seen.outcome == "oom":
-            return self.curve.fits(size, self.allowed_bytes) and not self.fragments(size)
-        traced_bytes = self.curve.live_bytes(size)
-        return seen.outcome == "fits" and abs(seen.tensor_bytes - traced_bytes) > _TRACE_ERROR * traced_bytes
+            is_foreseen = self._traced_model.fragments(self.candidate(size), *self.budget.caps())
+            return self.curve.fits(size, self.allowed_bytes) and not is_foreseen
+        traced_bytes, needed_bytes = self.curve.live_bytes(size), self.curve.needed_bytes(seen)
+        return seen.outcome == "fits" and abs(needed_bytes - traced_bytes) > _TRACE_ERROR * traced_bytes
 
     def _has_room_to_spare(self, need_bytes: int) -> bool:
         """A capped trial must reserve what quick steps hold for, which is worth it only for a small one."""
@@ -319,6 +320,18 @@ class ValidationSeries(Series):
             return True  # only a measurement may refuse it
         is_near = self.curve.fits(self.up_to, int(self.allowed_bytes * NEAR))
         return is_near and (request.empties_cache or self.up_to <= self.ceiling)
+
+    @cached_property
+    def fragmented_sizes(self) -> list[int]:
+        """Those that ran out of memory although their tensors fit."""
+        failed = {seen.batch_size for seen in (*self.facts, *self.own) if seen.outcome == "oom"}
+        curve = self.model.validation if self.budget.has_cache else None
+        return [size for size in failed if curve and curve.fits(size, self.allowed_bytes)]
+
+    @property
+    def has_passed(self) -> bool:
+        """At any size, beside this very training."""
+        return any(seen.key == self.key for seen in self.passes)
 
     @property
     def fits_alone(self) -> bool:

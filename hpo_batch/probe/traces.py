@@ -5,6 +5,7 @@ loss cubic, and a chunked loop looks linear until its chunk is full.
 """
 
 import math
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,17 +54,16 @@ class Traces:
         return self if curve == self.stored_curve else replace(self, stored_curve=curve)
 
     def add_recorded(self, by_size: Mapping[int, RecordedSteps]) -> "Traces":
-        if len(by_size) < 2:
+        """Only sizes that allocate alike are fitted: a kernel may take no scratch, or find no room for it."""
+        counts = Counter(each.ends for each in by_size.values())
+        size = max((size for size, each in by_size.items() if counts[each.ends] > 1), default=0)
+        if not (largest := by_size.get(size)):
             return self
-        largest = by_size[max(by_size)]
-        # A kernel may take no workspace at a small size, and its events are then not like the others.
-        alike = {size: steps.events for size, steps in by_size.items() if steps.ends == largest.ends}
-        curve = self._fit(
-            alike if len(alike) > 1 else {size: steps.events for size, steps in by_size.items()}
-        )
-        if largest.has_convolutions and not curve.anchors:
-            needed = self._fitted.needed_requests(max(by_size))
-            curve = curve.with_optional(_workspaces(largest.events, set(needed)))
+        curve = self._fit({size: each.events for size, each in by_size.items() if each.ends == largest.ends})
+        if curve.anchors:
+            return self
+        if largest.has_convolutions:
+            curve = curve.with_optional(_workspaces(largest.events, set(self._fitted.needed_requests(size))))
         return replace(self, recorded_curve=replace(curve, step_ends=largest.ends))
 
     @property

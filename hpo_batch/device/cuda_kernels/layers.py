@@ -51,8 +51,10 @@ def _convolution_backward(call: KernelCall) -> None:
     layout = _layout_of(image, weight)
     call.contiguous(image, weight, layout=layout)
     copy = call.contiguous(gradient, layout=layout)
-    call.memory.results(of_image, of_weight)
-    _cudnn_workspace(call, image, weight, gradient)
+    for result in (of_image, of_weight):  # each has a kernel of its own
+        if result is not None:
+            call.memory.results(result)
+            _cudnn_workspace(call, image, weight, gradient)
     call.memory.free(*copy)
     if of_bias is not None:
         call.memory.results(of_bias)
