@@ -100,8 +100,12 @@ class Bracket:
         """The sizes that have neither passed nor been ruled out."""
         return range(self.best + self.multiple, self.ceiling + 1, self.multiple)
 
-    def next_size(self, attempts: int = 0) -> int | None:
-        """The size to run after so many attempts, or None if the answer stands."""
+    def next_size(self, attempts: int = 0, *, checks_below: bool = False) -> int | None:
+        """The size to run after so many attempts, or None if the answer stands.
+
+        Args:
+            checks_below: Whether the sizes just below it must pass the curve too, which takes many replays.
+        """
         allowed_bytes = self._allowed_bytes
         if self.best == self.ceiling or (self.best and self._lost >= _MOST_LOST):
             return None
@@ -121,7 +125,7 @@ class Bracket:
             gain = _LEAST_GAIN if attempts else _LEAST_GAIN_OVER_A_STORED_PASS
             if not self.curve.fits(int(self.best * gain) + 1, aim_bytes):
                 return None
-        hoped = self.curve.largest(aim_bytes, self.ceiling)
+        hoped = self.curve.largest(aim_bytes, self.ceiling, checks_below)
         size = self._improve(hoped, attempts) if self.best else self._retreat(hoped)
         if size is None:
             return None
@@ -201,9 +205,8 @@ class Bracket:
         """Whether the curve passes the size that failed, and so cannot tell where failures begin."""
         if self._failure is None or self._failure.outcome == "late_oom":
             return False
-        return (
-            self.curve.fits(self._failure.batch_size, self._allowed_bytes) and self._count_unreplayed() != 0
-        )
+        is_passed = self.curve.fits(self._failure.batch_size, self._allowed_bytes)
+        return is_passed and self._count_unreplayed() != 0
 
     def _count_unreplayed(self) -> int | None:
         """The OOMs that a replay of real allocations does not show. None without such a recording."""

@@ -11,7 +11,7 @@ from itertools import chain
 from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.epochs import short_size, sizes_near
 from hpo_batch.probe import step_errors
-from hpo_batch.probe.actions import Action, RunTrace
+from hpo_batch.probe.actions import Action, RunAttempt, RunTrace
 from hpo_batch.probe.bracket import Bracket, SearchResult
 from hpo_batch.probe.series import Series, ValidationSeries
 from hpo_batch.probe.traces import MOST_TRACES_IN_A_CURVE
@@ -129,7 +129,16 @@ def _bracket(series: Series, known: Sequence[Observation], up_to: int, multiple:
 
 def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -> Action | None:
     """The attempt that the bracket needs, or a trace that must come before it. None if the answer stands."""
-    size, multiple = bracket.next_size(len(series.own)), series.multiple if is_only else bracket.multiple
+    action = _action_at(series, bracket, bracket.next_size(len(series.own)), up_to, is_only)
+    if not isinstance(action, RunAttempt):
+        return action
+    return _action_at(series, bracket, bracket.next_size(len(series.own), checks_below=True), up_to, is_only)
+
+
+def _action_at(
+    series: Series, bracket: Bracket, size: int | None, up_to: int, is_only: bool
+) -> Action | None:
+    multiple = series.multiple if is_only else bracket.multiple
     if size and (recording := series.recording()):
         return recording
     if size and not is_only:
@@ -141,8 +150,6 @@ def _next_attempt(series: Series, bracket: Bracket, up_to: int, is_only: bool) -
     probed = [] if series.own else [row for row in series.facts if row.outcome != "late_oom"]
     nearest = sorted(probed, key=partial(_distance, size))[:2]
     if action := _trace_at_rows(series, nearest) or _trace_to_predict(series, size, multiple):
-        return action
-    if size < up_to and (action := _trace_of_short_batch(series, size, multiple)):
         return action
     first_to_raise = None if is_only else step_errors.first_size_to_raise(series, size, multiple)
     if isinstance(first_to_raise, RunTrace):
@@ -169,7 +176,7 @@ def _trace_to_predict(series: Series, size: int, multiple: int) -> RunTrace | No
 
 
 def _trace_of_short_batch(series: Series, size: int, multiple: int) -> RunTrace | None:
-    """Scratch memory follows no curve, and a replay of epochs needs it at the last batch's size too."""
+    """Scratch memory follows no curve. A replay that stands for an attempt needs it at the last batch too."""
     traces, candidate, short = series.traces, series.candidate(size), short_size(size, multiple)
     is_foreseen = short in traces or (len(traces.by_size) > 2 and traces.curve.is_linear)
     if is_foreseen or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:
@@ -199,7 +206,7 @@ def _is_covered_by_its_pass(series: Series, found: SearchResult) -> bool | RunTr
 def _sizes_to_try_first(series: Series, bracket: Bracket, up_to: int) -> list[int]:
     if series.hints:
         hinted = _bracket(series, series.hints, up_to, bracket.multiple)
-        size = hinted.next_size()
+        size = hinted.next_size(checks_below=True)
         size = (size and _lowered_for_epochs(series, hinted, size, up_to)) or hinted.best
         return [size, *(row.batch_size for row in series.hints if row.batch_size == size + bracket.multiple)]
     if series.traces.base.error and up_to > _LARGEST_BLIND_ATTEMPT:
@@ -229,8 +236,7 @@ def _lowered_for_epochs(series: Series, bracket: Bracket, size: int, up_to: int)
     sizes = [_traced_nearby(series, each, bracket.open_sizes) for each in sizes if each > bracket.best]
     sizes = [each for each in sizes if each >= min(size, bracket.best * _LEAST_GAIN)]
     passing = (each for each in dict.fromkeys(sizes) if _passes_epochs(series, each))
-    # Once validation has failed beside this training, the replay is believed, and training is lowered.
-    is_hopeless = isinstance(series, ValidationSeries) and series.fragmented_sizes
+    is_hopeless = isinstance(series, ValidationSeries) and series.wants_lower_training
     return next(passing, None if bracket.best or is_hopeless or not sizes else sizes[0])
 
 
@@ -257,13 +263,16 @@ def _passes_epochs(series: Series, size: int) -> bool:
 
 
 def _eval_sizes_near(series: ValidationSeries, bracket: Bracket, size: int, up_to: int) -> list[int]:
-    fragmented = series.fragmented_sizes
+    fragmented, shares = series.fragmented_sizes, _EVAL_SHARES
     # Where the tensors fit and the cache did not, a size nearby is mere chance, and not worth attempts.
     if fragmented:
         half = math.ceil(min(up_to, series.training_size) / 2)
-        if bracket.best >= half or (len(fragmented) > 1 and min(fragmented) <= half):
+        if bracket.best >= half:
             return []
+        if series.wants_lower_training:
+            is_in_vain = len(fragmented) > 1 and min(fragmented) <= half
+            shares = () if is_in_vain else tuple(share for share in shares if share >= 1 / 2)
         if not bracket.best:
             lower = math.ceil(min(fragmented) * _EVAL_SHARE_AFTER_FRAGMENTATION)
             size = min(size, max(lower, half) if min(fragmented) > half else lower)
-    return [math.ceil(round(size * share) / bracket.multiple) * bracket.multiple for share in _EVAL_SHARES]
+    return [math.ceil(round(size * share) / bracket.multiple) * bracket.multiple for share in shares]

@@ -329,6 +329,13 @@ class ValidationSeries(Series):
         return [size for size in failed if curve and curve.fits(size, self.allowed_bytes)]
 
     @property
+    def wants_lower_training(self) -> bool:
+        """Whether the two have failed together, and the request accepts a smaller training size."""
+        sizes = self.request.sizes
+        may_lower = not sizes or self.request.split or self.training_size > sizes[0]
+        return bool(self.fragmented_sizes) and may_lower and self.training_size > 2 * self.training.multiple
+
+    @property
     def has_passed(self) -> bool:
         """At any size, beside this very training."""
         return any(seen.key == self.key for seen in self.passes)

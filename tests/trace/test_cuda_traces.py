@@ -45,8 +45,9 @@ def traced(case, size, target=None):
     return found
 
 
-def traced_changes(case, size, target=None):
-    events = traced(case, size, target).events
+def traced_changes(case, size, target=None, has_workspaces=False):
+    found = traced(case, size, target)
+    events = found.events if has_workspaces else found.needed_events
     requests = [event for event in events if event >= 0]
     return large(event if event >= 0 else -requests[~event] for event in events)
 
@@ -128,6 +129,15 @@ SORTING = {
 @pytest.mark.parametrize("name", ["mlp_fp32", "convnet_fp16", "unet_fp32", "encoder_bf16"])
 def test_a_model_allocates_as_its_trace_says(name):
     assert traced_changes(CASES[name], 48) == real_changes(CASES[name], 48)
+
+
+@pytest.mark.null_gpu(gpu="H100")
+def test_cudnn_takes_its_workspaces_where_the_trace_says_and_they_change_no_signature(monkeypatch):
+    case = CASES["unet_fp32"]
+    assert traced_changes(case, 48, has_workspaces=True) == real_changes(case, 48) != traced_changes(case, 48)
+    digest = traced(case, 48).digest
+    monkeypatch.setattr("hpo_batch.device.cuda_kernels.layers._cudnn_workspace", lambda *_: None)
+    assert traced(case, 48).digest == digest
 
 
 @pytest.mark.parametrize("name", KERNELS)
