@@ -197,7 +197,11 @@ class Curve:
         return [sizes[event] if event >= 0 else event for event in self.events]
 
     def needed_requests(self, batch_size: int) -> list[int]:
-        return without_optional(self.requests(batch_size), self.optional)
+        """The same, with no bytes for the optional allocations."""
+        if (key := ("needed",)) not in self._memo:
+            self._memo[key] = without_optional([e + 1 if e >= 0 else e for e in self.events], self.optional)
+        sizes = [0, *self._sizes(batch_size)]
+        return [sizes[event] if event >= 0 else event for event in self._memo[key]]
 
     def to_json(self) -> str:
         document = {
