@@ -78,7 +78,6 @@ class Recorder(UncompiledMode, KernelMemory):
         events: As :func:`hpo_batch.memory.allocator.replay` replays them.
         guesses: How often a value had to be made up.
         optional: The numbers of the allocations that a kernel can do without.
-        model_end: The number of events until the model is built.
         step_ends: For each finished step, the number of events until then.
         drew_a_number: Whether torch drew a random number that may choose a path.
         values: Only in a trace that follows the values of its batches.
@@ -100,14 +99,14 @@ class Recorder(UncompiledMode, KernelMemory):
         self._mode = mode
         self._ops: dict[int, _Operation] = {}
         self._notes: list[object] = []
-        self._note_ends: list[int] = []  # of the model, and of each step
+        self._note_ends: list[int] = []  # of the steps
         self._live: dict[int, object] = {}
         self._numbers: dict[int, int] = {}  # of the live storages' allocations
         self._overwritten: tuple[int, int, int] | None = None  # two storages, and the event of the second
         self._frees: list[int] = []
         self._scratch: set[int] = set()
         self._workspaces: set[str] = set()
-        self.allocations = self.model_end = self._operations = 0
+        self.allocations = self._operations = 0
         self._drawn: tuple[Callable[[], object], float] = (lambda: None, 1)  # the latest draw, and its guess
         self._checks: deque[tuple[weakref.ref[torch.Tensor], object]] = deque(maxlen=8)
 
@@ -201,10 +200,6 @@ class Recorder(UncompiledMode, KernelMemory):
         if self.values:
             self.values.forget(tensors)
 
-    def end_model(self) -> None:
-        self.model_end = len(self.events)
-        self._note_ends.append(len(self._notes))
-
     def end_step(self) -> None:
         self._settle_frees()
         self.step_ends.append(len(self.events))
@@ -214,9 +209,8 @@ class Recorder(UncompiledMode, KernelMemory):
         return Log(self._notes.copy(), tuple(self._note_ends))
 
     def complete_from(self, base: Trace) -> bool:
-        """Take the steps that remain from the base trace, if they repeat the last. Then record no more."""
-        own_events = Log(self.events, (self.model_end, *self.step_ends))
-        events = completed(own_events, Log(base.events, (base.model_end, *base.step_ends)))
+        """Take the last step from the base trace, if it repeats the one before. Then record no more."""
+        events = completed(Log(self.events, tuple(self.step_ends)), Log(base.events, base.step_ends))
         if not (events and base.notes and (notes := completed(self.notes(), base.notes))):
             return False
         self._live.clear()
@@ -227,7 +221,7 @@ class Recorder(UncompiledMode, KernelMemory):
 
     def repeats_a_step(self) -> bool:
         """Whether the last step ran the same operations on the same shapes as the one before."""
-        last_two = pairwise(self._note_ends[1:][-3:])
+        last_two = pairwise(self._note_ends[-3:])
         outlines = [[note for note in self._notes[a:b] if type(note) is str] for a, b in last_two]
         return len(outlines) == 2 and outlines[0] == outlines[1]
 

@@ -54,7 +54,7 @@ class Trace:
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
         repeats_a_step: Whether the last step ran the same operations as the one before.
-        notes: What it has digested, if traces at other sizes may take their later steps from it.
+        notes: What it has digested, if traces at other sizes may take their last step from it.
         shortcuts: What it has learned of torch's operations, for later traces.
         labels: What a subclass of the recorder has noted about the allocations.
     """

@@ -56,7 +56,7 @@ _BASE_SIZE = 2
 
 
 class _Completed(BaseException):
-    """Ends the steps once the base trace has given the rest."""
+    """Ends the steps once the base trace has given the last."""
 
 
 def trace(
@@ -74,7 +74,7 @@ def trace(
     """An error in the step is only noted, since it may be the fakes' fault. A real attempt will tell.
 
     Args:
-        base: The trace at the base size, if this one may take its later steps from that.
+        base: The trace at the base size, if this one may take its last step from that.
         samples: With these, the trace follows the values of its batches' integers.
     """
     share_shortcuts(shortcuts or {})
@@ -139,7 +139,7 @@ class _Tracer:
         self.is_built = self.may_have_epochs = False
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
-        self.checksum = self.block_count = 0
+        self.model_end = self.checksum = self.block_count = 0
 
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
@@ -161,7 +161,7 @@ class _Tracer:
         recorder.leave_out([*self.training.tensors(), *self.validation.tensors()])
         recorder.count(tensor for tensor in self.loop.tensors() if not is_lazy(tensor))
         recorder.count(fakes.on_gpu.values())  # a worker loads these, whether or not the step uses them
-        recorder.end_model()
+        self.model_end = len(recorder.events)
         self.is_built = True
         # Only the trace at the base size, which is the smallest, decides how many steps the others take.
         self.loop.start.watch(
@@ -213,7 +213,7 @@ class _Tracer:
             touched=touched,
             optional=frozenset(recorder.optional),
             survey=self.survey,
-            model_end=recorder.model_end,
+            model_end=self.model_end,
             step_ends=tuple(recorder.step_ends),
             batch_count=len(self.training.full),
             keeps_count=bool(start and start.keeps_count),
