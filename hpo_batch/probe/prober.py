@@ -21,7 +21,8 @@ from hpo_batch.probe.largest import Measurement, largest_input
 from hpo_batch.probe.plan import Plan, plan_of
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import Forecast
-from hpo_batch.probe.worker import TraceMemo, Worker, open_worker, require_workload
+from hpo_batch.probe.tracing_worker import TraceMemo
+from hpo_batch.probe.worker import Worker, open_worker, require_workload
 from hpo_batch.records import Limit, Origin
 from hpo_batch.rng import preserve_rng_state
 from hpo_batch.scheduler import reservations

@@ -20,7 +20,7 @@ from hpo_batch.errors import DeviceBusy, Error, warn
 from hpo_batch.memory.excess import Excess
 from hpo_batch.probe.prober import Prober
 from hpo_batch.probe.request import Request
-from hpo_batch.probe.worker import TraceMemo
+from hpo_batch.probe.tracing_worker import TraceMemo
 from hpo_batch.records import REMEDIED, Origin
 from hpo_batch.step.workload import Workload
 from hpo_batch.store.exchange import Check, Grant

@@ -303,7 +303,7 @@ class Recorder(UncompiledMode, KernelMemory):
             self._checks.append((weakref.ref(args[1]), 0.0))
             return None
         try:
-            result = batch_norm_results(op, args) or op(*args, **kwargs)
+            result: Any = batch_norm_results(op, args) or op(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             known = next((value for flag, value in self._checks if flag() is args[0]), None)
             if known is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -108,6 +109,20 @@ def test_steps_that_are_alike_at_size_two_are_told_apart_at_their_own_size():
     assert training_peak(chunked(4096), greedy.max_batch) <= 2 * MIB
     assert prober.probe(chunked(256), up_to=2000).max_batch == 2000
     assert prober.probe(chunked(4096), up_to=2000).max_batch == greedy.max_batch
+
+
+def test_steps_that_differ_only_at_a_large_size_and_beside_optimizer_state_are_told_apart():
+    def step(scratch_bytes, model, batch, optimizer):
+        if len(batch[0]) > 16 and optimizer.state:
+            torch.empty(scratch_bytes, dtype=torch.uint8)
+        optimizer.zero_grad()
+        classify(model, batch).backward()
+        optimizer.step()
+
+    prober = hb.Prober(budget=16 * MIB)
+    light, heavy = (prober.probe(workload(step=partial(step, size)), up_to=64) for size in (1, 32 * MIB))
+    assert light.signature == heavy.signature
+    assert light.max_batch == 64 and heavy.max_batch <= 16
 
 
 def test_a_loop_count_in_a_buffer_is_never_a_hit():
