@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 
 # `scripts` needs the benchmarks extra, and `estimate_published` other people's tables: see docs/benchmarks.md.
 benchmarks: $(VENV)/.dev
-	for name in accuracy speed checks waste ranks estimate_h100; do $(PY) -m benchmarks.$$name || exit 1; done
+	for name in accuracy speed checks waste ranks estimate_h100 estimate_detector; do $(PY) -m benchmarks.$$name || exit 1; done
 	for name in cuda_safety undescribed; do \
 		$(PY) -m tests.null_gpu --mib 8192 $(PY) -m benchmarks.$$name || exit 1; \
 	done
