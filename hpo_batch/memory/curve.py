@@ -105,6 +105,11 @@ class Curve:
         """Whether every allocation lies on a line through all of its traces."""
         return not (self.uneven or self.anchors or any(any(each[2:]) for each in self.polynomials))
 
+    @property
+    def uneven_bytes(self) -> int:
+        """The largest allocation that follows no polynomial."""
+        return max((max(column) for _, column in self.uneven), default=0)
+
     def corrected(self, observations: Iterable[Observation]) -> "Curve":
         """This curve, bent through what real steps measured."""
         measured: dict[int, int] = {}

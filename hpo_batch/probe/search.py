@@ -24,6 +24,8 @@ _LARGEST_BLIND_ATTEMPT = 256
 _SAME_NEED = 0.95
 # Each trace moves the prediction a little. A traced size this near to the predicted one is run in its place.
 _SAME_SIZE = 0.01
+# Scratch memory below this share of the budget seldom decides whether an attempt's last batch fits.
+_LARGE_SCRATCH = 0.03
 # What the allocator model leaves of a step up must still be worth an attempt.
 _LEAST_GAIN = 1.03
 # Where the allocator model fails a pair of sizes, validation is lowered by these shares. Training is lowered
@@ -151,6 +153,9 @@ def _action_at(
     nearest = sorted(probed, key=partial(_distance, size))[:2]
     if action := _trace_at_rows(series, nearest) or _trace_to_predict(series, size, multiple):
         return action
+    is_uneven = series.traces.curve.uneven_bytes > series.allowed_bytes * _LARGE_SCRATCH
+    if size < up_to and is_uneven and (action := _trace_of_short_batch(series, size, multiple)):
+        return action
     first_to_raise = None if is_only else step_errors.first_size_to_raise(series, size, multiple)
     if isinstance(first_to_raise, RunTrace):
         return first_to_raise
@@ -176,7 +181,7 @@ def _trace_to_predict(series: Series, size: int, multiple: int) -> RunTrace | No
 
 
 def _trace_of_short_batch(series: Series, size: int, multiple: int) -> RunTrace | None:
-    """Scratch memory follows no curve. A replay that stands for an attempt needs it at the last batch too."""
+    """Scratch memory follows no curve, and a replay of epochs needs it at the last batch's size too."""
     traces, candidate, short = series.traces, series.candidate(size), short_size(size, multiple)
     is_foreseen = short in traces or (len(traces.by_size) > 2 and traces.curve.is_linear)
     if is_foreseen or not traces.steps or len(traces.by_size) >= MOST_TRACES_IN_A_CURVE:

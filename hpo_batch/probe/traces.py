@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
 
-from hpo_batch.memory.allocator import live_after
+from hpo_batch.memory.allocator import live_after, peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps
 from hpo_batch.probe.actions import RecordedSteps
@@ -60,7 +60,10 @@ class Traces:
         if not (largest := by_size.get(size)):
             return self
         curve = self._fit({size: each.events for size, each in by_size.items() if each.ends == largest.ends})
-        if curve.anchors:
+        # Where the traces foresee its peak, they know better at which size uneven scratch levels off.
+        traced_bytes = peak_live(self._fitted.requests(size))
+        is_foreseen = abs(peak_live(largest.events) - traced_bytes) <= traced_bytes * _TOLERANCE
+        if curve.anchors or (is_foreseen and self._fitted.uneven):
             return self
         if largest.has_convolutions:
             curve = curve.with_optional(_workspaces(largest.events, set(self._fitted.needed_requests(size))))
