@@ -17,8 +17,8 @@ from hpo_batch.memory.curve import Curve
 FULL, SHORT = False, True
 # The size of the last batch is the data set's business, and rows are shared. This one divides few others.
 SHORT_SHARE = 5 / 8
-# A replay costs little, so each further cap is tried with another last batch.
-_REPLAYED_SHARES = (SHORT_SHARE, 1 / 3, 7 / 8, 1 / 10)
+# A replay costs little, so it tries other last batches too.
+_REPLAYED_SHARES = (1 / 3, 7 / 8, 1 / 10, SHORT_SHARE)
 # A size at which the allocator model fails an epoch is lowered to the first of these shares that passes.
 _NEARBY_SHARES = tuple(percent / 100 for percent in (*range(100, 90, -1), *range(90, 49, -2)))
 _NOTHING = ~sys.maxsize  # a free that finds no block
@@ -47,6 +47,13 @@ VALIDATION_FIRST = (
     Phase(True, (FULL, FULL)),
     Phase(False, (FULL, FULL)),
 )
+# A replay also goes on for longer, since a cache may take a whole second epoch to fragment.
+_LATER_EPOCHS = (
+    Phase(True, (FULL, FULL, FULL, SHORT)),
+    Phase(False, (FULL, FULL)),
+    Phase(True, (FULL, FULL)),
+)
+_LONGER_ORDERS = ((*VALIDATION_FIRST[:3], *_LATER_EPOCHS), (*TRAINING_FIRST[:2], *_LATER_EPOCHS))
 
 
 def short_size(batch_size: int, multiple: int = 1, share: float = SHORT_SHARE) -> int:
@@ -126,13 +133,12 @@ def fits_epochs(
 
     Args:
         validation: Its first two steps were traced before any training, and its last two after.
-        caps: In bytes. The first is replayed just as a real attempt runs.
+        caps: In bytes. The first is replayed just as a real attempt runs, and the second, which is the
+            budget, with every last batch.
         empties_cache: Whether the loop calls `empty_cache()` at each switch between the two.
     """
-    orders = [TRAINING_FIRST, VALIDATION_FIRST] if validation else [TRAINING_FIRST[:1]]
-    for (cap_bytes, short_share), phases in product(zip(caps, cycle(_REPLAYED_SHARES)), orders):
-        if cap_bytes != caps[0] or phases is orders[0]:  # an attempt runs both orders in one process
-            refused = _Refused()
+
+    def serves(phases: Sequence[Phase], cap_bytes: int, short_share: float, refused: _Refused) -> bool:
         allocator = Allocator(cap_bytes)
         trainer = _Replay(training, allocator, refused, batch_size, short_share)
         validator = validation and _Replay(validation, allocator, refused, eval_size, short_share)
@@ -149,7 +155,15 @@ def fits_epochs(
                     allocator.empty_cache()
         except OverCap:
             return False
-    return True
+        return True
+
+    orders = (TRAINING_FIRST, VALIDATION_FIRST) if validation else (TRAINING_FIRST[:1],)
+    in_the_attempt = _Refused()  # it runs both orders in one process
+    if not all(serves(phases, caps[0], SHORT_SHARE, in_the_attempt) for phases in orders):
+        return False
+    others = [*product(caps[1:2], _REPLAYED_SHARES), *zip(caps[2:], cycle(_REPLAYED_SHARES[1:]))]
+    longer = product(_LONGER_ORDERS if validation else orders, others)
+    return all(serves(phases, cap_bytes, share, _Refused()) for phases, (cap_bytes, share) in longer)
 
 
 class _Replay:
