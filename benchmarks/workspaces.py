@@ -2,11 +2,12 @@
 
     python -m benchmarks.workspaces
 
-Each answer then trains in a plain loop that is capped at the budget. It exits with 1 if one does not, or if
-a probe took more than three attempts. A recording counts as one.
+Each answer then trains in a plain loop in a new process, capped at the budget. It exits with 1 if one does
+not, or if a probe took more than three attempts. A recording counts as one.
 """
 
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -26,15 +27,32 @@ NAMES = ("lstm", "small_cnn", "generator", "temporal_convolutions", "resnet50", 
 BUDGETS = (4 * 2**30, 8 * 2**30)
 
 
+def workload(name, validates):
+    return replace(CASES[name], evaluate=CASES[name].loss if validates else None)
+
+
+def probe(name, validates, budget):
+    with tempfile.TemporaryDirectory() as folder:
+        limit = hb.Prober(budget=budget, store=f"{folder}/store.db").probe(workload(name, validates))
+    return limit.max_batch, limit.eval_batch, limit.attempts
+
+
+def train(name, validates, budget, size, eval_size, last_share):
+    return bool(truth.peak_within(workload(name, validates), size, budget, 3, eval_size, last_share))
+
+
 def measure():
     """Prints one line of JSON for each probe."""
     warnings.simplefilter("ignore")
-    for name, budget, validates in product(NAMES, BUDGETS, (False, True)):
-        work = replace(CASES[name], evaluate=CASES[name].loss if validates else None)
-        with tempfile.TemporaryDirectory() as folder:
-            limit = hb.Prober(budget=budget, store=f"{folder}/store.db").probe(work)
-        trains = bool(truth.peak_within(work, limit.max_batch, budget, eval_size=limit.eval_batch))
-        print(json.dumps([name, budget >> 30, validates, limit.attempts, trains]), flush=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "tests.workloads.h100", "torchvision"])
+    # A process keeps the kernels that cuDNN chose in an earlier training.
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        for name, validates, budget in product(NAMES, (False, True), BUDGETS):
+            size, eval_size, attempts = probe(name, validates, budget)
+            runs = [(name, validates, budget, size, eval_size, share) for share in truth.LAST_SHARES]
+            trains = all(pool.starmap(train, runs, chunksize=1))
+            print(json.dumps([name, budget >> 30, validates, attempts, trains]), flush=True)
 
 
 def main():

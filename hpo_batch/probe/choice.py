@@ -189,7 +189,8 @@ def _choose_with_room_for_validation(whole: Series) -> Choice | Action:
     if isinstance(choice, Action) or whole.request.is_yes_or_no:
         return choice
     if choice.chosen and choice.chosen.eval_size == 0 and choice.chosen.validation.fits_alone:
-        shares = _SHARES_FOR_VALIDATION[0 if whole.traces.curve.step_ends else 1 :]
+        is_replayed = whole.traces.curve.step_ends and not choice.chosen.validation.is_replayed_wrongly
+        shares = _SHARES_FOR_VALIDATION[0 if is_replayed else 1 :]
         for size in filter(None, (int(choice.chosen.size * share) for share in shares)):
             lower = _choose_up_to(whole, lowered_for_epochs(whole, size))
             if isinstance(lower, Action) or (

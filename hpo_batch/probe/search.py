@@ -275,7 +275,7 @@ def _eval_sizes_near(series: ValidationSeries, bracket: Bracket, size: int, up_t
         if bracket.best >= half:
             return []
         if series.wants_lower_training:
-            is_in_vain = len(fragmented) > 1 and min(fragmented) <= half
+            is_in_vain = series.is_replayed_wrongly or (len(fragmented) > 1 and min(fragmented) <= half)
             shares = () if is_in_vain else tuple(share for share in shares if share >= 1 / 2)
         if not bracket.best:
             lower = math.ceil(min(fragmented) * _EVAL_SHARE_AFTER_FRAGMENTATION)

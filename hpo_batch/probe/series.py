@@ -329,6 +329,11 @@ class ValidationSeries(Series):
         return [size for size in failed if curve and curve.fits(size, self.allowed_bytes)]
 
     @property
+    def is_replayed_wrongly(self) -> bool:
+        """Whether even a replay of real allocations passes a size that ran out of memory."""
+        return bool(self.traces.curve.step_ends) and not all(map(self.fragments, self.fragmented_sizes))
+
+    @property
     def wants_lower_training(self) -> bool:
         """Whether the two have failed together, and the request accepts a smaller training size."""
         sizes = self.request.sizes
