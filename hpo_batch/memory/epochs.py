@@ -53,7 +53,7 @@ _LATER_EPOCHS = (
     Phase(False, (FULL, FULL)),
     Phase(True, (FULL, FULL)),
 )
-_LONGER_ORDERS = ((*VALIDATION_FIRST[:3], *_LATER_EPOCHS), (*TRAINING_FIRST[:2], *_LATER_EPOCHS))
+_LONGER_ORDERS = ((*TRAINING_FIRST[:2], *_LATER_EPOCHS), (*VALIDATION_FIRST[:3], *_LATER_EPOCHS))
 
 
 def short_size(batch_size: int, multiple: int = 1, share: float = SHORT_SHARE) -> int:
@@ -162,7 +162,7 @@ def fits_epochs(
     if not all(serves(phases, caps[0], SHORT_SHARE, in_the_attempt) for phases in orders):
         return False
     others = [*product(caps[1:2], _REPLAYED_SHARES), *zip(caps[2:], cycle(_REPLAYED_SHARES[1:]))]
-    longer = product(_LONGER_ORDERS if validation else orders, others)
+    longer = product(_LONGER_ORDERS if validation else _LONGER_ORDERS[:1], others)
     return all(serves(phases, cap_bytes, share, _Refused()) for phases, (cap_bytes, share) in longer)
 
 

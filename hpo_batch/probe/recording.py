@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import IO
 
+import torch
 from torch import nn
 
 from hpo_batch._torch.cuda import recording_allocations
@@ -47,6 +48,7 @@ def record(
     def run(task: Task, size: int, file: IO[bytes]) -> int:
         gc.collect()
         device.release_workspaces()  # so that each size takes them anew, as a trace does
+        torch.cuda.manual_seed(0)  # and, after a new seed, cuDNN's state for the dropout of recurrent layers
         steps = RealSteps(payload, device, _attempt_at(task, size), conditions[task], allowed_bytes, file)
         recording[task][size] = _recorded(steps, size)
         return peak_live(recording[task][size].events)

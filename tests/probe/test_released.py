@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import hpo_batch as hb
+from tests.gpu import truth
 from tests.models import classify, mlp, workload
 from tests.probe import released
 
@@ -49,5 +50,21 @@ def test_the_answer_is_the_second_releases_in_no_more_attempts(name, device, tmp
     then = json.loads(released.RECORDED.read_text())[f"{name}-{device}"]
     now = released.answers(name, device, tmp_path / "store.db")
     assert now["signature"] == then["signature"]
-    assert now["sizes"] == pytest.approx(then["sizes"], rel=0.03)
+    is_lowered = (name, device) == ("encoder", "cuda")  # the next test shows why
+    assert now["sizes"] == pytest.approx(then["sizes"], rel=0.05 if is_lowered else 0.03)
     assert all(ours <= theirs for ours, theirs in zip(now["attempts"], then["attempts"], strict=True)), now
+
+
+@ON_A_GPU
+def test_the_encoder_trains_with_a_last_batch_that_the_second_releases_size_did_not_allow():
+    work = released.CASES["encoder"][0]()
+
+    def train(size):
+        batches = (batch for _ in range(3) for batch in truth._batches(work, size, 3, 7 / 8))
+        with truth.capped(512 * 2**20):
+            model = work.model().cuda()
+            truth._train_epoch(work, model, work.optimizer(model.parameters()), batches)
+
+    train(hb.Prober(budget="512MiB").probe(work).max_batch)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(json.loads(released.RECORDED.read_text())["encoder-cuda"]["sizes"][0])
