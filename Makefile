@@ -47,7 +47,7 @@ benchmarks: $(VENV)/.dev
 		$(PY) -m tests.null_gpu --mib 8192 $(PY) -m benchmarks.$$name || exit 1; \
 	done
 	for row in small mixed lost cpu flat; do $(PY) -m benchmarks.optimize $$row || exit 1; done
-	$(PY) -m benchmarks.speeds
+	$(PY) -m benchmarks.workspaces; status=$$?; $(PY) -m benchmarks.speeds && exit $$status
 
 benchmark-gpu: $(VENV)/.dev
 	$(PY) -m benchmarks.gpu
