@@ -1,5 +1,6 @@
 """Where kernels take other workspaces than our rules say, the real allocations set the curve right."""
 
+import copy
 from itertools import pairwise
 
 import pytest
@@ -14,6 +15,7 @@ from hpo_batch.probe.traces import Traces
 from hpo_batch.probe.worker import open_worker
 from hpo_batch.records import Candidate, Task
 from tests.gpu import truth
+from tests.gpu.test_probe import wide
 
 
 class Recurrent(nn.LSTM):
@@ -109,3 +111,16 @@ def test_a_recording_under_autocast_can_be_replayed():
         traces = Traces({size: worker.trace(Task(), size) for size in (2, 3)}, caching=True)
         recorded = traces.add_recorded(worker.run(RunRecording((Task(),), 200, 1), 2**31)[Task()])
     assert recorded.steps and recorded.curve.live_bytes(200) > 2 * traces.curve.live_bytes(200)
+
+
+@pytest.mark.null_gpu(gpu="H100", shared=True)
+def test_a_cache_that_fragments_only_in_the_second_epoch_gets_room():
+    work, budget_bytes = wide(), int(0.4 * 81079) * 2**20
+    size = hb.Prober(budget=budget_bytes).probe(work, up_to=65536).max_batch
+    for last_share in truth.LAST_SHARES:
+        batches = (batch for steps in (3, 4, 2) for batch in truth._batches(work, size, steps, last_share))
+        with truth.capped(budget_bytes):
+            model = copy.deepcopy(work.model).cuda()
+            truth._train_epoch(work, model, work.optimizer(model.parameters()), batches)
+            assert torch.cuda.max_memory_reserved() > 0.7 * budget_bytes
+            del model
