@@ -1,9 +1,11 @@
 """An error is a limit only if the batch size is to blame, and the store holds nothing else."""
 
 import errno
+import multiprocessing
 import os
 import resource
 import signal
+from concurrent.futures import ProcessPoolExecutor
 
 import optuna
 import psutil
@@ -70,7 +72,7 @@ def test_one_bad_label_is_the_workloads_error_and_leaves_no_limit():
     assert probe(workload(data=lambda size: (inputs[:size], labels[:size])), 64).max_batch == 64
 
 
-def test_a_ulimit_bounds_this_answer_alone():
+def limits_under_a_ulimit_and_after():
     work = workload(mlp(16, 4096, 4))  # 8,192 samples take about 400 MiB
     before = resource.getrlimit(resource.RLIMIT_DATA)
     prober = hb.Prober(budget="1GiB", isolation="inline")
@@ -80,9 +82,16 @@ def test_a_ulimit_bounds_this_answer_alone():
         tight = prober.probe(work, 8192)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+    return tight, prober.probe(work, 8192)
+
+
+def test_a_ulimit_bounds_this_answer_alone():
+    # In a new process: the free heap that earlier tests leave would serve the steps within any ulimit.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        tight, later = pool.submit(limits_under_a_ulimit_and_after).result()
     assert tight.max_batch < 8192
     assert "ulimit" in tight.message
-    assert prober.probe(work, 8192).max_batch == 8192
+    assert later.max_batch == 8192
 
 
 @pytest.mark.parametrize(("version", "later_limit"), [("0.1.0", 64), (hb.__version__, 20)])
