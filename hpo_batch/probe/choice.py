@@ -15,7 +15,8 @@ from hpo_batch.probe.checkpointing import fewest_blocks, with_all_blocks
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.search import confirm, largest_safe, lowered_for_epochs
-from hpo_batch.probe.series import Series, ValidationSeries, eval_size_wanted, first_traces, sizes_accepted
+from hpo_batch.probe.series import Series, eval_size_wanted, first_traces, sizes_accepted
+from hpo_batch.probe.validation_series import ValidationSeries
 from hpo_batch.records import Candidate, Task
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.speeds import Speeds, sizes_to_time, speeds_in
@@ -41,7 +42,7 @@ class Training:
 
     @cached_property
     def validation(self) -> ValidationSeries:
-        return self.series.validation_beside(self.size)
+        return ValidationSeries.beside(self.series, self.size)
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -308,7 +309,7 @@ def _joined_by_validation(series: Series, found: Result) -> Result | Action:
     is_joint = series.evidence.workload.has_validation and series.budget.has_cache
     if not (is_joint and isinstance(found, RunAttempt)) or found.halves:
         return found
-    with_validation = _largest_eval_size(series.validation_beside(found.size))
+    with_validation = _largest_eval_size(ValidationSeries.beside(series, found.size))
     if isinstance(with_validation, RunAttempt):
         return replace(with_validation, task=found.task, multiple=found.multiple, need_bytes=found.need_bytes)
     return with_validation if isinstance(with_validation, Action) else found

@@ -11,6 +11,7 @@ from hpo_batch.probe.choice import Choice, Training, choose
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import sizes_accepted
+from hpo_batch.probe.validation_series import ValidationSeries
 from hpo_batch.records import Candidate, Limit, Observation, Task
 from hpo_batch.scheduler.budget import DeviceBudget, with_headroom
 from hpo_batch.units import MIB, round_budget_up
@@ -273,7 +274,7 @@ def _budget_that_would_do(choice: Choice) -> int | None:
     size, series = candidate.forward_size, replace(whole, task=candidate.task)
     if whole.traces.base.error or choice.evidence.short_data or series.traces.raises(size):
         return None
-    model = series.validation_beside(size).model if candidate.eval_batch_size else series.model
+    model = ValidationSeries.beside(series, size).model if candidate.eval_batch_size else series.model
     seen = [*whole.facts, *whole.own]
     budget_bytes = max(budget.whole_bytes + 1, model.training.live_bytes(size))
     for _ in range(_MOST_BUDGET_STEPS):

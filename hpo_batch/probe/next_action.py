@@ -8,6 +8,7 @@ from hpo_batch.probe.choice import Choice, choose
 from hpo_batch.probe.evidence import Evidence
 from hpo_batch.probe.request import Request
 from hpo_batch.probe.series import Forecast, Series, first_traces
+from hpo_batch.probe.validation_series import ValidationSeries
 from hpo_batch.records import Task
 from hpo_batch.scheduler.budget import DeviceBudget
 from hpo_batch.speeds import next_size_to_time
@@ -46,7 +47,7 @@ def forecast_of_size(request: Request, evidence: Evidence, budget: DeviceBudget)
     series, size = Series(request, evidence, budget, Task()), request.sizes[-1]
     found = series.forecast(size)
     if isinstance(found, Forecast) and not found.error and evidence.workload.has_validation:
-        beside = series.validation_beside(size)
+        beside = ValidationSeries.beside(series, size)
         training, found = found, beside.forecast(beside.up_to)
         if isinstance(found, Forecast):
             found = Forecast(

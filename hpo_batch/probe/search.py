@@ -13,8 +13,9 @@ from hpo_batch.memory.epochs import short_size, sizes_near
 from hpo_batch.probe import step_errors
 from hpo_batch.probe.actions import Action, RunAttempt, RunTrace
 from hpo_batch.probe.bracket import Bracket, SearchResult
-from hpo_batch.probe.series import Series, ValidationSeries
+from hpo_batch.probe.series import Series
 from hpo_batch.probe.traces import MOST_TRACES_IN_A_CURVE
+from hpo_batch.probe.validation_series import ValidationSeries
 from hpo_batch.records import Observation
 
 # With no trace, a ceiling above the second of these could exhaust the host. The search starts at the first.
@@ -53,7 +54,7 @@ def confirm(series: Series, size: int) -> SearchResult | Action:
 def lowered_for_epochs(series: Series, size: int) -> int:
     """The size or one just below it that has passed with validation, or else passes the allocator model."""
     sizes = list(filter(None, sizes_near(size, series.multiple)))
-    passed = (each for each in sizes if series.validation_beside(each).has_passed)
+    passed = (each for each in sizes if ValidationSeries.beside(series, each).has_passed)
     return next(chain(passed, (each for each in sizes if _passes_epochs(series, each))), size)
 
 
@@ -257,7 +258,7 @@ def _passes_epochs(series: Series, size: int) -> bool:
     is_training = not isinstance(series, ValidationSeries)
     if not (is_training and series.evidence.workload.has_validation and series.budget.caching):
         return True
-    validation = series.validation_beside(size)
+    validation = ValidationSeries.beside(series, size)
     if not validation.fits_alone or (
         validation.tries_given_size and not validation.fragments(validation.up_to)
     ):
