@@ -166,7 +166,7 @@ class _Validations:
             assert work.evaluate is not None
             keeping = replace(work, evaluate=partial(keep, work.evaluate))
         loader = ShortLoader(map(Step, batches), len(parts[0]), sum(map(len, parts)), lambda: None)
-        with patched(loop, "work", keeping), self._subject.one_pass(seed):
+        with patched(loop, "work", replace(keeping, keeps_outputs=False)), self._subject.one_pass(seed):
             loop.validate(loader)
         return results[0] if results else {}
 

@@ -6,6 +6,8 @@ from itertools import count
 
 from hpo_batch.units import MIB
 
+# Expandable segments, which are not modelled, map memory in pages and so take this much more.
+PAGE_SLACK_BYTES = 44 * MIB
 _ROUNDING = 512
 _LARGEST_SMALL_REQUEST = MIB
 _SMALL_SEGMENT = 2 * MIB

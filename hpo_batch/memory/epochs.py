@@ -85,10 +85,12 @@ class TracedSteps:
 
     Attributes:
         ends: The number of events until the model is built, and until the end of each step.
+        leaves_a_graph: Whether what validation's last step does not free stays alive through training.
     """
 
     curve: Curve
     ends: tuple[int, ...]
+    leaves_a_graph: bool = False
 
     @cached_property
     def first_numbers(self) -> list[int]:
@@ -189,7 +191,7 @@ class _Replay:
     def validate(self, batches: Sequence[bool]) -> None:
         for kind in batches:
             self._repeat(kind)
-        self._release_all()
+        self._end_validation()
 
     def validate_first(self) -> list[int]:
         """Returns the sizes of what stays for good."""
@@ -197,8 +199,9 @@ class _Replay:
         self.run_traced(2)
         sizes = [event for event in self._events[FULL] if event >= 0]
         kept = self._steps.lasting & self._blocks.keys()
-        self._blocks = {number: block for number, block in self._blocks.items() if number not in kept}
-        self._release_all()
+        shift = self._steps.first_numbers[-1] - self._steps.first_numbers[3]  # as if it were the last step
+        self._blocks = {number + shift: block for number, block in self._blocks.items() if number not in kept}
+        self._end_validation()
         return [sizes[number] for number in kept]
 
     def run_traced(self, part: int) -> None:
@@ -235,5 +238,9 @@ class _Replay:
         bounds = (0, *self._steps.ends)
         return self._events[kind][bounds[part] : bounds[part + 1]]
 
-    def _release_all(self) -> None:
-        self._allocator.run([~number for number in self._blocks], self._blocks)
+    def _end_validation(self) -> None:
+        steps = self._steps
+        first, after = steps.first_numbers[-2:]
+        shift = self._repeats * (after - first)
+        graph = {number + shift for number in steps.lasting if steps.leaves_a_graph and number >= first}
+        self._allocator.run([~number for number in self._blocks if number not in graph], self._blocks)

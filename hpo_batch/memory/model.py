@@ -1,5 +1,6 @@
 """Predict whether a candidate fits, and what it needs. The probe, its advice and `predict/` all ask here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hpo_batch.memory.curve import Curve
@@ -24,6 +25,7 @@ class MemoryModel:
         training, validation: Corrected by whatever real steps have measured.
         training_steps, validation_steps: As they were traced. None if epochs cannot be foreseen from them.
         empties_cache: Whether the loop calls `empty_cache()` between training and validation.
+        graph_bytes: For a validation size, what it leaves alive through the next epoch of training.
     """
 
     training: Curve
@@ -31,6 +33,7 @@ class MemoryModel:
     validation: Curve | None = None
     validation_steps: TracedSteps | None = None
     empties_cache: bool = False
+    graph_bytes: Callable[[int], int] | None = None
 
     def need(self, candidate: Candidate, cap_bytes: int | None = None) -> int:
         """The peak of the heavier of training and validation. Under a cap, a cache takes less."""
@@ -43,7 +46,14 @@ class MemoryModel:
     def fits(self, candidate: Candidate, *caps: int) -> bool:
         """Whether its steps fit under the first cap, and whole epochs under each."""
         is_served = all(curve.fits(size, caps[0]) for curve, size in self._parts(candidate))
+        is_served = is_served and self.trains_beside_the_graph(candidate, caps[0])
         return is_served and not self.fragments(candidate, *caps)
+
+    def trains_beside_the_graph(self, candidate: Candidate, cap_bytes: int) -> bool:
+        if not (self.graph_bytes and candidate.eval_batch_size):
+            return True
+        room_bytes = cap_bytes - self.training.live_bytes(candidate.forward_size)
+        return self.graph_bytes(candidate.eval_batch_size) <= room_bytes
 
     def fragments(self, candidate: Candidate, *caps: int) -> bool:
         """Whether a replay of whole epochs runs out of memory under one of the caps."""

@@ -30,6 +30,7 @@ class RunAttempt:
         empties_cache: Whether the real loop empties the cache between training and validation.
         watches_growth: Whether to look for tensors that pile up over a validation epoch.
         watches_training: The same for an epoch of training.
+        leaves_a_graph: Whether validation's trace ends with a graph alive.
         is_quick: There is room to spare, so fewer and plainer steps do: no short batch, no turns with
             validation, no autotuning and no compiling.
         halves: Run the batch's halves instead, to tell a fault in its values from a limit on its size.
@@ -45,6 +46,7 @@ class RunAttempt:
     empties_cache: bool = False
     watches_growth: bool = False
     watches_training: bool = False
+    leaves_a_graph: bool = False
     is_quick: bool = False
     halves: bool = False
 

@@ -121,7 +121,9 @@ class RealSteps:
         if self.task.mode == "eval":
             with self.measuring(result.reading) as end_step:
                 self._start_training(end_step)
-                self._validate_last(result, end_step)
+                self._validate_whole_epoch(result, end_step)
+                if self.loop.validation_graphs:  # the next validation starts beside them
+                    self._validate_whole_epoch(result, end_step)
             return
         with self.measuring(result.reading) as end_step:
             rest: Iterable[Step] = ()
@@ -222,21 +224,26 @@ class RealSteps:
                 elif phase.is_training:
                     steps = self._steps_of(phase.batches, self.training)
                     self.loop.train(self.training.loader(steps, end_step), micro_batch_size)
-                elif phases is VALIDATION_FIRST and index == len(phases) - 1:
-                    self._validate_last(result, end_step)
+                elif self._sums_graphs or (phases is VALIDATION_FIRST and index == len(phases) - 1):
+                    self._validate_whole_epoch(result, end_step)
                 else:
                     steps = self._steps_of(phase.batches, self.validation, is_optional=not self.is_started)
                     self.loop.validate(self.validation.loader(steps, end_step))
             if phase.is_training:
                 result.reading.tensor_bytes = tensor_bytes
 
-    def _validate_last(self, result: Attempt, end_step: Callable[[], None]) -> None:
-        """Only the last validation may go to its epoch's end: we cannot clear what it leaves."""
+    @property
+    def _sums_graphs(self) -> bool:
+        """Whether validation may end with the graphs of all its steps, which its next result replaces."""
+        return self.action.watches_growth and self.action.leaves_a_graph
+
+    def _validate_whole_epoch(self, result: Attempt, end_step: Callable[[], None]) -> None:
+        """Other piles are followed only in the last validation, since we cannot clear what they leave."""
         steps = validation_steps(self.validation)
         if self.action.watches_growth:
-            steps = validation_to_the_epochs_end(
-                steps, self.validation, self.device, partial(setattr, result, "message")
-            )
+            keep = self.loop.validation_graphs.add if self._sums_graphs else lambda rest: None
+            report = partial(setattr, result, "message")
+            steps = validation_to_the_epochs_end(steps, self.validation, self.device, report, keep)
         self.loop.validate(self.validation.loader(steps, end_step))
 
     def _steps_of(self, kinds: Sequence[bool], batches: HostBatches, is_optional: bool = False) -> list[Step]:

@@ -54,7 +54,7 @@ class Training:
 
     @property
     def peak_bytes(self) -> int:
-        eval_bytes = self.validation.curve_alone.bytes_at(self.eval_size) if self.eval_size else 0
+        eval_bytes = self.validation.need_bytes(self.eval_size) if self.eval_size else 0
         return max(self.found.peak_bytes, min(eval_bytes, self.series.allowed_bytes))
 
 
@@ -298,8 +298,12 @@ def _with_validation(training: Training) -> Training | Action:
 
 def _largest_eval_size(series: ValidationSeries) -> int | Action:
     is_only = series.request.is_yes_or_no
+    if is_only and series.most_for_training < series.up_to:
+        return 0
     found = confirm(series, series.up_to) if is_only or series.tries_given_size else None
     if found is None or not (isinstance(found, Action) or found.max_batch or is_only):
+        if not series.ceiling:
+            return 0
         found = largest_safe(series, series.ceiling)
     return found if isinstance(found, Action) else found.max_batch
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hpo_batch.decision import Decision
 from hpo_batch.memory import safe_sizes
+from hpo_batch.memory.allocator import PAGE_SLACK_BYTES
 from hpo_batch.memory.curve import Curve
 from hpo_batch.probe import messages
 from hpo_batch.probe.checkpointing import would_fit
@@ -14,11 +15,10 @@ from hpo_batch.probe.series import sizes_accepted
 from hpo_batch.probe.validation_series import ValidationSeries
 from hpo_batch.records import Candidate, Limit, Observation, Task
 from hpo_batch.scheduler.budget import DeviceBudget, with_headroom
-from hpo_batch.units import MIB, round_budget_up
+from hpo_batch.units import round_budget_up
 
-# Expandable segments are worth a word if they would give this much more. They map memory in pages.
+# Expandable segments are worth a word if they would give this much more.
 _GAIN_WORTH_TELLING = 1.05
-_PAGE_SLACK_BYTES = 44 * MIB
 # A capped training gets the first of these shares of its peak under which whole epochs are predicted to pass.
 _SHARES_UNDER_A_CAP = (1.2, 1.5, 2)
 _LAST_BATCHES_REPLAYED = 4
@@ -75,10 +75,11 @@ def _decision_of(choice: Choice) -> Decision:
     if chosen is None:
         return replace(refusal, message=_why_training_is_refused(choice, refusal, curve))
     if not choice.fits_with_validation:
-        need_bytes = _over(budget, chosen.validation.curve_alone.bytes_at(choice.least_eval_size))
+        need_bytes = _over(budget, chosen.validation.need_bytes(choice.least_eval_size))
         message = messages.validation_does_not_fit(
             choice.least_eval_size, need_bytes, budget, chosen.eval_size or 0, chosen.validation.growth
         )
+        message = messages.sentences(message, _on_the_graph(chosen, choice.least_eval_size))
         return replace(refusal, need_bytes=need_bytes, wanted_bytes=need_bytes, message=message)
     shortfall = messages.shortfall(whole.found, curve, sizes[-1], refusal.wanted_bytes, budget)
     decision = _accept(refusal, chosen, shortfall)
@@ -96,11 +97,17 @@ def _decision_of(choice: Choice) -> Decision:
             return replace(decision, lower_eval_size=size)
         if request.can_make_room_for_validation:
             return replace(decision, candidate=replace(chosen.candidate, eval_batch_size=0))
-        need_bytes = _over(budget, chosen.validation.curve_alone.bytes_at(wanted))
+        need_bytes = _over(budget, chosen.validation.need_bytes(wanted))
         message = messages.validation_is_not_lowered(wanted, need_bytes, budget, size, difference)
         wanted_bytes = max(need_bytes, refusal.wanted_bytes)
         return replace(refusal, need_bytes=need_bytes, wanted_bytes=wanted_bytes, message=message)
     return decision
+
+
+def _on_the_graph(chosen: Training, eval_size: int) -> str:
+    validation = chosen.validation
+    is_the_cause = validation.most_for_training < eval_size
+    return messages.leaves_a_graph(validation.graph_bytes(eval_size)) if is_the_cause else ""
 
 
 def _over(budget: DeviceBudget, need_bytes: int) -> int:
@@ -120,7 +127,7 @@ def _limit(whole: Training, curve: Curve, wanted: int) -> Limit:
     found, evidence, allowed_bytes = whole.found, whole.series.evidence, whole.series.allowed_bytes
     expandable = 0
     if curve.caching and found.bound == "memory":
-        expandable = replace(curve, caching=False).largest(allowed_bytes - _PAGE_SLACK_BYTES, wanted)
+        expandable = replace(curve, caching=False).largest(allowed_bytes - PAGE_SLACK_BYTES, wanted)
     return Limit(
         max_batch=found.max_batch,
         bound=found.bound,
@@ -171,6 +178,7 @@ def _tensor_bytes(chosen: Training) -> int:
     if chosen.series.budget.has_cache:  # scratch memory follows no curve
         tensor_bytes = max(tensor_bytes, chosen.series.traces[chosen.size].peak_bytes)
     if chosen.eval_size and (validation := chosen.validation.model.validation):
+        tensor_bytes += chosen.validation.graph_bytes(chosen.eval_size)
         return max(tensor_bytes, validation.live_bytes(chosen.eval_size))
     return tensor_bytes
 
@@ -229,7 +237,8 @@ def _validation_warnings(chosen: Training) -> tuple[str, ...]:
     validation, allowed_bytes = chosen.validation, chosen.series.allowed_bytes
     if not chosen.eval_size:
         is_worth_telling = validation.growth or not validation.request.trainer_eval_size
-        return (messages.no_validation_fits(allowed_bytes, validation.growth),) if is_worth_telling else ()
+        cause = messages.no_validation_fits(allowed_bytes, validation.growth)
+        return (messages.sentences(cause, _on_the_graph(chosen, 1)),) if is_worth_telling else ()
     warnings = []
     if validation.growth and validation.evidence.workload.eval_sample_count is None:
         warnings.append(messages.growth_is_not_counted(validation.growth, "eval_data"))

@@ -123,6 +123,13 @@ def no_validation_fits(allowed_bytes: int, growth: str) -> str:
     return sentences(lead, growth, _fix_validation(growth))
 
 
+def leaves_a_graph(size_bytes: int) -> str:
+    return (
+        f"Validation ends with a graph of {format_bytes(size_bytes)}, which a loop's variable keeps alive "
+        "through the next epoch of training. If your loop lets it go, pass keeps_outputs=False."
+    )
+
+
 def in_its_terms(growth: str, workload: WorkloadInfo) -> str:
     """The steps of a workload that only predicts are run, and their growth is stored, as training's are."""
     return growth.replace("Training", "Prediction", 1) if workload.only_predicts else growth

@@ -33,6 +33,8 @@ _LEAST_GAIN = 1.03
 # only if none of the first three passes: a validation batch of half the size costs little time.
 _EVAL_SHARES_BEFORE_TRAINING = (1, 3 / 4, 1 / 2)
 _EVAL_SHARES = (*(parts / 16 for parts in range(16, 7, -1)), *(2.0**-power for power in range(2, 8)))
+# A graph that validation leaves takes training's room, so validation gives way further: to this share.
+_EVAL_SHARE_BESIDE_ITS_GRAPH = 1 / 4
 # Two such steps reach half of the size, which is near enough.
 _EVAL_SHARE_AFTER_FRAGMENTATION = 0.71
 
@@ -255,15 +257,18 @@ def _passes_epochs(series: Series, size: int) -> bool:
     """A training size also needs some validation size that the allocator model passes beside it."""
     if series.fragments(size):
         return False
-    is_training = not isinstance(series, ValidationSeries)
-    if not (is_training and series.evidence.workload.has_validation and series.budget.caching):
+    if isinstance(series, ValidationSeries) or not series.evidence.workload.has_validation:
         return True
     validation = ValidationSeries.beside(series, size)
-    if not validation.fits_alone or (
-        validation.tries_given_size and not validation.fragments(validation.up_to)
-    ):
+    if not (series.budget.caching or validation.leaves_a_graph) or not validation.fits_alone:
+        return True
+    if validation.tries_given_size and not validation.fragments(validation.up_to):
         return True
     largest = validation.curve.largest(validation.allowed_bytes, validation.ceiling)
+    if validation.leaves_a_graph:
+        alone = validation.curve.largest(validation.allowed_bytes, validation.up_to, checks_below=False)
+        if (largest := math.ceil(alone * _EVAL_SHARE_BESIDE_ITS_GRAPH)) > validation.ceiling:
+            return False
     eval_sizes = dict.fromkeys(max(round(largest * share), 1) for share in _EVAL_SHARES_BEFORE_TRAINING)
     return not all(map(validation.fragments, eval_sizes))
 

@@ -14,6 +14,7 @@ from itertools import islice, pairwise
 from hpo_batch.memory.allocator import live_after, peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps
+from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
 from hpo_batch.probe.actions import RecordedSteps
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.result import Trace
@@ -98,11 +99,12 @@ class Traces:
         if not self.caching or base.error:
             return None
         if curve.step_ends:
-            steps = TracedSteps(curve, curve.step_ends)
+            steps = TracedSteps(curve, curve.step_ends, base.leaves_a_graph)
             return steps if not curve.anchors and steps.can_go_on() else None
         if any(curve.requests(size) != events for size, events in self._whole.items()):
             curve = self._fitted  # a replay depends on every allocation, and not only on the peak
-        steps = TracedSteps(replace(curve, anchors=()), (base.model_end, *base.step_ends))
+        ends = base.model_end, *base.step_ends
+        steps = TracedSteps(replace(curve, anchors=()), ends, base.leaves_a_graph)
         return steps if len(curve.events) == len(base.events) and steps.can_go_on() else None
 
     def is_foreseen(self, size: int, curve: Curve) -> bool:
@@ -119,6 +121,20 @@ class Traces:
         if size in self:
             return self[size].held_after_steps[-1] if self[size].step_ends else 0
         return live_after(self.steps.curve.requests(size)[: self.steps.ends[-1]]) if self.steps else 0
+
+    @property
+    def sums_graphs(self) -> bool:
+        """Whether validation ends with the graphs of all its steps alive, as a sum of their losses does."""
+        base = self.base
+        return base.leaves_a_graph and 2 * base.lasting_bytes[-2] > base.lasting_bytes[-1]
+
+    def graph_bytes(self, size: int, sample_count: int | None) -> int:
+        """What validation at this size leaves alive through the next epoch of training."""
+        if not self.base.leaves_a_graph:
+            return 0
+        nearest = min(self._whole, key=lambda traced: abs(math.log(traced / size)))
+        samples = (sample_count or REPEATS_OF_A_VALIDATION_BATCH * size) if self.sums_graphs else size
+        return self[nearest].lasting_bytes[-1] * samples // nearest
 
     def size_to_tell_a_cubic(self, multiple: int) -> int | None:
         """A fourth size to trace, if the third is off the line: a parabola goes through any three."""

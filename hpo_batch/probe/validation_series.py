@@ -1,8 +1,10 @@
 """The series of validation sizes beside one training size."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from hpo_batch.memory.allocator import PAGE_SLACK_BYTES
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.growth import (
     REPEATS_OF_A_VALIDATION_BATCH,
@@ -63,6 +65,7 @@ class ValidationSeries(Series):
             validation=self.curve.corrected([*self._our_rows, *self.own]),
             validation_steps=self.traces.steps,
             empties_cache=self.request.empties_cache,
+            graph_bytes=self.graph_bytes if self.leaves_a_graph else None,
         )
 
     @cached_property
@@ -85,12 +88,27 @@ class ValidationSeries(Series):
         """The largest size that needs none of the segments that training has cached."""
         return self.model.largest_eval_side_by_side(self.candidate(0), self.budget.allowed_bytes, self.up_to)
 
+    @property
+    def leaves_a_graph(self) -> bool:
+        return self.traces.base.leaves_a_graph
+
+    @cached_property
+    def most_for_training(self) -> int:
+        """The largest size that leaves no more of a graph alive than training has room for."""
+        if not self.leaves_a_graph:
+            return self.up_to
+
+        def is_too_large(size: int) -> bool:
+            return not self.model.trains_beside_the_graph(self.candidate(size), self.budget.allowed_bytes)
+
+        return bisect_left(range(1, self.up_to + 1), True, key=is_too_large)
+
     @cached_property
     def ceiling(self) -> int:
         """Under a caching allocator, we choose no size above training's unless both fit side by side."""
-        if not self.budget.caching or self.up_to <= self.training_size:
-            return self.up_to
-        ceiling = max(self.training_size, self.side_by_side)
+        ceiling = self.most_for_training
+        if self.budget.caching and ceiling > self.training_size:
+            ceiling = min(ceiling, max(self.training_size, self.side_by_side))
         # Each measurement moves the prediction a little, which is not worth another attempt.
         near = [
             seen.batch_size for seen in self.passes if ceiling * _NEAR_ENOUGH <= seen.batch_size <= ceiling
@@ -145,6 +163,20 @@ class ValidationSeries(Series):
         traced = describe_growth("Validation", per_sample, sample_count) if per_sample else ""
         return super().growth if self.passes else traced
 
+    def graph_bytes(self, size: int) -> int:
+        """On a GPU it also pins segments or pages. Where no replay shows that, it counts twice."""
+        size_bytes = self.traces.graph_bytes(size, self.evidence.workload.eval_sample_count)
+        is_replayed = self.traces.steps and self.training.traces.steps and not self.traces.sums_graphs
+        is_guessed = size_bytes and self.budget.has_cache and not is_replayed
+        return 2 * size_bytes + PAGE_SLACK_BYTES if is_guessed else size_bytes
+
+    def need_bytes(self, size: int) -> int:
+        """Its own peak, or that of training beside the graph that it leaves."""
+        own_bytes = self.curve_alone.bytes_at(size)
+        if not self.leaves_a_graph:
+            return own_bytes
+        return max(own_bytes, self.model.training.live_bytes(self.training_size) + self.graph_bytes(size))
+
     def candidate(self, size: int) -> Candidate:
         return replace(self.training.candidate(self.training_size), eval_batch_size=size)
 
@@ -154,6 +186,7 @@ class ValidationSeries(Series):
             eval_key=self.key,
             watches_growth=self._may_grow,
             watches_training=False,
+            leaves_a_graph=self.leaves_a_graph,
         )
         if not self.budget.has_cache:
             return replace(own, candidate=Candidate(self.task.loader_batch_size, 0, size), training_key=None)

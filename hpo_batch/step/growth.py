@@ -24,9 +24,17 @@ _TRAINING_STEPS_COMPARED = 24
 
 
 def validation_to_the_epochs_end(
-    steps: Iterable[Step], batches: HostBatches, device: Device, report: Callable[[str], None]
+    steps: Iterable[Step],
+    batches: HostBatches,
+    device: Device,
+    report: Callable[[str], None],
+    keep: Callable[[torch.Tensor], None],
 ) -> Iterator[Step]:
-    """The steps and, if tensors pile up in them, the rest of the epoch. `report` is then told how much."""
+    """The steps and, if tensors pile up in them, the rest of the epoch. `report` is then told how much.
+
+    Args:
+        keep: Gets the tensor that stands in for the steps that were left out.
+    """
     held_bytes: list[int] = []
     yield from _noting(steps, device, held_bytes)
     if (growth_bytes := growth_in(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])) >= LEAST_GROWTH_BYTES:
@@ -34,7 +42,7 @@ def validation_to_the_epochs_end(
         yield from _noting(
             _for_a_while(batches, _steps_in(batches) - len(held_bytes) - 1), device, held_bytes
         )
-        yield from _last_step(batches, _steps_in(batches) - len(held_bytes), growth_bytes, device)
+        yield from _last_step(batches, _steps_in(batches) - len(held_bytes), growth_bytes, device, keep)
 
 
 def training_to_the_epochs_end(
@@ -79,8 +87,14 @@ def _for_a_while(batches: HostBatches, most: int) -> Iterator[Step]:
             yield Step(batches.full[0])
 
 
-def _last_step(batches: HostBatches, steps_left: int, growth_bytes: int, device: Device) -> Iterator[Step]:
+def _last_step(
+    batches: HostBatches,
+    steps_left: int,
+    growth_bytes: int,
+    device: Device,
+    keep: Callable[[torch.Tensor], None] = lambda rest: None,
+) -> Iterator[Step]:
     if steps_left > 0:
         rest = torch.empty((steps_left - 1) * growth_bytes, dtype=torch.uint8, device=device.name)
         yield Step(batches.full[0])
-        del rest
+        keep(rest)

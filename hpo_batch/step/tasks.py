@@ -81,6 +81,8 @@ def run_task(
     loader = start_training(loop, task, size, training, survey, end_step)
     if task.mode == "eval":
         loop.validate(loader := validation.loader(validation_steps(validation), end_step))
+        if loop.validation_graphs:  # the next validation starts beside them
+            loop.validate(loader := validation.loader(validation_steps(validation), end_step))
     return loader
 
 

@@ -79,6 +79,7 @@ class TrainingLoop:
     Attributes:
         resident: The bytes of the weights, and of the gradients and optimizer state after an update.
         updates: How often each optimizer has stepped with a gradient.
+        validation_graphs: Those that the last validation has left alive.
         calls_of_train: How often the user's own loop has returned or raised.
     """
 
@@ -111,6 +112,7 @@ class TrainingLoop:
         self.updates = [0] * len(self.optimizers)
         self._had_gradients = False
         self._outputs = _KeptOutputs()
+        self.validation_graphs = KeptGraphs()
         self._batch: Any = None
         self._loss: Any = None
         self.calls_of_train = 0
@@ -170,22 +172,25 @@ class TrainingLoop:
     def validate(self, loader: ShortLoader) -> None:
         """Validate on the loader's steps, beside all that training has left alive."""
         alive: dict[str, Any] = {}
-        model, graphs = self.wrapped, KeptGraphs()
+        model, graphs, work = self.wrapped, self.validation_graphs, self.work
+
+        def keep(result: Any) -> None:
+            graphs.end_step(result if work.keeps_outputs else None)
 
         def evaluate(batch: Any) -> None:
-            assert self.work.evaluate is not None
+            assert work.evaluate is not None
             alive["batch"] = copy_to(batch, self.device)
-            with torch.no_grad(), autocast_for(self.work, self.device):
-                alive["result"] = self.work.evaluate(model, alive["batch"])
-            graphs.end_step()
+            with torch.no_grad(), autocast_for(work, self.device):
+                alive["result"] = work.evaluate(model, alive["batch"])
+            keep(alive["result"])
 
         with _eval_mode(model):
             self._switch_optimizers("eval")
-            if validate := self.work.validate:
-                with autocast_for(self.work, self.device):
-                    loader.drive("validate", partial(validate, model, loader), model, self.device)
+            if validate := work.validate:
+                with autocast_for(work, self.device):
+                    loader.drive("validate", lambda: keep(validate(model, loader)), model, self.device)
             else:
-                with graphs.of(models_in(model) if self.work.keeps_outputs else []):
+                with graphs.of(models_in(model) if work.keeps_outputs else []):
                     _run_each(evaluate, loader)
 
     def _call(self, train: Callable[..., object], model: nn.Module, loader: ShortLoader) -> None:

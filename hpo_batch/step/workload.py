@@ -35,7 +35,8 @@ class Workload:
             With one of these two, no update and no optimizer, the workload only predicts, on ``data``.
         eval_data: Validation's own data. A ``DataLoader``'s batch size is the one that is checked.
         keeps_outputs: With ``loss``: whether your loop holds the model's outputs through backward and the
-            next forward, as ``output = model(x)`` does. With ``evaluate``: the same for those with a graph.
+            next forward, as ``output = model(x)`` does. In validation: whether it holds those with a
+            graph, through the next step or the next epoch of training.
         multiple_of: Only multiples of this are tried, answered or used as micro-batches.
         parallel: ``hb.DDP(n)`` or ``hb.FSDP(n, wrap=...)``, for training on several GPUs. Leave the model
             unwrapped: your functions get it wrapped. Every size is then for one rank.

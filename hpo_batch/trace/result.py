@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpo_batch.memory.allocator import peak_live, without_optional
@@ -53,6 +53,7 @@ class Trace:
         hides_a_stage: Whether a later stage raised an error that may be the fakes' fault.
         draws_on_host: Whether it draws from Python's or NumPy's generators.
         draws_in_torch: Whether it draws a single number in torch, and reads values.
+        leaves_a_graph: Whether its validation ends with a graph alive, which the next training runs beside.
         repeats_a_step: Whether the last step ran the same operations as the one before.
         notes: What it has digested, if traces at other sizes may take their last step from it.
         shortcuts: What it has learned of torch's operations, for later traces.
@@ -85,6 +86,7 @@ class Trace:
     hides_a_stage: bool = False
     draws_on_host: bool = False
     draws_in_torch: bool = False
+    leaves_a_graph: bool = False
     repeats_a_step: bool = False
     notes: Log | None = field(default=None, compare=False, repr=False)
     shortcuts: "SharedShortcuts" = field(default_factory=dict, compare=False, repr=False)
@@ -108,6 +110,13 @@ class Trace:
                 peak = max(peak, live)
             steps.append(StepBytes(sum(sizes[first:]), peak, kept, live))
         return steps
+
+    @cached_property
+    def lasting_bytes(self) -> list[int]:
+        """For each step, what it allocates and nothing frees."""
+        freed, numbers = {~event for event in self.events if event < 0}, count()
+        steps = (self.events[start:end] for start, end in pairwise((0, *self.step_ends)))
+        return [sum(event for event in step if event >= 0 and next(numbers) not in freed) for step in steps]
 
     @property
     def held_after_steps(self) -> list[int]:

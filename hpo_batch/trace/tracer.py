@@ -224,6 +224,7 @@ class _Tracer:
             hides_a_stage=bool(start and start.is_unsure),
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
+            leaves_a_graph=bool(loop and loop.validation_graphs) and self.task.mode == "eval" and not error,
             repeats_a_step=recorder.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
             labels=recorder.labels,

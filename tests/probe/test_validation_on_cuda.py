@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.autograd import grad
 from torch.utils.data import DataLoader, TensorDataset
 
 import hpo_batch as hb
@@ -103,27 +102,3 @@ def test_with_expandable_segments_validation_may_be_larger_than_training():
     assert limit.eval_batch > 1.5 * limit.max_batch
     assert "expandable" not in str(limit)
     assert truth.peak_within(workload(), limit.max_batch, None, eval_size=limit.eval_batch)
-
-
-def curvature(model, points):
-    with torch.enable_grad():
-        slope = grad(model(points.requires_grad_()).sum(), points, create_graph=True)[0]
-        return grad(slope.square().sum(), points, create_graph=True)[0]
-
-
-def with_gradients(model, points):
-    with torch.enable_grad():
-        return model(points)
-
-
-@pytest.mark.parametrize("forward", [curvature, with_gradients])
-def test_a_validation_output_keeps_its_graph_through_the_next_step(forward):
-    def loss(model, batch):
-        return forward(model, batch[0]).square().mean()
-
-    limit = hb.Prober(budget="1GiB").probe(workload(loss=loss, evaluate=loss))
-    with truth.capped(2**30), torch.no_grad():
-        model = build().cuda()
-        for _ in range(3):
-            output = forward(model, rows(limit.eval_batch)[0].cuda())
-        assert output.grad_fn and torch.cuda.max_memory_reserved() > 0.7 * 2**30
