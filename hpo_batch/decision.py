@@ -44,6 +44,7 @@ class Decision:
         wanted_bytes: At `asked_batch`, whole.
         peak_bytes: What the training will take.
         tensor_bytes: The part of that which its tensors take at their peak.
+        workspace_bytes: The most that a kernel takes on top of that where it finds room.
         reserved_bytes: What to reserve for it, before the study's excess.
         lowers_validation: Whether more memory would give validation a larger size.
         lower_eval_size: The validation size, if it is lower than the user's own; else 0.
@@ -67,6 +68,7 @@ class Decision:
     wanted_bytes: int
     peak_bytes: int = 0
     tensor_bytes: int = 0
+    workspace_bytes: int = 0
     reserved_bytes: int = 0
     lowers_validation: bool = False
     lower_eval_size: int = 0

@@ -208,6 +208,10 @@ class Curve:
         sizes = [0, *self._sizes(batch_size)]
         return [sizes[event] if event >= 0 else event for event in self._memo[key]]
 
+    def largest_optional(self, batch_size: int) -> int:
+        sizes = [event for event in self.requests(batch_size) if event >= 0]
+        return max((sizes[number] for number in self.optional), default=0)
+
     def to_json(self) -> str:
         document = {
             "format": _FORMAT,

@@ -154,6 +154,7 @@ def _accept(refusal: Decision, chosen: Training, shortfall: str) -> Decision:
         else found.peak_bytes,
         peak_bytes=chosen.peak_bytes,
         tensor_bytes=_tensor_bytes(chosen),
+        workspace_bytes=_workspace_bytes(chosen),
         reserved_bytes=_bytes_to_reserve(chosen),
         lowers_validation=chosen.eval_size is not None and chosen.eval_size < chosen.validation.up_to,
         warnings=(*_training_warnings(chosen), *_validation_warnings(chosen)),
@@ -181,6 +182,11 @@ def _tensor_bytes(chosen: Training) -> int:
         tensor_bytes += chosen.validation.graph_bytes(chosen.eval_size)
         return max(tensor_bytes, validation.live_bytes(chosen.eval_size))
     return tensor_bytes
+
+
+def _workspace_bytes(chosen: Training) -> int:
+    eval_bytes = chosen.validation.curve.largest_optional(chosen.eval_size) if chosen.eval_size else 0
+    return max(chosen.found.curve.largest_optional(chosen.size), eval_bytes)
 
 
 def _bytes_to_reserve(chosen: Training) -> int:

@@ -77,8 +77,10 @@ class TrainingWatch:
 
     def compare(self, trial: BaseTrial) -> None:
         """Learn from a training that did not run out of memory."""
-        if self._is_own and self._excess_bytes >= -_SHORTFALL_OF_A_FULL_STEP * self._decision.tensor_bytes:
-            is_more = self._excess_bytes > _TOLERANCE * self._decision.tensor_bytes + _TOLERANCE_BYTES
+        decision = self._decision
+        if self._is_own and self._excess_bytes >= -_SHORTFALL_OF_A_FULL_STEP * decision.tensor_bytes:
+            tolerated_bytes = _TOLERANCE * decision.tensor_bytes + _TOLERANCE_BYTES + decision.workspace_bytes
+            is_more = self._excess_bytes > tolerated_bytes
             # With cudnn.benchmark, the first step tries workspaces as large as there is room for.
             is_more &= not torch.backends.cudnn.benchmark
             record(trial, self._overrun(self._excess_bytes if is_more else 0))

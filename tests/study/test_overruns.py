@@ -6,9 +6,11 @@ from functools import partial
 import optuna
 import pytest
 import torch
+from torch import nn
 
 import hpo_batch as hb
 from hpo_batch.errors import HpoBatchWarning
+from tests.gpu import truth
 from tests.models import MIB
 from tests.study.space import outcomes
 from tests.workloads import undescribed
@@ -80,6 +82,28 @@ def test_an_excess_is_told_once_and_holds_for_other_models_after_a_resume_but_fo
     assert 0.7 * alone < resumed.trials[-1].value < 0.9 * alone
     assert "hold beyond their workloads" in resumed.trials[-1].user_attrs["hpo_batch:message"]
     assert run(lambda trial: train(trial, 2048, 4096)).best_value >= 0.9 * alone
+
+
+@pytest.mark.null_gpu(gpu="H100", mib=8192)
+def test_a_workspace_that_a_convolution_finds_room_for_is_no_excess():
+    def convolutions():
+        layers = nn.Conv1d(8, 96, 9, padding=4), nn.Tanh(), nn.Conv1d(96, 96, 5, padding=2), nn.Tanh()
+        return nn.Sequential(*layers, nn.Conv1d(96, 2, 1))
+
+    def objective(trial):
+        signals = hb.Workload(
+            convolutions,
+            lambda count: [torch.zeros(count, 8, 700)],
+            loss=lambda model, batch: model(batch[0]).square().mean(),
+            optimizer=torch.optim.Adam,
+        )
+        plan = hb.check(trial, signals, 4096, "shrink", hb.Prober(budget="2GiB"))
+        truth.train(signals, plan.batch_size, steps=3)
+        return plan.batch_size
+
+    with warnings.catch_warnings(action="error", category=HpoBatchWarning):
+        first, second = run(objective, 2).trials
+    assert first.value == second.value
 
 
 def test_an_oom_from_an_excess_is_retried_and_lowers_nobody_elses_answer():
