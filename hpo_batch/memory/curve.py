@@ -122,18 +122,22 @@ class Curve:
         anchors = {size: peak + _interpolate(errors, size) for size, peak in self.anchors} | measured
         return replace(self, anchors=tuple(sorted(anchors.items())))
 
-    def holding(self, size_bytes: int) -> "Curve":
-        """This curve, with so many more bytes alive from its start to its end."""
+    def holding(self, size_bytes: int, at_the_end_bytes: int = 0) -> "Curve":
+        """This curve, with so many more bytes alive from its start to its end, and others after its end."""
         if not size_bytes:
             return self
-        if (key := ("holding", size_bytes)) not in self._memo:
-            events = (len(self.polynomials), *(event if event >= 0 else event - 1 for event in self.events))
-            polynomials = (*self.polynomials, (float(size_bytes), 0.0, 0.0))
-            optional = frozenset(number + 1 for number in self.optional)
+        if (key := ("holding", size_bytes, at_the_end_bytes)) not in self._memo:
+            first, more = len(self.polynomials), [size for size in (size_bytes, at_the_end_bytes) if size]
+            events = (event if event >= 0 else event - 1 for event in self.events)
             self._memo[key] = replace(
-                self, polynomials=polynomials, events=events, optional=optional, _memo={}
+                self,
+                polynomials=(*self.polynomials, *((float(size), 0.0, 0.0) for size in more)),
+                events=(first, *events, *range(first + 1, first + len(more))),
+                optional=frozenset(number + 1 for number in self.optional),
+                _memo={},
             )
-        anchors = tuple((size, peak + size_bytes) for size, peak in self.anchors)
+        end_bytes = at_the_end_bytes and sum(self.resident.values()) + at_the_end_bytes
+        anchors = tuple((size, max(peak, end_bytes) + size_bytes) for size, peak in self.anchors)
         return replace(self._memo[key], anchors=anchors)  # type: ignore[no-any-return]
 
     def with_optional(self, numbers: frozenset[int]) -> "Curve":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from hpo_batch.units import KIB, format_bytes
 
@@ -9,6 +10,16 @@ from hpo_batch.units import KIB, format_bytes
 REPEATS_OF_A_VALIDATION_BATCH = 3
 # What a whole epoch of training keeps is left to the margin if it is less than this.
 LEAST_PILE_BYTES = 64 * KIB
+
+
+class PileCopies(NamedTuple):
+    """How many times over a loop holds its pile besides, as `torch.cat` makes it do."""
+
+    in_each_step: float = 0.0
+    at_the_end: float = 0.0
+
+
+NO_COPIES = PileCopies()
 
 
 def growth_in(held_bytes: Sequence[int]) -> int:
@@ -23,9 +34,14 @@ def growth_in(held_bytes: Sequence[int]) -> int:
     return max(min(after - before for before, after in pairwise(floors)), 0) // third
 
 
-def describe_growth(phase: str, bytes_per_sample: float, sample_count: int | None) -> str:
+def describe_growth(phase: str, bytes_per_sample: float, sample_count: int | None, copies: float = 0) -> str:
     """`phase` is "Training" or "Validation"."""
     if sample_count is None:
         return f"{phase} keeps {format_bytes(bytes_per_sample)} for each sample until its epoch ends."
+    copied = (
+        f", and a copy of that takes {format_bytes(bytes_per_sample * sample_count * copies)}"
+        if copies >= 1 / 2
+        else ""
+    )
     total = format_bytes(bytes_per_sample * sample_count)
-    return f"{phase} keeps {total} for its {sample_count:,} samples until its epoch ends."
+    return f"{phase} keeps {total} for its {sample_count:,} samples until its epoch ends{copied}."

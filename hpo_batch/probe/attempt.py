@@ -22,12 +22,13 @@ from hpo_batch.device.base import Device, Run
 from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import FULL, SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
+from hpo_batch.memory.growth import PileCopies
 from hpo_batch.probe.actions import Attempt, RunAttempt
 from hpo_batch.records import Failure, Reading, Survey
 from hpo_batch.rng import seed_generators
 from hpo_batch.step.accumulation import require_splittable, sample_count, split_batch
 from hpo_batch.step.checkpointing import checkpoint_blocks
-from hpo_batch.step.growth import training_to_the_epochs_end, validation_to_the_epochs_end
+from hpo_batch.step.growth import EpochsEnd
 from hpo_batch.step.tasks import HostBatches, start_training, validation_steps
 from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.step.user_loop import Step
@@ -126,12 +127,10 @@ class RealSteps:
                     self._validate_whole_epoch(result, end_step)
             return
         with self.measuring(result.reading) as end_step:
-            rest: Iterable[Step] = ()
-            if self.action.watches_training:
-                rest = training_to_the_epochs_end(
-                    self.training, self.device, partial(setattr, result, "message")
-                )
+            end = self._epochs_end(self.training, self.action.pile_copies, result)
+            rest = end.of_training() if self.action.watches_training else ()
             self._start_training(end_step, TRAINING_FIRST[0].batches if self._runs_epochs else (), rest)
+            del end, rest
         result.resident = self.loop.resident
         if self.candidate.eval_batch_size:
             result.validation = Attempt(
@@ -239,12 +238,15 @@ class RealSteps:
 
     def _validate_whole_epoch(self, result: Attempt, end_step: Callable[[], None]) -> None:
         """Other piles are followed only in the last validation, since we cannot clear what they leave."""
+        end = self._epochs_end(self.validation, self.action.eval_pile_copies, result)
         steps = validation_steps(self.validation)
-        if self.action.watches_growth:
-            keep = self.loop.validation_graphs.add if self._sums_graphs else lambda rest: None
-            report = partial(setattr, result, "message")
-            steps = validation_to_the_epochs_end(steps, self.validation, self.device, report, keep)
+        steps = end.of_validation(steps) if self.action.watches_growth else steps
         self.loop.validate(self.validation.loader(steps, end_step))
+        if self._sums_graphs and end.rest is not None:
+            self.loop.validation_graphs.add(end.rest)
+
+    def _epochs_end(self, batches: HostBatches, copies: PileCopies, result: Attempt) -> EpochsEnd:
+        return EpochsEnd(batches, self.device, copies, partial(setattr, result, "message"))
 
     def _steps_of(self, kinds: Sequence[bool], batches: HostBatches, is_optional: bool = False) -> list[Step]:
         short = batches.by_size[min(batches.by_size)][0]

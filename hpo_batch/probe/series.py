@@ -9,6 +9,7 @@ from hpo_batch.memory import safe_sizes
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.growth import (
     LEAST_PILE_BYTES,
+    PileCopies,
     describe_growth,
 )
 from hpo_batch.memory.model import AIM, MemoryModel
@@ -18,6 +19,7 @@ from hpo_batch.probe.request import Request
 from hpo_batch.probe.traces import Traces
 from hpo_batch.records import Candidate, Observation, Task
 from hpo_batch.scheduler.budget import DeviceBudget
+from hpo_batch.trace.result import Trace
 
 # A check needs the trace at its own size anyway. A larger one may be slow, and is seldom the answer.
 _LARGEST_SECOND_TRACE = 512
@@ -58,7 +60,7 @@ class Series:
     @cached_property
     def curve(self) -> Curve:
         """As it was traced, with all that piles up until the epoch's end."""
-        return self.traces.curve.holding(self._pile_bytes(max(self.traces.by_size)))
+        return self._with_pile(self._pile_bytes(max(self.traces.by_size)))
 
     @property
     def multiple(self) -> int:
@@ -102,12 +104,17 @@ class Series:
         """What piles up over an epoch, in words, as real steps have found it."""
         return next((seen.message for seen in self.passes if self._may_grow and not seen.is_quick), "")
 
+    @cached_property
+    def pile_copies(self) -> PileCopies:
+        return self.traces.pile_copies(self._growth_bytes)
+
     @property
     def large_pile(self) -> str:
         """In words, if the traces show that an epoch of training keeps half of the budget or more."""
         pile_bytes, count = self._pile_bytes(max(self.traces.by_size)), self.evidence.workload.sample_count
-        is_large = 2 * pile_bytes >= self.allowed_bytes
-        return describe_growth("Training", pile_bytes / count, count) if count and is_large else ""
+        copies = max(self.pile_copies)
+        is_large = 2 * pile_bytes * (1 + copies) >= self.allowed_bytes
+        return describe_growth("Training", pile_bytes / count, count, copies) if count and is_large else ""
 
     @cached_property
     def model(self) -> MemoryModel:
@@ -153,6 +160,7 @@ class Series:
             need_bytes=0 if self.evidence.base_trace.error else self.curve.bytes_at(size),
             multiple=multiple,
             watches_training=self._may_grow,
+            pile_copies=self.pile_copies,
             is_quick=self._is_quick(size),
         )
 
@@ -188,6 +196,14 @@ class Series:
         base = self.traces.base
         has_length = self.evidence.workload.sample_count is not None
         return bool(self._pile_bytes(self.traces.base_size) if has_length else base.growth_bytes)
+
+    @staticmethod
+    def _growth_bytes(trace: Trace) -> int:
+        return trace.growth_bytes
+
+    def _with_pile(self, pile_bytes: int) -> Curve:
+        in_each_step, at_the_end = (round(pile_bytes * copies) for copies in self.pile_copies)
+        return self.traces.curve.holding(pile_bytes + in_each_step, at_the_end)
 
     def _pile_bytes(self, size: int) -> int:
         """What an epoch of training keeps, by the trace at this size."""

@@ -6,7 +6,7 @@ loss cubic, and a chunked loop looks linear until its chunk is full.
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from hpo_batch.memory.allocator import live_after, peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps
-from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH
+from hpo_batch.memory.growth import NO_COPIES, REPEATS_OF_A_VALIDATION_BATCH, PileCopies
 from hpo_batch.probe.actions import RecordedSteps
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.result import Trace
@@ -121,6 +121,18 @@ class Traces:
         if size in self:
             return self[size].held_after_steps[-1] if self[size].step_ends else 0
         return live_after(self.steps.curve.requests(size)[: self.steps.ends[-1]]) if self.steps else 0
+
+    def pile_copies(self, growth_bytes: Callable[[Trace], int]) -> PileCopies:
+        """Of what follows the steps, only the part that grows with their size is taken for a copy."""
+        traces = [self[size] for size in sorted(self._whole)[:2]]
+        if len(traces) < 2 or not (step_bytes := growth_bytes(self.base)):
+            return NO_COPIES
+        steps = self.base.steps
+        more_bytes = steps[-1].allocated_bytes - steps[-2].allocated_bytes
+        in_each_step = more_bytes / step_bytes if 0 < more_bytes <= step_bytes else 0
+        smaller, larger = (growth_bytes(trace) * trace.last_epoch_steps for trace in traces)
+        copied_bytes = max(traces[1].bytes_after_the_steps - traces[0].bytes_after_the_steps, 0)
+        return PileCopies(in_each_step, copied_bytes / (larger - smaller) if larger > smaller else 0)
 
     @property
     def sums_graphs(self) -> bool:

@@ -15,6 +15,7 @@ from hpo_batch.memory.model import NEAR, MemoryModel
 from hpo_batch.probe.actions import RowKey, RunAttempt
 from hpo_batch.probe.series import Series, eval_size_wanted
 from hpo_batch.records import Candidate, Observation, Task
+from hpo_batch.trace.result import Trace
 
 # A validation size that has passed is kept if it is this share of one that is only predicted.
 _NEAR_ENOUGH = 0.95
@@ -52,7 +53,7 @@ class ValidationSeries(Series):
     def curve_alone(self) -> Curve:
         """With no training beside it, and with all that piles up until its epoch's end."""
         sample_count = self.evidence.workload.eval_sample_count or 0
-        return self.traces.curve.holding(round(self._growth_per_sample * sample_count))
+        return self._with_pile(round(self._growth_per_sample * sample_count))
 
     @property
     def multiple(self) -> int:
@@ -160,7 +161,11 @@ class ValidationSeries(Series):
     def growth(self) -> str:
         """What piles up over an epoch, in words, as real steps have found it or, failing that, the trace."""
         per_sample, sample_count = self._growth_per_sample, self.evidence.workload.eval_sample_count
-        traced = describe_growth("Validation", per_sample, sample_count) if per_sample else ""
+        traced = (
+            describe_growth("Validation", per_sample, sample_count, max(self.pile_copies))
+            if per_sample
+            else ""
+        )
         return super().growth if self.passes else traced
 
     def graph_bytes(self, size: int) -> int:
@@ -186,6 +191,7 @@ class ValidationSeries(Series):
             eval_key=self.key,
             watches_growth=self._may_grow,
             watches_training=False,
+            eval_pile_copies=self.pile_copies,
             leaves_a_graph=self.leaves_a_graph,
         )
         if not self.budget.has_cache:
@@ -197,6 +203,7 @@ class ValidationSeries(Series):
             need_bytes=own.need_bytes + training.need_bytes,
             multiple=training.multiple,
             watches_training=training.watches_training,
+            pile_copies=training.pile_copies,
             is_quick=own.is_quick and training.is_quick,
             empties_cache=self.request.empties_cache,
         )
@@ -213,14 +220,13 @@ class ValidationSeries(Series):
         whole = self.evidence.traces[Task()]
         return max(self.training.traces.held_bytes(self.training_size) - whole.held_bytes(whole.base_size), 0)
 
+    @staticmethod
+    def _growth_bytes(trace: Trace) -> int:
+        return 0 if trace.error else growth_in(trace.held_after_steps[-REPEATS_OF_A_VALIDATION_BATCH:])
+
     @cached_property
     def _growth_per_sample(self) -> float:
-        base = self.traces.base
-        return (
-            0
-            if base.error
-            else growth_in(base.held_after_steps[-REPEATS_OF_A_VALIDATION_BATCH:]) / self.traces.base_size
-        )
+        return self._growth_bytes(self.traces.base) / self.traces.base_size
 
     @property
     def _may_grow(self) -> bool:

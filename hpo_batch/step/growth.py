@@ -4,16 +4,23 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 
 from hpo_batch.device.base import Device
-from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH, describe_growth, growth_in
+from hpo_batch.memory.growth import (
+    LEAST_PILE_BYTES,
+    REPEATS_OF_A_VALIDATION_BATCH,
+    PileCopies,
+    describe_growth,
+    growth_in,
+)
 from hpo_batch.step.tasks import HostBatches
 from hpo_batch.step.user_loop import Step
 from hpo_batch.units import KIB
 
-# Less in a step is a few scalars, which no epoch turns into much.
+# Less in a step is a few scalars. They count only where an epoch is known to turn them into much.
 LEAST_GROWTH_BYTES = KIB
 # The epoch runs for real this long. One tensor then stands in for what the rest of it would keep.
 _SECONDS_OF_REAL_STEPS = 5
@@ -23,78 +30,81 @@ _FEWEST_TRAINING_STEPS, _MOST_TRAINING_STEPS = 64, 1024
 _TRAINING_STEPS_COMPARED = 24
 
 
-def validation_to_the_epochs_end(
-    steps: Iterable[Step],
-    batches: HostBatches,
-    device: Device,
-    report: Callable[[str], None],
-    keep: Callable[[torch.Tensor], None],
-) -> Iterator[Step]:
-    """The steps and, if tensors pile up in them, the rest of the epoch. `report` is then told how much.
+@dataclass
+class EpochsEnd:
+    """Gives the steps that take one epoch to its end.
 
-    Args:
-        keep: Gets the tensor that stands in for the steps that were left out.
+    Attributes:
+        report: Is told how much piles up, if anything does.
+        rest: Stands in for what the steps that were left out would keep, until the caller lets go of this.
     """
-    held_bytes: list[int] = []
-    yield from _noting(steps, device, held_bytes)
-    if (growth_bytes := growth_in(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])) >= LEAST_GROWTH_BYTES:
-        report(describe_growth("Validation", growth_bytes / batches.batch_size, batches.sample_count))
-        yield from _noting(
-            _for_a_while(batches, _steps_in(batches) - len(held_bytes) - 1), device, held_bytes
-        )
-        yield from _last_step(batches, _steps_in(batches) - len(held_bytes), growth_bytes, device, keep)
 
+    batches: HostBatches
+    device: Device
+    copies: PileCopies
+    report: Callable[[str], None]
+    rest: torch.Tensor | None = None
+    _copy: torch.Tensor | None = None
+    _held_bytes: list[int] = field(default_factory=list)
 
-def training_to_the_epochs_end(
-    batches: HostBatches, device: Device, report: Callable[[str], None]
-) -> Iterator[Step]:
-    """More steps of an epoch that has begun and, if tensors still pile up after them, its last step."""
-    held_bytes: list[int] = []
-    yield from _noting([Step(batches.full[0])] * REPEATS_OF_A_VALIDATION_BATCH, device, held_bytes)
-    most = min(max(_steps_in(batches) // 2, _FEWEST_TRAINING_STEPS), _MOST_TRAINING_STEPS)
-    most = min(most, _steps_in(batches) or most)
-    yield from _noting(_for_a_while(batches, most - len(held_bytes)), device, held_bytes)
-    growth_bytes = growth_in(held_bytes[-_TRAINING_STEPS_COMPARED:])
-    if growth_bytes and not _is_garbage(growth_bytes, device):
-        if batches.sample_count or growth_bytes >= LEAST_GROWTH_BYTES:
-            report(describe_growth("Training", growth_bytes / batches.batch_size, batches.sample_count))
-        # The loop may have begun a new epoch among our steps, so all of an epoch's pile is made up for.
-        piled_bytes = max(held_bytes[-1] - min(held_bytes), 0)
-        yield from _last_step(batches, _steps_in(batches) - piled_bytes // growth_bytes, growth_bytes, device)
+    def of_validation(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """The steps and, if tensors pile up in them, the rest of the epoch."""
+        held_bytes = self._held_bytes
+        yield from self._noting(steps)
+        growth_bytes = growth_in(held_bytes[-REPEATS_OF_A_VALIDATION_BATCH:])
+        if growth_bytes >= LEAST_GROWTH_BYTES or growth_bytes * self._step_count >= LEAST_PILE_BYTES:
+            self._report("Validation", growth_bytes)
+            yield from self._noting(self._for_a_while(self._step_count - len(held_bytes) - 1))
+            yield from self._last_step(self._step_count - len(held_bytes), growth_bytes)
 
+    def of_training(self) -> Iterator[Step]:
+        """More steps of an epoch that has begun and, if tensors still pile up after them, its last step."""
+        held_bytes = self._held_bytes
+        yield from self._noting([Step(self.batches.full[0])] * REPEATS_OF_A_VALIDATION_BATCH)
+        most = min(max(self._step_count // 2, _FEWEST_TRAINING_STEPS), _MOST_TRAINING_STEPS)
+        yield from self._noting(self._for_a_while(min(most, self._step_count or most) - len(held_bytes)))
+        growth_bytes = growth_in(held_bytes[-_TRAINING_STEPS_COMPARED:])
+        if growth_bytes and not self._is_garbage(growth_bytes):
+            if self.batches.sample_count or growth_bytes >= LEAST_GROWTH_BYTES:
+                self._report("Training", growth_bytes)
+            # The loop may have begun a new epoch among our steps, so all of an epoch's pile is made up for.
+            piled_bytes = max(held_bytes[-1] - min(held_bytes), 0)
+            yield from self._last_step(self._step_count - piled_bytes // growth_bytes, growth_bytes)
 
-def _is_garbage(growth_bytes: int, device: Device) -> bool:
-    """Tensors in reference cycles pile up only until Python's next collection."""
-    before = device.held_bytes()
-    gc.collect()
-    return before - device.held_bytes() >= growth_bytes * _TRAINING_STEPS_COMPARED
+    @property
+    def _step_count(self) -> int:
+        return math.ceil((self.batches.sample_count or 0) / self.batches.batch_size)
 
+    def _report(self, phase: str, growth_bytes: int) -> None:
+        self.report(describe_growth(phase, growth_bytes / self.batches.batch_size, self.batches.sample_count))
 
-def _steps_in(batches: HostBatches) -> int:
-    return math.ceil((batches.sample_count or 0) / batches.batch_size)
+    def _is_garbage(self, growth_bytes: int) -> bool:
+        """Tensors in reference cycles pile up only until Python's next collection."""
+        before = self.device.held_bytes()
+        gc.collect()
+        return before - self.device.held_bytes() >= growth_bytes * _TRAINING_STEPS_COMPARED
 
+    def _noting(self, steps: Iterable[Step]) -> Iterator[Step]:
+        for step in steps:
+            yield step
+            self._held_bytes.append(self.device.held_bytes())
 
-def _noting(steps: Iterable[Step], device: Device, held_bytes: list[int]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        held_bytes.append(device.held_bytes())
+    def _for_a_while(self, most: int) -> Iterator[Step]:
+        give_up = time.monotonic() + _SECONDS_OF_REAL_STEPS
+        for _ in range(most):
+            if time.monotonic() < give_up:
+                yield Step(self.batches.full[0])
 
+    def _last_step(self, steps_left: int, growth_bytes: int) -> Iterator[Step]:
+        """The loop copies only what it has kept itself, so a copy of the rest has a stand-in too."""
+        if steps_left > 0:
+            self.rest = self._empty(rest_bytes := (steps_left - 1) * growth_bytes)
+            # A caching allocator must find a larger block for each step's copy, so that gets room of its own.
+            copied_bytes = self._step_count * growth_bytes if self.device.caching else rest_bytes
+            self._copy = self._empty(copied_bytes * self.copies.in_each_step)
+            yield Step(self.batches.full[0])
+            self._copy = None
+            self._copy = self._empty(rest_bytes * self.copies.at_the_end)
 
-def _for_a_while(batches: HostBatches, most: int) -> Iterator[Step]:
-    give_up = time.monotonic() + _SECONDS_OF_REAL_STEPS
-    for _ in range(most):
-        if time.monotonic() < give_up:
-            yield Step(batches.full[0])
-
-
-def _last_step(
-    batches: HostBatches,
-    steps_left: int,
-    growth_bytes: int,
-    device: Device,
-    keep: Callable[[torch.Tensor], None] = lambda rest: None,
-) -> Iterator[Step]:
-    if steps_left > 0:
-        rest = torch.empty((steps_left - 1) * growth_bytes, dtype=torch.uint8, device=device.name)
-        yield Step(batches.full[0])
-        keep(rest)
+    def _empty(self, size_bytes: float) -> torch.Tensor:
+        return torch.empty(round(size_bytes), dtype=torch.uint8, device=self.device.name)

@@ -41,7 +41,7 @@ class KeptGraphs:
             yield
 
     def add(self, tensor: Tensor) -> None:
-        self._this_step.append(tensor)
+        self._last_step.append(tensor)
 
     def end_step(self, result: Any) -> None:
         # The user's function may be called once more after its last batch, and return nothing of note.

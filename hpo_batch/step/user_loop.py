@@ -78,6 +78,7 @@ class ShortLoader:
         is_followed_to_the_end: False if the user's function raised after its last batch.
         is_ended_from_outside: Whether it was still at work after its last batch: on another epoch, perhaps.
         has_raised_at_the_end: Whether it raised there.
+        last_epoch_steps: How many batches it has taken since it last began an epoch.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class ShortLoader:
         self._current: Step | None = None
         self._draws = ExitStack()
         self._batch_device = torch.device("cpu")
-        self._taken = 0
+        self._taken = self.last_epoch_steps = 0
         self._is_finished = False
 
     def __len__(self) -> int:
@@ -164,6 +165,7 @@ class ShortLoader:
                 step = self._advance()
             if step is None or step.ends_epoch:
                 return
+            self.last_epoch_steps = index + 1
             self._draws.enter_context(nullcontext() if step.quantile is None else fixed_draws(step.quantile))
             yield copy_to(step.batch, self._batch_device)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpo_batch.memory.allocator import peak_live, without_optional
@@ -47,6 +47,7 @@ class Trace:
         model_end: The number of events until the model is built.
         step_ends: For each finished step, the number of events until then.
         batch_count: The steps take this many batches in turn.
+        last_epoch_steps: How many steps the user's own loop took in its last epoch; else 0.
         has_stages: Whether a later epoch, or a counter's later value, may change the step.
         stage_starts, epoch_ends: Those of :class:`hpo_batch.step.first_steps.FirstSteps`.
         jumps: The updates to which it has advanced the counters.
@@ -78,6 +79,7 @@ class Trace:
     model_end: int = 0
     step_ends: tuple[int, ...] = ()
     batch_count: int = 1
+    last_epoch_steps: int = 0
     keeps_count: bool = False
     has_stages: bool = False
     stage_starts: tuple[int, ...] = ()
@@ -130,6 +132,13 @@ class Trace:
             return 0
         # Batches of several shapes take turns, so only the steps on one of them can be compared.
         return growth_in(held) if len(held) >= 3 * period else max(held[-1] - held[-1 - period], 0) // period
+
+    @property
+    def bytes_after_the_steps(self) -> int:
+        """How much more is alive at the peak of what follows the last step, such as an epoch's metric."""
+        sizes = [event for event in self.events if event >= 0]
+        changes = (event if event >= 0 else -sizes[~event] for event in self.events[self.step_ends[-1] :])
+        return max(accumulate(changes, initial=0))
 
     @property
     def needed_events(self) -> list[int]:

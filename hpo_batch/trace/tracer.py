@@ -139,7 +139,7 @@ class _Tracer:
         self.is_built = self.may_have_epochs = False
         self.training = self.validation = HostBatches(0, {0: [None]}, None)
         self.compiled = self.is_unsure = False
-        self.model_end = self.checksum = self.block_count = 0
+        self.model_end = self.checksum = self.block_count = self.last_epoch_steps = 0
 
     def build(self, work: Workload, sources: Sources, fakes: FakeWeights) -> None:
         recorder, task = self.recorder, self.task
@@ -185,6 +185,7 @@ class _Tracer:
             self.recorder,
         ):
             loader = run_task(loop, task, self.size, self.training, validation, self.survey, self._end_step)
+        self.last_epoch_steps = loader.last_epoch_steps
         self.is_unsure |= not loader.is_followed_to_the_end or loop.start.is_unsure
         self.may_have_epochs = loader.is_ended_from_outside or (
             loader.has_raised_at_the_end and loop.has_frozen_weights()
@@ -216,6 +217,7 @@ class _Tracer:
             model_end=self.model_end,
             step_ends=tuple(recorder.step_ends),
             batch_count=len(self.training.full),
+            last_epoch_steps=self.last_epoch_steps,
             keeps_count=bool(start and start.keeps_count),
             has_stages=bool(start and start.has_stages(self.may_have_epochs)),
             stage_starts=tuple(start.stage_starts if start else ()),

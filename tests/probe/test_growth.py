@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import hpo_batch as hb
-from tests.models import MIB, classify, mlp
+from tests.gpu import truth
+from tests.models import MIB, classify, mlp, workload
 
 CLASSES = 100
 
@@ -47,6 +48,58 @@ def test_room_is_left_for_the_logits_of_a_whole_epoch(accumulates):
     with warnings.catch_warnings(action="ignore"):
         assert 0.8 * 16 * MIB < peak_of_an_epoch(work, limit.max_batch) <= 16 * MIB
     assert hb.Prober(budget="16MiB").probe(work).attempts == ()
+
+
+def joins_at_the_end(model, loader, optimizer):
+    kept = []
+    keeping(lambda: kept)(model, loader, optimizer)
+    return torch.cat(kept).mean()
+
+
+def joins_in_each_step(model, loader, optimizer):
+    kept = torch.zeros(0, CLASSES, device=next(model.parameters()).device)
+    for (inputs,) in loader:
+        (output := model(inputs.to(kept.device))).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        kept = torch.cat([kept, output.detach()])
+
+
+@pytest.mark.parametrize("epoch", [joins_at_the_end, joins_in_each_step])
+def test_a_pile_that_is_concatenated_counts_twice(epoch):
+    prober, fitting = hb.Prober(budget="16MiB"), work_on(17_000, epoch)
+    assert hb.check(None, fitting, 32, prober=prober).batch_size == 32
+    assert 0.8 * 16 * MIB < peak_of_an_epoch(fitting, 32) <= 16 * MIB
+    with pytest.raises(hb.DoesNotFit, match=r"keeps 9\.5 MiB .* a copy of that takes 9\.\d MiB"):
+        hb.check(None, work_on(25_000, epoch), 32, "shrink", prober)
+    assert peak_of_an_epoch(work_on(25_000, epoch), 32) > 16 * MIB
+
+
+def test_validations_pile_counts_twice_too_and_no_tiny_batch_escapes_that(monkeypatch):
+    monkeypatch.setattr("hpo_batch.step.growth._SECONDS_OF_REAL_STEPS", 0)
+
+    @torch.no_grad()
+    def validate(model, loader):
+        return torch.cat([model(inputs) for (inputs,) in loader]).mean()
+
+    def check(sample_count):
+        loader = DataLoader(TensorDataset(torch.zeros(sample_count, 16)), 64)
+        work = workload(mlp(16, 64, CLASSES), validate=validate, eval_data=loader)
+        return hb.check(None, work, 32, prober=hb.Prober(budget="16MiB", isolation="inline"))
+
+    assert check(17_000).eval_batch_size == 64
+    with pytest.raises(hb.DoesNotFit, match=r"Validation keeps 9\.5 MiB .* a copy of that takes 9\.\d MiB"):
+        check(25_000)
+
+
+@pytest.mark.null_gpu(gpu="A100", mib=4096)
+def test_on_a_gpu_a_pile_that_is_concatenated_in_each_step_finds_a_larger_block_every_time():
+    work = work_on(1_200_000, joins_in_each_step, width=8192)
+    with hb.check(None, work, 65536, "shrink", hb.Prober(budget="2GiB")) as plan, truth.capped(2048 * MIB):
+        model, batches = work.model.cuda(), work.data.tensors[0].split(plan.batch_size)
+        for _ in range(2):
+            work.train(model, zip(batches), torch.optim.SGD(model.parameters()))
+        assert torch.cuda.max_memory_allocated() > 1024 * MIB
 
 
 def test_a_shorter_data_set_does_not_speak_for_a_longer_one():
