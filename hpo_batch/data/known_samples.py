@@ -4,10 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import Subset
-
 from hpo_batch.data.containers import Shapes
-from hpo_batch.data.samplers import name_of
 
 
 @dataclass
@@ -27,18 +24,3 @@ class KnownSamples:
     def add(self, name: Hashable, shapes: Shapes) -> None:
         """Most samples have the shapes of many others, and share one record of them."""
         self.shapes[name] = self._distinct.setdefault(tuple(shapes.items()), shapes)
-
-
-def whole_data_set(dataset: Any) -> tuple[Any, list[Any]]:
-    """The data set behind any subsets, and their indices from the outermost in."""
-    indices = []
-    while type(dataset) is Subset:
-        indices.append(dataset.indices)
-        dataset = dataset.dataset
-    return dataset, indices
-
-
-def name_in_whole(key: Any, indices: list[Any]) -> Hashable:
-    for chosen in indices:
-        key = chosen[key]
-    return name_of(key)

@@ -10,13 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from hpo_batch.data.containers import Shapes, copy_sample, shapes_of
-from hpo_batch.data.known_samples import KnownSamples, name_in_whole, whole_data_set
+from hpo_batch.data.known_samples import KnownSamples
 from hpo_batch.data.ranking import HeaviestBatches, Ranking, Tier
 from hpo_batch.data.reader import Collate, Reader, are_samples, reading, worker_options
 from hpo_batch.data.samplers import (
@@ -27,6 +26,7 @@ from hpo_batch.data.samplers import (
     longest_batch,
     name_of,
 )
+from hpo_batch.data.subsets import part_of
 from hpo_batch.data.thread_rng import Seed
 from hpo_batch.errors import InvalidWorkload, WorkloadError
 
@@ -89,9 +89,9 @@ def scan(
 
 def _read_samples(reader: Reader, keys: Keys, known: KnownSamples, seed: Seed, tell: Tell) -> Scan:
     length = None if reader.is_stream else len(keys.keys)
-    has_one_size = _is_tensors(reader.dataset) and reader.collate is default_collate
+    whole, _, name = part_of(reader.dataset)
+    has_one_size = type(whole) is TensorDataset and reader.collate is default_collate
     most = _SAMPLES_OF_TENSORS if has_one_size else MOST_SAMPLES
-    name = partial(name_in_whole, indices=whole_data_set(reader.dataset)[1])
     ranking, started, warning = Ranking(), time.monotonic(), ""
     spread: Iterable[Any] = (keys.keys[position] for position in _spread(length or 0))
     if known.shapes and not (has_one_size or reader.is_stream):
@@ -271,10 +271,6 @@ def _spread(length: int) -> Iterator[int]:
     inner = max(length - 2, 0)
     stride = next(step for step in itertools.count(int(inner * 0.618) + 1) if math.gcd(step, inner) == 1)
     yield from (1 + turn * stride % inner for turn in range(inner))
-
-
-def _is_tensors(dataset: Any) -> bool:
-    return type(whole_data_set(dataset)[0]) is TensorDataset
 
 
 def _is_late(started: float, is_uniform: bool) -> bool:

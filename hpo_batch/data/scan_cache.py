@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from hpo_batch.data.containers import Shapes
 from hpo_batch.data.fingerprint import Fingerprint, fingerprint
-from hpo_batch.data.known_samples import KnownSamples, whole_data_set
+from hpo_batch.data.known_samples import KnownSamples
 from hpo_batch.data.reader import reading
 from hpo_batch.data.samplers import (
     Keys,
@@ -20,6 +20,7 @@ from hpo_batch.data.samplers import (
 )
 from hpo_batch.data.scan import MOST_SAMPLES, Scan, measure_sample, reader_of, scan
 from hpo_batch.data.state import preserve_attributes
+from hpo_batch.data.subsets import part_of
 from hpo_batch.data.thread_rng import private_generators
 from hpo_batch.errors import warn
 from hpo_batch.progress import progress
@@ -57,7 +58,7 @@ def cached_scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Sc
             with preserve_attributes(*_roots(loader)), private_generators(*_roots(loader)):
                 sampler, keys = None, keys_of(loader)
         init = loader.worker_init_fn if loader.num_workers else None
-        whole, indices = whole_data_set(loader.dataset)
+        whole, indices, _ = part_of(loader.dataset)
         state = whole, loader.collate_fn, sampler, init, may_keep_batches
         before, part = fingerprint(state), fingerprint((indices, keys))
         found, known = _recall(loader, before, part)
@@ -68,7 +69,7 @@ def cached_scan(loader: DataLoader[Any], *, may_keep_batches: bool = True) -> Sc
                         not known.shapes,
                         scan(loader, keys, known, seed, may_keep_batches, tell),
                     )
-                after = fingerprint(state)
+                after = fingerprint((part_of(loader.dataset).whole, *state[1:]))
             spot_checks = _spot_checks(loader, found)
             if not (is_fresh or _are_as_known(spot_checks, found)):
                 found, known = None, KnownSamples()

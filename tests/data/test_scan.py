@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, random_split
 
 from hpo_batch.data.batches import batch_source
 
@@ -195,20 +195,38 @@ class Texts(Dataset):
         return torch.ones(int(self.lengths[index]))
 
 
-@pytest.mark.parametrize("way", ["subset", "sampler"])
+class Transformed(Dataset):
+    def __init__(self, split, is_reversed=False):
+        self.split, self.is_reversed = split, is_reversed
+
+    def __len__(self):
+        return len(self.split)
+
+    def __getitem__(self, index):
+        return self.split[len(self) - 1 - index if self.is_reversed else index] * 2
+
+
+WAYS_TO_LOAD_A_SPLIT = {
+    "subset": lambda part: {"dataset": part},
+    "sampler": lambda part: {"dataset": part.dataset, "sampler": SubsetRandomSampler(part.indices)},
+    "transformed": lambda part: {"dataset": Transformed(part)},
+    "folds": lambda part: {"dataset": ConcatDataset(random_split(part, [0.5, 0.3, 0.2]))},
+    "transformed folds": lambda part: {"dataset": Transformed(ConcatDataset(random_split(part, [0.5, 0.5])))},
+    "not its own keys": lambda part: {"dataset": Transformed(part, is_reversed=True)},
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_LOAD_A_SPLIT)
 def test_a_new_split_reads_few_samples_again_and_has_its_own_heaviest_batch(way, caplog):
     whole = Texts(torch.randint(1, 50, (3000,), generator=torch.Generator().manual_seed(len(way))))
     whole.lengths[7], seen = 200, set()
     for seed in range(6):
         part, _ = random_split(whole, [0.6, 0.4], torch.Generator().manual_seed(seed))
-        options = (
-            {"dataset": part}
-            if way == "subset"
-            else {"dataset": whole, "sampler": SubsetRandomSampler(part.indices)}
-        )
+        options = WAYS_TO_LOAD_A_SPLIT[way](part)
         caplog.clear()
         batch = batch_source(DataLoader(**options, batch_size=8, collate_fn=pad_sequence)).batch(8)
         reads = [record.args[0] for record in caplog.records]
         assert len(batch) == whole.lengths[part.indices].max()
-        assert set(part.indices) >= set(reads) and sum(index in seen for index in reads) < 80
+        assert set(part.indices) >= set(reads)
+        assert sum(index in seen for index in reads) < 80 or way == "not its own keys"
         seen.update(reads)
