@@ -42,6 +42,7 @@ pin_memory = torch.ops.aten._pin_memory.default
 pack_padded_sequence = torch.ops.aten._pack_padded_sequence.default
 pad_packed_sequence = torch.ops.aten._pad_packed_sequence.default
 fused_gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
+fused_encoder_layer = torch.ops.aten._transformer_encoder_layer_fwd.default
 fused_lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hpo_batch._torch.compat import fused_encoder_layer
 from hpo_batch.device.trace_target import KernelMemory
 
 aten = torch.ops.aten
@@ -78,6 +79,14 @@ def _lstm_backward(args: Sequence[Any], results: Sequence[Any], memory: KernelMe
     return int(9 * args[7].nbytes // 2)
 
 
+def _encoder_layer(args: Sequence[Any], results: Sequence[Any], memory: KernelMemory) -> int:
+    """The fast path of eval mode holds every attention score, and under a mask twice."""
+    inputs, head_count, hidden_width, has_mask = args[0], args[2], len(args[14]), len(args) > 18
+    score_bytes = len(inputs) * head_count * inputs.shape[1] ** 2 * inputs.itemsize * (1 + has_mask)
+    hidden_bytes = inputs.nbytes // inputs.shape[-1] * hidden_width
+    return int(max(5 * inputs.nbytes, 2 * inputs.nbytes + score_bytes, inputs.nbytes + hidden_bytes))
+
+
 LOSSES: dict[Any, Rule] = {
     aten.mse_loss.default: _loss(1, keeps_buffer=True),
     aten.smooth_l1_loss.default: _loss(1, keeps_buffer=True),
@@ -90,6 +99,7 @@ _RULES: dict[Any, Rule] = LOSSES | {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
+    fused_encoder_layer: _encoder_layer,
     aten.mkldnn_rnn_layer.default: _lstm,
     aten.mkldnn_rnn_layer_backward.default: _lstm_backward,
 }

@@ -1,4 +1,4 @@
-"""Packed sequences and CTC loss, whose kernels read lengths through an address that no fake has."""
+"""Packed sequences, padding masks and CTC loss, whose kernels read lengths, which no fake has."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ def sequence_kernels(
 ) -> AbstractContextManager[None]:
     kernels: dict[str, Any] = {
         "_pad_packed_sequence": partial(_pad, read),
+        "_nested_tensor_from_mask_left_aligned": partial(_may_be_nested, read, note),
         "ctc_loss.IntList": partial(_ctc_loss, aten.ctc_loss.IntList, read, note),
         "ctc_loss.Tensor": partial(_ctc_loss, aten.ctc_loss.Tensor, read, note),
     }
@@ -57,6 +58,16 @@ def _pad(
     sizes.reverse()
     lengths = torch.tensor([len(sizes) - bisect_right(sizes, n) for n in range(sizes[-1])], device="cpu")
     return padded.transpose(0, 1) if is_batch_first else padded, lengths
+
+
+def _may_be_nested(read: ReadLengths, note: Callable[..., None], tokens: Tensor, is_token: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this in eval mode, to leave out the padding. No fake tensor is nested, so
+    the trace takes the padded path, and digests what decides the memory of the nested one.
+    """
+    ends = (is_token * torch.arange(1, is_token.shape[1] + 1, device=is_token.device)).amax(1)
+    lengths = read(is_token.sum(1), is_token.shape[1])
+    note(sum(lengths), max(lengths), min(lengths), lengths == read(ends, is_token.shape[1]))
+    return False
 
 
 def _ctc_loss(

@@ -1,6 +1,7 @@
 """Traces against what torch's own allocator is asked for, request by request, on the null GPU."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -143,6 +144,50 @@ def test_cudnn_takes_its_workspaces_where_the_trace_says_and_they_change_no_sign
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_allocates_as_its_trace_says(name):
     assert traced_changes(KERNELS[name], 48) == real_changes(KERNELS[name], 48)
+
+
+def in_eval_mode(build, call):
+    """A frozen teacher, which takes the path that validation takes."""
+
+    class Distilled(Scale):
+        def __init__(self):
+            super().__init__()
+            self.teacher = build().requires_grad_(False)
+
+        def forward(self, inputs):
+            with torch.no_grad():
+                target = call(self.teacher.eval(), inputs)
+            return super().forward(target)
+
+    return around(lambda x: x, 200, 128, model=Distilled)
+
+
+def padding(inputs):
+    return inputs.new_zeros(inputs.shape[:2], dtype=torch.bool)
+
+
+LAYER = partial(nn.TransformerEncoderLayer, 128, 4, 384, batch_first=True)
+HEADS = partial(nn.MultiheadAttention, 128, 4, batch_first=True)
+FAST_PATHS = {
+    "plain": in_eval_mode(LAYER, lambda layer, x: layer(x)),
+    "padded": in_eval_mode(LAYER, lambda layer, x: layer(x, src_key_padding_mask=padding(x))),
+    "norm first": in_eval_mode(partial(LAYER, norm_first=True), lambda layer, x: layer(x)),
+    "causal": in_eval_mode(partial(LAYER, norm_first=True), lambda layer, x: layer(x, x.new_zeros(200, 200))),
+    "under autocast": replace(
+        in_eval_mode(LAYER, lambda layer, x: layer(x, src_key_padding_mask=padding(x))),
+        autocast=torch.float16,
+    ),
+    "heads": in_eval_mode(HEADS, lambda heads, x: heads(x, x, x, need_weights=False)[0]),
+    "heads with weights": in_eval_mode(HEADS, lambda heads, x: heads(x, x, x)[0]),
+    "padded heads with weights": in_eval_mode(HEADS, lambda heads, x: heads(x, x, x, padding(x))[0]),
+}
+
+
+@pytest.mark.parametrize("name", FAST_PATHS)
+def test_attentions_fast_path_allocates_as_its_trace_and_its_estimate_say(name):
+    real = real_changes(FAST_PATHS[name], 48)
+    assert traced_changes(FAST_PATHS[name], 48) == real
+    assert peak(traced_changes(FAST_PATHS[name], 48, EmulatedGpu(find_gpu("A100")))) == peak(real)
 
 
 @pytest.mark.parametrize("name", SORTING)

@@ -55,6 +55,32 @@ def test_sequences_are_sized_safely_and_then_hit(build):
     assert 0.8 * 2 * MIB < training_peak(build(), limit.max_batch) <= 2 * MIB
 
 
+def padded_texts(length):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(4, 16)
+            self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+
+        def forward(self, ids):
+            return self.layers(self.embedding(ids), src_key_padding_mask=ids == 0).mean()
+
+    def run(model, ids):
+        return model(ids)
+
+    return workload(
+        Encoder, lambda size: (torch.arange(40) < length).long().repeat(size, 1), loss=run, evaluate=run
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.null_gpu(shared=True))])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_validates_with_a_padding_mask_is_a_hit_and_with_less_padding_a_miss(device):
+    prober = hb.Prober(device=device, budget="256MiB")
+    attempts = [prober.probe(padded_texts(length), 32).attempts for length in (10, 10, 30)]
+    assert attempts[0] and not attempts[1] and attempts[2]
+
+
 def labelled_tokens(count_of):
     """All samples have one shape, and only their labels say how many tokens the loss takes."""
     labels = torch.full((200, 16), -100)

@@ -16,13 +16,25 @@ from typing import Any
 import torch
 
 from hpo_batch._torch.compat import allocator_settings
-from hpo_batch.device.cuda_kernels import attention, fourier, indexing, layers, recurrent, reductions
+from hpo_batch.device.cuda_kernels import (
+    attention,
+    fast_path,
+    fourier,
+    indexing,
+    layers,
+    recurrent,
+    reductions,
+)
 from hpo_batch.device.cuda_kernels.call import KernelCall, Rule
 from hpo_batch.device.storages import tensors_in
 from hpo_batch.device.trace_target import KernelMemory
 from hpo_batch.units import KIB, MIB
 
-_RULES = attention.RULES | fourier.RULES | indexing.RULES | layers.RULES | recurrent.RULES | reductions.RULES
+_RULES = {
+    name: rule
+    for module in (attention, fast_path, fourier, indexing, layers, recurrent, reductions)
+    for name, rule in module.RULES.items()
+}
 
 
 @dataclass(frozen=True)
