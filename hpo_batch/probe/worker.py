@@ -176,7 +176,7 @@ class Worker(TracingWorker):
 
     def _may_leave_out_weights(self) -> bool:
         """Large weights take longer to send than a GPU takes for the steps, which seldom read them."""
-        return bool(self.writer.large_weights) and not any(each.follows_data for each in self._base_traces())
+        return bool(self.writer.large_weights) and all(each.exact for each in self._base_traces())
 
     def _base_traces(self) -> list[Trace]:
         return [self.trace(task) for task, traces in self.traces.items() if traces]

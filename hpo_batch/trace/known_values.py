@@ -31,6 +31,7 @@ _READS_ONLY_SHAPES = _BLANKS | {
     *(aten.full_like, aten.ones_like, aten.zeros_like),
     *(aten.new_full, aten.new_ones, aten.new_zeros),
 }
+_NEEDS_NO_COPIES = _READS_ONLY_SHAPES | {aten.lift_fresh}
 
 
 class _NotKnown(Exception):
@@ -88,6 +89,8 @@ class KnownValues:
         if torch.Tag.inplace_view in op.tags:
             return None
         written, old = list(tensors_in(written_arguments(op, args, kwargs))), _storage_ids(inputs)
+        if not old <= self._copies.keys() and op.overloadpacket not in _NEEDS_NO_COPIES:
+            return self.forget(written)  # as for most operations, which take a weight or an activation
         made = [tensor for tensor in tensors_in(results) if _storage_ids([tensor]) - old]
         if (written or made) and all(map(_is_small, made)):
             # Torch refuses values that a fake lets through, such as an index out of range.

@@ -44,6 +44,7 @@ from hpo_batch.trace.recorder import Recorder
 from hpo_batch.trace.result import IDLE_OPTIMIZER, Trace, TraceTooLong
 from hpo_batch.trace.saved_fakes import saving_fakes
 from hpo_batch.trace.sequences import sequence_kernels
+from hpo_batch.trace.transformers_masks import real_mask_choices
 from hpo_batch.trace.triton_kernels import recording_triton_kernels
 from hpo_batch.trace.unknown_numbers import NumberTracker
 from hpo_batch.trace.varying_steps import is_steady
@@ -238,7 +239,7 @@ class _Tracer:
         if self.task.mode != "eval" and pile_bytes >= LEAST_PILE_BYTES:
             recorder.note(self.training.sample_count)
         is_base = self.size == base_size_of(work) and self.task.mode != "eval" and not only_predicts(work)
-        may_vary = found.keeps_count or found.has_stages or found.follows_data
+        may_vary = found.keeps_count or found.has_stages or not found.exact
         is_repeatable = is_base and not may_vary and is_steady(found)
         return replace(found, digest=recorder.digest(), notes=notes if is_repeatable else None)
 
@@ -258,6 +259,7 @@ class _Tracer:
 
     def _following_values(self) -> ExitStack:
         stack, recorder, kind = ExitStack(), self.recorder, torch.device(self.target.name).type
+        stack.enter_context(real_mask_choices(has_values=recorder.values is not None))
         if recorder.values:
             stack.enter_context(recorder.values.readable())
             stack.enter_context(sequence_kernels(kind, recorder.read_lengths, recorder.note))

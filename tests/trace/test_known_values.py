@@ -81,6 +81,31 @@ def test_an_encoder_that_validates_with_a_padding_mask_is_a_hit_and_with_less_pa
     assert attempts[0] and not attempts[1] and attempts[2]
 
 
+def texts_for_transformers(kind, padding):
+    import transformers
+
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    if kind == "causal":
+        config = transformers.LlamaConfig(num_attention_heads=2, use_cache=False, **sizes)
+        model = transformers.LlamaForCausalLM(config)
+    else:
+        config = transformers.BertConfig(num_attention_heads=2, attention_probs_dropout_prob=0, **sizes)
+        model = transformers.BertForMaskedLM(config)
+    ids, mask = torch.ones(2, 100, 96, dtype=torch.int64)
+    mask[1:, 96 - padding :] = 0
+    return workload(
+        model, TensorDataset(ids, mask), loss=lambda model, batch: model(*batch, labels=batch[0]).loss
+    )
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_transformers_builds_a_mask_only_for_padding_so_a_padded_batch_is_not_an_unpadded_ones_hit(kind):
+    whole, padded, again = (probe(texts_for_transformers(kind, padding)) for padding in (0, 20, 20))
+    assert padded.max_batch < whole.max_batch
+    assert 0.8 * 2 * MIB < training_peak(texts_for_transformers(kind, 20), padded.max_batch) <= 2 * MIB
+    assert (again.max_batch, again.attempts) == (padded.max_batch, ())
+
+
 def labelled_tokens(count_of):
     """All samples have one shape, and only their labels say how many tokens the loss takes."""
     labels = torch.full((200, 16), -100)
