@@ -79,7 +79,7 @@ def caps_for(allowed_bytes: int, margin: float, context_bytes: int) -> list[int]
     return [allowed_bytes, *(budget_bytes + context_bytes * halves // 2 for halves in range(3))]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class TracedSteps:
     """A curve with its events cut into steps.
 

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 
 from hpo_batch.memory.allocator import live_after, peak_live
@@ -171,13 +171,19 @@ class Traces:
         curve = self._fit({size: self[size].events for size in sizes})
         if curve.anchors and self.base.optional:  # its allocations are not those of every trace
             return self._fit({size: self[size].needed_events for size in sizes})
-        return curve.with_optional(self.base.optional)
+        return _first_equal(curve.with_optional(self.base.optional))
 
     def _fit(self, events: Mapping[int, list[int]]) -> Curve:
         base = self.base
         # A guessed route may train parameters that no real batch reaches.
         resident = Breakdown(weights=base.resident.weights) if base.follows_data else base.resident
         return Curve.fit(events, caching=self.caching, resident=resident)
+
+
+@lru_cache(maxsize=8)
+def _first_equal(curve: Curve) -> Curve:
+    """A curve remembers its replays, and a trace that it foresaw leaves it as it was."""
+    return curve
 
 
 def _workspaces(events: Sequence[int], needed_sizes: Container[int]) -> frozenset[int]:
