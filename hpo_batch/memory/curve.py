@@ -4,28 +4,19 @@ The peak itself is never fitted, since it moves from the optimizer to the activa
 Measurements correct the live bytes: what a capped allocator reserves says little about what it needs.
 """
 
-import json
-import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
+from hpo_batch.memory import polynomials as fitting
 from hpo_batch.memory.allocator import peak_live, replay, without_optional
+from hpo_batch.memory.polynomials import Polynomial
 from hpo_batch.records import Breakdown, Observation
 
-_FORMAT = 1
 # Fit is not monotone under a caching allocator, so this many sizes below an answer are replayed too.
 _SIZES_CHECKED_BELOW = 16
-# A byte for each set of three samples. Anything less is rounding, or a bend.
-_LEAST_CUBIC = 1 / 6
-# Reading a curve replays it at each anchor. This is hundreds of anchors for the largest models.
-_MOST_EVENTS_REPLAYED = 10**8
-
-Polynomial = tuple[float, ...]
 
 
 class _Peaks(NamedTuple):
@@ -84,11 +75,11 @@ class Curve:
             columns.setdefault(column, len(columns)) if column[0] >= 0 else column[0]
             for column in zip(*(traces[size] for size in sizes), strict=True)
         )
-        polynomials = tuple(_through(_ends(sizes), _ends(column)) for column in columns)
+        polynomials = tuple(fitting.through(sizes, column) for column in columns)
         uneven = tuple(
             (index, column)
             for column, index in columns.items()
-            if len(sizes) > 2 and not _follows(polynomials[index], sizes, column)
+            if len(sizes) > 2 and not fitting.follows(polynomials[index], sizes, column)
         )
         return cls(
             caching=caching,
@@ -216,58 +207,8 @@ class Curve:
         sizes = [event for event in self.requests(batch_size) if event >= 0]
         return max((sizes[number] for number in self.optional), default=0)
 
-    def to_json(self) -> str:
-        document = {
-            "format": _FORMAT,
-            "caching": self.caching,
-            "resident": dict(self.resident),
-            "polynomials": self.polynomials,
-            "events": self.events,
-            "anchors": self.anchors,
-        }
-        if self.uneven:
-            document |= {"traced_sizes": self.traced_sizes, "uneven": self.uneven}
-        if self.step_ends:
-            document |= {"step_ends": self.step_ends}
-        if self.optional:
-            document |= {"optional": sorted(self.optional)}
-        return json.dumps(document, separators=(",", ":"))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Curve":
-        """Read a stored curve. Raises ``ValueError`` if it is damaged or of another format."""
-        try:
-            document = json.loads(text)
-            if document["format"] != _FORMAT:
-                raise ValueError(f"its format is {document['format']!r}, and we read {_FORMAT}")
-            curve = cls(
-                caching=bool(document["caching"]),
-                resident=Breakdown(**{part: int(size) for part, size in document["resident"].items()}),
-                polynomials=tuple(tuple(map(float, polynomial)) for polynomial in document["polynomials"]),
-                events=tuple(int(event) for event in document["events"]),
-                anchors=tuple((int(size), int(peak)) for size, peak in document["anchors"]),
-                traced_sizes=tuple(map(int, document.get("traced_sizes", ()))),
-                uneven=tuple((int(at), tuple(map(int, sizes))) for at, sizes in document.get("uneven", ())),
-                optional=frozenset(map(int, document.get("optional", ()))),
-                step_ends=tuple(map(int, document.get("step_ends", ()))),
-            )
-            freed = [event for event in curve.events if event < 0]
-            if len(freed) != len(set(freed)):
-                raise ValueError("an allocation is freed twice")
-            for sizes in (curve.traced_sizes, [size for size, _ in curve.anchors]):
-                if any(first >= second for first, second in pairwise((0, *sizes))):
-                    raise ValueError("its batch sizes do not rise")
-            if any(len(column) != len(curve.traced_sizes) for _, column in curve.uneven):
-                raise ValueError("an allocation lacks its bytes at some traced size")
-            if len(curve.anchors) * len(curve.events) > _MOST_EVENTS_REPLAYED:
-                raise ValueError("it has too many anchors for its length")
-            curve.live_bytes(2)
-        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise ValueError(f"not a memory curve: {error}") from error
-        return curve
-
     def _sizes(self, batch_size: int) -> list[int]:
-        sizes = [_value(polynomial, batch_size) for polynomial in self.polynomials]
+        sizes = [fitting.value(polynomial, batch_size) for polynomial in self.polynomials]
         if self.uneven:
             after = min(max(bisect_left(self.traced_sizes, batch_size), 1), len(self.traced_sizes) - 1)
             low, high = self.traced_sizes[after - 1 : after + 1]
@@ -304,44 +245,6 @@ class Curve:
 
 def _order(events: Sequence[int]) -> list[int]:
     return [min(event, 0) for event in events]
-
-
-def _ends(values: tuple[int, ...]) -> tuple[int, ...]:
-    """The first two and the last two, which are enough for a cubic."""
-    return values if len(values) <= 4 else (*values[:2], *values[-2:])
-
-
-def _follows(polynomial: Polynomial, sizes: Sequence[int], column: Sequence[int]) -> bool:
-    """A tensor has bytes at every size. What has none at the smallest is scratch that sets in later."""
-    return (column[0] > 0 or not any(column)) and all(
-        round(_value(polynomial, size)) == traced for size, traced in zip(sizes, column, strict=True)
-    )
-
-
-def _value(polynomial: Polynomial, size: int) -> float:
-    constant, linear, quadratic, cubic = polynomial if len(polynomial) == 4 else (*polynomial, 0.0)
-    return constant + size * (linear + size * (quadratic + size * cubic))
-
-
-def _through(sizes: Sequence[int], values: Sequence[float]) -> Polynomial:
-    """Newton's form through two to four points; a parabola that would turn down becomes a line."""
-    if len(sizes) == 4:
-        points = list(zip(sizes, values, strict=True))
-        cubic = float(
-            sum(Fraction(y) / math.prod(x - other for other in sizes if other != x) for x, y in points)
-        )
-        cubic = cubic if cubic >= _LEAST_CUBIC else 0.0
-        del points[2]
-        rest = _through([x for x, _ in points], [y - cubic * x**3 for x, y in points])
-        return (*rest, cubic) if cubic else rest
-    slope = (values[1] - values[0]) / (sizes[1] - sizes[0])
-    curvature = 0.0
-    if len(sizes) == 3:
-        curvature = ((values[2] - values[1]) / (sizes[2] - sizes[1]) - slope) / (sizes[2] - sizes[0])
-        if curvature < 0:
-            slope, curvature = (values[2] - values[0]) / (sizes[2] - sizes[0]), 0.0
-    constant = values[0] - slope * sizes[0] + curvature * sizes[0] * sizes[1]
-    return constant, slope - curvature * (sizes[0] + sizes[1]), curvature
 
 
 def _origin(points: Sequence[tuple[int, int]]) -> tuple[int, int]:

@@ -8,9 +8,8 @@ from typing import IO, Any, get_args
 from sqlalchemy import Column
 
 from hpo_batch.errors import StoreError
-from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Bound, DeviceKind, Mode, Outcome, TrialOutcome
-from hpo_batch.store import schema, text
+from hpo_batch.store import curve_format, schema, text
 from hpo_batch.store.exchange import TrialState
 from hpo_batch.store.rows import todays_trial
 from hpo_batch.store.upsert import DATA_TABLES
@@ -131,7 +130,7 @@ def _string(column: Column[Any], value: Any) -> str:
         raise ValueError("must not be empty")
     if name == "curve":
         try:
-            Curve.from_json(value)
+            curve_format.from_json(value)
         except ValueError as error:
             raise ValueError(f"is {str(error)[:200]}") from None
     elif name in _JSON_COLUMNS:

@@ -18,7 +18,7 @@ from hpo_batch.errors import tolerating
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.safe_sizes import bears_on
 from hpo_batch.records import Environment, Limit, Mode, Observation, Outcome
-from hpo_batch.store import schema, text
+from hpo_batch.store import curve_format, schema, text
 from hpo_batch.store.exchange import Check, Measurements, ProbeReport, TrialRecord
 from hpo_batch.version import __version__
 
@@ -52,7 +52,9 @@ def rows_of(report: ProbeReport) -> Rows:
         schema.environments.name: [environment_row(environment)],
         schema.models.name: [model | described],
         schema.curves.name: [
-            model | stamp | {"mode": mode, "variant": text.label(variant), "curve": curve.to_json()}
+            model
+            | stamp
+            | {"mode": mode, "variant": text.label(variant), "curve": curve_format.to_json(curve)}
             for (mode, variant), curve in report.learned.curves.items()
         ],
         schema.observations.name: [
@@ -112,7 +114,7 @@ def measurements_from(curves: Iterable[Row], observations: Iterable[Row]) -> Mea
     for row in sorted(dated, key=lambda row: -row["created_us"]):
         if (row["mode"], row["variant"]) not in newest:
             with tolerating(ValueError, doing="reading a stored curve"):
-                newest[row["mode"], row["variant"]] = Curve.from_json(row["curve"])
+                newest[row["mode"], row["variant"]] = curve_format.from_json(row["curve"])
     merged: dict[tuple[Any, ...], Observation] = {}
     for row in observations:
         if not _is_sound(row):

@@ -85,7 +85,7 @@ curves = Table(
     Column("mode", String(16), primary_key=True),
     Column("variant", String(LABEL_LENGTH), primary_key=True),
     *_provenance(),
-    _required("curve", Text),  # Curve.to_json()
+    _required("curve", Text),  # as curve_format.py writes it
 )
 
 # `id` digests what was tried and by whom, so a node's rows can be forgotten alone. A repeat keeps the

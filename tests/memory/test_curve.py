@@ -3,6 +3,7 @@ import pytest
 from hpo_batch.memory.allocator import peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.records import Breakdown
+from hpo_batch.store import curve_format
 from hpo_batch.units import MIB
 
 
@@ -28,7 +29,7 @@ def test_a_fourth_size_finds_a_cube_and_invents_none():
     def triplets(size):
         return [*two_peaks(size), size**3]
 
-    curve = Curve.from_json(fit(triplets, (2, 3, 20, 100)).to_json())
+    curve = curve_format.from_json(curve_format.to_json(fit(triplets, (2, 3, 20, 100))))
     assert curve.live_bytes(700) == peak_live(triplets(700))
     assert fit(two_peaks, (2, 3, 20, 100)) == fit(two_peaks, (2, 3, 100))
 
@@ -49,7 +50,7 @@ def test_a_caching_allocator_fits_where_its_roomy_peak_would_not():
 
 def test_it_survives_storage():
     curve = fit(two_peaks, (2, 3, 40))
-    assert Curve.from_json(curve.to_json()) == curve
+    assert curve_format.from_json(curve_format.to_json(curve)) == curve
 
 
 @pytest.mark.parametrize(
@@ -58,4 +59,4 @@ def test_it_survives_storage():
 )
 def test_a_damaged_curve_is_refused(damage):
     with pytest.raises(ValueError, match="not a memory curve"):
-        Curve.from_json(fit(two_peaks, (2, 3)).to_json().replace(*damage))
+        curve_format.from_json(curve_format.to_json(fit(two_peaks, (2, 3))).replace(*damage))

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 import hpo_batch as hb
-from hpo_batch.store import jsonl, results, schema, upsert
+from hpo_batch.store import curve_format, jsonl, results, schema, upsert
 from hpo_batch.units import MIB
 from tests.store import lab
 from tests.store.lab import RESNET, probed, save
@@ -140,7 +140,7 @@ def changed(exported, table, **fields):
         (("observations", {"exact": "false"}), "true or false"),
         (("observations", {"batch_size": 0}), "from 1"),
         (("curves", {"curve": '{"format":1}'}), "not a memory curve"),
-        (("curves", {"curve": ENDLESS_CURVE.to_json()}), "too many anchors"),
+        (("curves", {"curve": curve_format.to_json(ENDLESS_CURVE)}), "too many anchors"),
     ],
     ids=lambda value: str(value)[:30],
 )
