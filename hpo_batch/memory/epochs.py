@@ -146,6 +146,8 @@ def fits_epochs(
         validator = validation and _Replay(validation, allocator, refused, eval_size, short_share)
         try:
             trainer.run_traced(0)
+            if refused is in_the_attempt:  # which gives back what building the model has freed
+                allocator.empty_cache()
             for index, phase in enumerate(phases):
                 if phase.is_training:
                     trainer.train(phase.batches)

@@ -283,7 +283,8 @@ def _eval_sizes_near(series: ValidationSeries, bracket: Bracket, size: int, up_t
         if series.wants_lower_training:
             is_in_vain = series.is_replayed_wrongly or (len(fragmented) > 1 and min(fragmented) <= half)
             shares = () if is_in_vain else tuple(share for share in shares if share >= 1 / 2)
-        if not bracket.best:
+        is_explained = series.traces.curve.step_ends and not series.is_replayed_wrongly
+        if not (bracket.best or is_explained):
             lower = math.ceil(min(fragmented) * _EVAL_SHARE_AFTER_FRAGMENTATION)
             size = min(size, max(lower, half) if min(fragmented) > half else lower)
     return [math.ceil(round(size * share) / bracket.multiple) * bracket.multiple for share in shares]
