@@ -204,8 +204,8 @@ class Curve:
         return [sizes[event] if event >= 0 else event for event in self._memo[key]]
 
     def largest_optional(self, batch_size: int) -> int:
-        sizes = [event for event in self.requests(batch_size) if event >= 0]
-        return max((sizes[number] for number in self.optional), default=0)
+        sizes = enumerate(event for event in self.requests(batch_size) if event >= 0)
+        return max((size for number, size in sizes if number in self.optional), default=0)
 
     def _sizes(self, batch_size: int) -> list[int]:
         sizes = [fitting.value(polynomial, batch_size) for polynomial in self.polynomials]

@@ -131,7 +131,7 @@ class Traces:
         more_bytes = steps[-1].allocated_bytes - steps[-2].allocated_bytes
         in_each_step = more_bytes / step_bytes if 0 < more_bytes <= step_bytes else 0
         smaller, larger = (growth_bytes(trace) * trace.last_epoch_steps for trace in traces)
-        copied_bytes = max(traces[1].bytes_after_the_steps - traces[0].bytes_after_the_steps, 0)
+        copied_bytes = max(traces[1].copied_bytes(larger) - traces[0].copied_bytes(smaller), 0)
         return PileCopies(in_each_step, copied_bytes / (larger - smaller) if larger > smaller else 0)
 
     @property

@@ -91,7 +91,7 @@ class TracingWorker:
         size, first = self.info.base_size, Survey()
         if task.mode == "eval":  # it runs beside the state of training's heaviest stage
             first = Survey(stages=self.trace(Task()).survey.stages)
-        plain = self._trace(task, size, first)
+        plain = self._first_trace(task, first)
         if _MIXED_DEVICES.search(plain.error) and not (self.traces or self.work._moves_model):
             # The part of the model that is on the host was not meant to stay there.
             self._runner.close()
@@ -100,12 +100,21 @@ class TracingWorker:
                     replace(self.work, _moves_model=True), self.writer.sources, inline=self._is_inline
                 )
             )
-            plain = self._trace(task, size, first)
-        if (plain.error or plain.lacks_values) and not (plain.is_sticky or self._crashes_when_traced):
+            plain = self._first_trace(task, first)
+        is_final = plain.checksum is not None or plain.is_sticky or self._crashes_when_traced
+        if (plain.error or plain.lacks_values) and not is_final:
             informed = self._trace(task, size, first, follows_values=True)
             plain = min(plain, informed, key=lambda found: (bool(found.error), found.lacks_values))
         again = partial(self._trace, task, size, follows_values=plain.checksum is not None)
         return plain if task.mode == "eval" else heaviest_trace(plain, again)
+
+    def _first_trace(self, task: Task, survey: Survey) -> Trace:
+        found = self._trace(task, self.info.base_size, survey)
+        return (
+            self._trace(task, self.info.base_size, survey, follows_values=True)
+            if found.needs_values
+            else found
+        )
 
     def _trace_like(self, base: Trace, task: Task, size: int, recorder: type[Recorder] = Recorder) -> Trace:
         repeated = base if base.notes and recorder is Recorder else None  # labels are not repeated

@@ -21,6 +21,10 @@ class TraceTooLong(BaseException):
     """It is no `Exception`, so that the step's own handlers let it through."""
 
 
+class NeedsValues(TraceTooLong):
+    """Ends a task's first trace early, since one that follows the batch's integers will take its place."""
+
+
 class StepBytes(NamedTuple):
     """One step's tensors, with scalars left out."""
 
@@ -133,12 +137,18 @@ class Trace:
         # Batches of several shapes take turns, so only the steps on one of them can be compared.
         return growth_in(held) if len(held) >= 3 * period else max(held[-1] - held[-1 - period], 0) // period
 
-    @property
-    def bytes_after_the_steps(self) -> int:
-        """How much more is alive at the peak of what follows the last step, such as an epoch's metric."""
-        sizes = [event for event in self.events if event >= 0]
-        changes = (event if event >= 0 else -sizes[~event] for event in self.events[self.step_ends[-1] :])
-        return max(accumulate(changes, initial=0))
+    def copied_bytes(self, pile_bytes: int) -> int:
+        """The most that is alive after the last step in tensors that may be copies of a pile.
+
+        Those are at most as large as the pile in a wider type, and not of a size that the steps allocate.
+        """
+        end, sizes = self.step_ends[-1], [event for event in self.events if event >= 0]
+        of_steps = set(self.events[:end])
+        changes = (event if event >= 0 else -sizes[~event] for event in self.events[end:])
+        copies = (
+            change for change in changes if abs(change) <= 2 * pile_bytes and abs(change) not in of_steps
+        )
+        return max(accumulate(copies, initial=0))
 
     @property
     def needed_events(self) -> list[int]:
@@ -147,7 +157,11 @@ class Trace:
 
     @property
     def is_cut_short(self) -> bool:
-        return self.error.startswith(TraceTooLong.__name__)
+        return self.error.startswith((TraceTooLong.__name__, NeedsValues.__name__))
+
+    @property
+    def needs_values(self) -> bool:
+        return self.error.startswith(NeedsValues.__name__)
 
     @property
     def exact(self) -> bool:

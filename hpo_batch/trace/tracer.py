@@ -259,7 +259,9 @@ class _Tracer:
 
     def _following_values(self) -> ExitStack:
         stack, recorder, kind = ExitStack(), self.recorder, torch.device(self.target.name).type
-        stack.enter_context(real_mask_choices(has_values=recorder.values is not None))
+        is_first = self.loop and self.size == base_size_of(self.loop.work) and not self.survey.quantiles
+        if recorder.values or is_first:
+            stack.enter_context(real_mask_choices(has_values=recorder.values is not None))
         if recorder.values:
             stack.enter_context(recorder.values.readable())
             stack.enter_context(sequence_kernels(kind, recorder.read_lengths, recorder.note))

@@ -13,13 +13,10 @@ from types import ModuleType
 from torch import Tensor
 
 from hpo_batch.patching import patched_in_this_thread
+from hpo_batch.trace.result import NeedsValues
 
 _MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 _FIND_PACKED = "find_packed_sequence_indices"
-
-
-class NeedsValues(Exception):
-    """Ends a trace early, since one that follows the batch's integers will take its place."""
 
 
 def real_mask_choices(has_values: bool) -> ExitStack:

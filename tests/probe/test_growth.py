@@ -75,6 +75,16 @@ def test_a_pile_that_is_concatenated_counts_twice(epoch):
     assert peak_of_an_epoch(work_on(25_000, epoch), 32) > 16 * MIB
 
 
+def test_what_a_loop_does_with_its_last_batch_is_no_copy_of_its_pile():
+    def shows_the_last_batch(model, loader, optimizer):
+        batches = deque(maxlen=1)
+        keeping(list)(model, (batches.append(batch) or batch for batch in loader), optimizer)
+        return model(batches[0][0]).repeat(1, 50)
+
+    work = work_on(25_000, shows_the_last_batch)
+    assert hb.check(None, work, 32, prober=hb.Prober(budget="16MiB")).batch_size == 32
+
+
 def test_validations_pile_counts_twice_too_and_no_tiny_batch_escapes_that(monkeypatch):
     monkeypatch.setattr("hpo_batch.step.growth._SECONDS_OF_REAL_STEPS", 0)
 

@@ -106,6 +106,13 @@ def test_transformers_builds_a_mask_only_for_padding_so_a_padded_batch_is_not_an
     assert (again.max_batch, again.attempts) == (padded.max_batch, ())
 
 
+def test_a_causal_model_with_no_mask_is_a_hit_at_a_single_sample_too():
+    work = texts_for_transformers("causal", 0)
+    work = replace(work, loss=lambda model, batch: model(batch[0], labels=batch[0]).loss)
+    prober = hb.Prober(budget=2 * MIB, isolation="inline")
+    assert [hb.check(None, work, 1, prober=prober).limit.attempts for _ in range(2)] == [(1,), ()]
+
+
 def labelled_tokens(count_of):
     """All samples have one shape, and only their labels say how many tokens the loss takes."""
     labels = torch.full((200, 16), -100)
