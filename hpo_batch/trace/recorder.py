@@ -1,17 +1,10 @@
-"""Watch a step on fake tensors: what it allocates and frees, and the digest of what it does.
+"""Watch a step on fake tensors: what it allocates and frees, and which operations it runs."""
 
-The digest covers every step that a trace runs. Steps that agree at first can differ once gradients and
-optimizer state exist, or on every third call.
-"""
-
-import hashlib
 import weakref
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -43,15 +36,14 @@ from hpo_batch.device.storages import storages_of, tensors_in
 from hpo_batch.device.trace_target import KernelMemory, TraceTarget
 from hpo_batch.step.fixed_draws import may_choose_a_path
 from hpo_batch.step.training_loop import TrainingLoop
+from hpo_batch.trace.digest import Digest, outline_of
 from hpo_batch.trace.guesses import guess, guess_of_draw
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, batch_norm_results, key_of, traits_of
-from hpo_batch.trace.repeated_steps import Log, completed
+from hpo_batch.trace.repeated_steps import ByStep, completed
 from hpo_batch.trace.result import Trace, TraceTooLong
 from hpo_batch.trace.sequences import pack
 
-# A change to what is digested must change this, so that old rows are missed and never misread.
-_DIGEST_VERSION = b"hpo-batch trace 1"
 # A loop over the samples, or on a guessed value, can be endless. Counts end it alike in every process.
 _MOST_OPERATIONS = 250_000
 _MOST_GUESSES = 20_000
@@ -76,6 +68,7 @@ class Recorder(UncompiledMode, KernelMemory):
 
     Attributes:
         events: As :func:`hpo_batch.memory.allocator.replay` replays them.
+        digest: Of its operations, allocations and frees.
         guesses: How often a value had to be made up.
         optional: The numbers of the allocations that a kernel can do without.
         step_ends: For each finished step, the number of events until then.
@@ -98,8 +91,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._target, self._device_type = target, torch.device(target.name).type
         self._mode = mode
         self._ops: dict[int, _Operation] = {}
-        self._notes: list[object] = []
-        self._note_ends: list[int] = []  # of the steps
+        self.digest = Digest()
         self._live: dict[int, object] = {}
         self._numbers: dict[int, int] = {}  # of the live storages' allocations
         self._overwritten: tuple[int, int, int] | None = None  # two storages, and the event of the second
@@ -115,10 +107,7 @@ class Recorder(UncompiledMode, KernelMemory):
         return nullcontext()
 
     def note(self, *facts: object) -> None:
-        self._notes.append(facts)
-
-    def digest(self) -> str:
-        return hashlib.sha256(_DIGEST_VERSION + repr(self._notes).encode()).hexdigest()
+        self.digest.notes.append(facts)
 
     def leave_out(self, tensors: Iterable[torch.Tensor]) -> None:
         self._live |= storages_of(tensors)
@@ -149,7 +138,7 @@ class Recorder(UncompiledMode, KernelMemory):
         self._settle_frees()
         self.events.append(size_bytes)
         if in_signature:
-            self._notes.append(size_bytes)
+            self.digest.notes.append(size_bytes)
         self.allocations += 1
         return self.allocations - 1
 
@@ -193,7 +182,7 @@ class Recorder(UncompiledMode, KernelMemory):
 
     def launch(self, kernel: object, /, *args: Any, **kwargs: Any) -> None:
         """A kernel that is no operation of torch's, and may write to any of its arguments."""
-        self._notes.append(repr((kernel, _outline(args), _outline(list(kwargs.items())))))
+        self.digest.notes.append(outline_of(kernel, args, kwargs))
         tensors = list(tensors_in([args, *kwargs.values()]))
         self.count(tensors)
         self.guesses += any(map(_is_constant, tensors))
@@ -203,27 +192,18 @@ class Recorder(UncompiledMode, KernelMemory):
     def end_step(self) -> None:
         self._settle_frees()
         self.step_ends.append(len(self.events))
-        self._note_ends.append(len(self._notes))
-
-    def notes(self) -> Log:
-        return Log(self._notes.copy(), tuple(self._note_ends))
+        self.digest.end_step()
 
     def complete_from(self, base: Trace) -> bool:
         """Take the last step from the base trace, if it repeats the one before. Then record no more."""
-        events = completed(Log(self.events, tuple(self.step_ends)), Log(base.events, base.step_ends))
-        if not (events and base.notes and (notes := completed(self.notes(), base.notes))):
+        events = completed(ByStep(self.events, tuple(self.step_ends)), ByStep(base.events, base.step_ends))
+        if not (events and base.notes and (notes := completed(self.digest.by_step(), base.notes))):
             return False
         self._live.clear()
         self.events, self.step_ends = events.entries, list(base.step_ends)
         self.optional = sorted(base.optional)
-        self._notes, self._note_ends = notes.entries, list(notes.ends)
+        self.digest = Digest(notes.entries, list(notes.ends))
         return True
-
-    def repeats_a_step(self) -> bool:
-        """Whether the last step ran the same operations on the same shapes as the one before."""
-        last_two = pairwise(self._note_ends[-3:])
-        outlines = [[note for note in self._notes[a:b] if type(note) is str] for a, b in last_two]
-        return len(outlines) == 2 and outlines[0] == outlines[1]
 
     def stop(self) -> None:
         self._live.clear()
@@ -250,10 +230,10 @@ class Recorder(UncompiledMode, KernelMemory):
             key, inputs = None, list(tensors_in([args, *kwargs.values()]))  # type: ignore[arg-type]
         known = calls.get(key)
         outline, shortcut = known or (
-            repr((op.__name__, _outline(args), _outline(list(kwargs.items())))),
+            outline_of(op.__name__, args, kwargs),
             key and self.shortcuts.recall(op, key, inputs),
         )
-        self._notes.append(outline)
+        self.digest.notes.append(outline)
         if op is not _LIFT:
             self.count(inputs, are_dense=bool(key))  # a teacher model, a table in a closure
         if shortcut is None:
@@ -331,13 +311,7 @@ class Recorder(UncompiledMode, KernelMemory):
         if self._frees:
             frees, self._frees = sorted(self._frees), []
             self.events += frees
-            self._notes += self._without_optional(frees) if self.optional else frees
-
-    def _without_optional(self, frees: list[int]) -> list[int]:
-        """Numbered as if there were no optional allocations: a GPU that has none gives the same digest."""
-        optional = self.optional
-        earlier = ((free, bisect_right(optional, ~free)) for free in frees)
-        return [free + count for free, count in earlier if not count or optional[count - 1] != ~free]
+            self.digest.add_frees(frees, self.optional)
 
 
 def _is_float_on_host(tensor: torch.Tensor) -> bool:
@@ -348,15 +322,3 @@ def _is_float_on_host(tensor: torch.Tensor) -> bool:
 
 def _is_constant(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.constant is not None
-
-
-def _outline(value: Any) -> object:
-    """An argument without floats, values or names. A GPU's index is left out, so that nodes share rows."""
-    if isinstance(value, torch.Tensor):
-        return (value.dtype, *value.shape, value.stride() if value.layout is torch.strided else value.layout)
-    if isinstance(value, list | tuple):
-        return [_outline(item) for item in value]
-    if isinstance(value, torch.device):
-        return value.type
-    is_kept = isinstance(value, int | str | torch.dtype | torch.memory_format | torch.layout | None)
-    return value if is_kept else type(value).__name__

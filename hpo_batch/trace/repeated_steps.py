@@ -8,7 +8,7 @@ it is the first beside gradients and optimizer state, and may differ from the fi
 from typing import Any, NamedTuple
 
 
-class Log(NamedTuple):
+class ByStep(NamedTuple):
     """A trace's events, or the notes that it digests. In both, a negative integer is a free.
 
     Attributes:
@@ -19,21 +19,23 @@ class Log(NamedTuple):
     ends: tuple[int, ...]
 
 
-def completed(log: Log, base: Log) -> Log | None:
-    """A log of two steps, with the third. None unless the two logs show that it repeats the second.
+def completed(first_two: ByStep, base: ByStep) -> ByStep | None:
+    """Two steps, with the third. None unless they and the base show that it repeats the second.
 
-    >>> completed(Log([50, ~0, 60, ~1], (2, 4)), Log([5, ~0, 6, ~1, 6, ~2], (2, 4, 6))).entries
+    >>> completed(ByStep([50, ~0, 60, ~1], (2, 4)), ByStep([5, ~0, 6, ~1, 6, ~2], (2, 4, 6))).entries
     [50, -1, 60, -2, 60, -3]
     """
-    if len(base.ends) != 3 or log.ends != base.ends[:2]:
+    if len(base.ends) != 3 or first_two.ends != base.ends[:2]:
         return None
-    first_end, second_end = log.ends
+    first_end, second_end = first_two.ends
     rest = base.entries[second_end:]
     is_repeated = _without_frees(rest) == _without_frees(base.entries[first_end:second_end])
-    if not is_repeated or _frees(log.entries) != _frees(base.entries[:second_end]):
+    if not is_repeated or _frees(first_two.entries) != _frees(base.entries[:second_end]):
         return None
-    second = iter(_without_frees(log.entries[first_end:]))
-    return Log(log.entries + [entry if _is_free(entry) else next(second) for entry in rest], base.ends)
+    second = iter(_without_frees(first_two.entries[first_end:]))
+    return ByStep(
+        first_two.entries + [entry if _is_free(entry) else next(second) for entry in rest], base.ends
+    )
 
 
 def _frees(entries: list[Any]) -> list[int]:

@@ -196,7 +196,7 @@ class _Tracer:
         recorder, loop, start = self.recorder, self.loop, self.loop and self.loop.start
         draws_on_host = bool(start and start.draws_on_host())
         guessed = bool(recorder.guesses or self.is_unsure or draws_on_host or any(self.survey.quantiles))
-        notes = recorder.notes()
+        notes = recorder.digest.by_step()
         recorder.note(bool(error), guessed, self.compiled)
         batches = self.validation if self.task.mode == "eval" else self.training
         found = Trace(
@@ -228,7 +228,7 @@ class _Tracer:
             draws_on_host=draws_on_host,
             draws_in_torch=recorder.drew_a_number and bool(recorder.guesses),
             leaves_a_graph=bool(loop and loop.validation_graphs) and self.task.mode == "eval" and not error,
-            repeats_a_step=recorder.repeats_a_step(),
+            repeats_a_step=recorder.digest.repeats_a_step(),
             shortcuts=recorder.shortcuts.learned,
             labels=recorder.labels,
         )
@@ -241,7 +241,7 @@ class _Tracer:
         is_base = self.size == base_size_of(work) and self.task.mode != "eval" and not only_predicts(work)
         may_vary = found.keeps_count or found.has_stages or not found.exact
         is_repeatable = is_base and not may_vary and is_steady(found)
-        return replace(found, digest=recorder.digest(), notes=notes if is_repeatable else None)
+        return replace(found, digest=recorder.digest.hexdigest(), notes=notes if is_repeatable else None)
 
     def _note_compiled_call(self, backend: str) -> None:
         """What a backend of the user's own makes of the step cannot be told from its name."""
