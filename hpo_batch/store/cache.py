@@ -17,7 +17,7 @@ from hpo_batch.store import leases
 from hpo_batch.store.database import jitter
 from hpo_batch.store.environments import is_equivalent, stored_environments
 from hpo_batch.store.exchange import Measurements, ProbeReport, TrialRecord
-from hpo_batch.store.failsafe import FailsafeDatabase, failsafe_for, in_background
+from hpo_batch.store.failsafe import FailsafeDatabase, failsafe_for
 from hpo_batch.store.results import Model
 from hpo_batch.store.rows import (
     Row,
@@ -30,6 +30,7 @@ from hpo_batch.store.rows import (
 )
 from hpo_batch.store.schema import curves, environments, observations
 from hpo_batch.store.store import Store
+from hpo_batch.store.threads import in_background
 
 LEASE_S = 9.0
 _RENEWALS_IN_A_LEASE = 4

@@ -26,6 +26,7 @@ from hpo_batch.store.database import Database, NoStore, Rejected, require_migrat
 from hpo_batch.store.environments import under_stored_environment
 from hpo_batch.store.rows import Rows
 from hpo_batch.store.spool import Spool
+from hpo_batch.store.threads import in_background
 from hpo_batch.store.url import Address, cache_folder, temporary_folder
 
 T = TypeVar("T")
@@ -47,23 +48,6 @@ _databases: dict[tuple[Address, Path], "FailsafeDatabase"] = {}
 def failsafe_for(database: Database) -> "FailsafeDatabase":
     key = (database.address, cache_folder())
     return _databases.get(key) or _databases.setdefault(key, FailsafeDatabase(database, key[1]))
-
-
-def in_background(work: Callable[[], T]) -> "Future[T]":
-    """Run ``work`` on a thread that does not keep the interpreter alive, as an executor's would."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, name="hpo-batch store", daemon=True).start()
-    except RuntimeError as error:  # out of threads, or the interpreter is exiting
-        future.set_exception(error)
-    return future
 
 
 class FailsafeDatabase:

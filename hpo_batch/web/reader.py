@@ -11,8 +11,8 @@ from sqlalchemy import Connection
 
 from hpo_batch.errors import StoreError
 from hpo_batch.store.database import Database, NewerSchema, NoStore
-from hpo_batch.store.failsafe import in_background
 from hpo_batch.store.queries.stored_trials import why_trials_are_missing
+from hpo_batch.store.threads import in_background
 
 T = TypeVar("T")
 State = Literal["empty", "missing", "vanished", "frozen", "unreadable"]

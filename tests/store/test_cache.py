@@ -1,7 +1,10 @@
 import math
 import multiprocessing
+import os
 import pickle
 import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -15,6 +18,8 @@ from hpo_batch.store import schema, text
 from hpo_batch.store.cache import ProbeCache
 from hpo_batch.store.database import Database
 from hpo_batch.store.exchange import Measurements
+from hpo_batch.store.threads import in_background
+from tests.store.processes import finish, spawn
 from tests.store.reports import A100, CPU, SIGNATURE, T4, curve, hit, measured, observation, report, stored
 
 pytestmark = pytest.mark.filterwarnings("error::hpo_batch.errors.HpoBatchWarning")
@@ -180,6 +185,22 @@ def test_threads_and_forks_get_their_own_answers(store_url):
 
     assert [child.exitcode for child in children] == [0] * 4
     assert len(stored(store_url, schema.observations)) == 9 * 5
+
+
+def test_a_fork_waits_for_a_thread_that_is_still_ending():
+    """As OpenSSL's does, this thread's own data takes a lock when it is cleaned up."""
+    lock, local = threading.Lock(), threading.local()
+
+    class TakesTheLock:
+        def __del__(self):
+            with lock:
+                is_ending.set()
+                time.sleep(0.1)
+
+    is_ending = threading.Event()
+    in_background(lambda: setattr(local, "data", TakesTheLock())).result()
+    is_ending.wait()
+    finish(spawn(lambda: os._exit(lock.locked())))
 
 
 def test_making_one_touches_nothing_and_a_store_object_serves_as_the_address(tmp_path):
