@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from hpo_batch.memory.growth import NO_COPIES, PileCopies
 from hpo_batch.records import Breakdown, Candidate, Failure, Mode, Reading, Task
 
 # The mode and variant of a task's rows in the store.
@@ -31,7 +30,7 @@ class RunAttempt:
         empties_cache: Whether the real loop empties the cache between training and validation.
         watches_growth: Whether to look for tensors that pile up over a validation epoch.
         watches_training: The same for an epoch of training.
-        pile_copies, eval_pile_copies: What the traces show that training and validation make of their piles.
+        pile_copies, eval_pile_copies: How many of its pile a step of training, or of validation, makes.
         leaves_a_graph: Whether validation's trace ends with a graph alive.
         is_quick: There is room to spare, so fewer and plainer steps do: no short batch, no turns with
             validation, no autotuning and no compiling.
@@ -48,8 +47,8 @@ class RunAttempt:
     empties_cache: bool = False
     watches_growth: bool = False
     watches_training: bool = False
-    pile_copies: PileCopies = NO_COPIES
-    eval_pile_copies: PileCopies = NO_COPIES
+    pile_copies: float = 0
+    eval_pile_copies: float = 0
     leaves_a_graph: bool = False
     is_quick: bool = False
     halves: bool = False

@@ -22,7 +22,6 @@ from hpo_batch.device.base import Device, Run
 from hpo_batch.device.failures import OverBudget, classify, headline
 from hpo_batch.errors import Error
 from hpo_batch.memory.epochs import FULL, SHORT, TRAINING_FIRST, VALIDATION_FIRST, Phase, short_size
-from hpo_batch.memory.growth import PileCopies
 from hpo_batch.probe.actions import Attempt, RunAttempt
 from hpo_batch.records import Failure, Reading, Survey
 from hpo_batch.rng import seed_generators
@@ -245,7 +244,7 @@ class RealSteps:
         if self._sums_graphs and end.rest is not None:
             self.loop.validation_graphs.add(end.rest)
 
-    def _epochs_end(self, batches: HostBatches, copies: PileCopies, result: Attempt) -> EpochsEnd:
+    def _epochs_end(self, batches: HostBatches, copies: float, result: Attempt) -> EpochsEnd:
         return EpochsEnd(batches, self.device, copies, partial(setattr, result, "message"))
 
     def _steps_of(self, kinds: Sequence[bool], batches: HostBatches, is_optional: bool = False) -> list[Step]:

@@ -55,7 +55,8 @@ class Training:
     @property
     def peak_bytes(self) -> int:
         eval_bytes = self.validation.need_bytes(self.eval_size) if self.eval_size else 0
-        return max(self.found.peak_bytes, min(eval_bytes, self.series.allowed_bytes))
+        predicted_bytes = max(eval_bytes, self.series.epochs_end_bytes)
+        return max(self.found.peak_bytes, min(predicted_bytes, self.series.allowed_bytes))
 
 
 @dataclass(frozen=True)

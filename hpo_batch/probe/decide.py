@@ -175,12 +175,12 @@ def _accept(refusal: Decision, chosen: Training, shortfall: str) -> Decision:
 
 
 def _tensor_bytes(chosen: Training) -> int:
-    tensor_bytes = chosen.found.curve.live_bytes(chosen.size)
+    tensor_bytes = max(chosen.found.curve.live_bytes(chosen.size), chosen.series.epochs_end_bytes)
     if chosen.series.budget.has_cache:  # scratch memory follows no curve
         tensor_bytes = max(tensor_bytes, chosen.series.traces[chosen.size].peak_bytes)
     if chosen.eval_size and (validation := chosen.validation.model.validation):
         tensor_bytes += chosen.validation.graph_bytes(chosen.eval_size)
-        return max(tensor_bytes, validation.live_bytes(chosen.eval_size))
+        return max(tensor_bytes, validation.live_bytes(chosen.eval_size), chosen.validation.epochs_end_bytes)
     return tensor_bytes
 
 

@@ -74,6 +74,8 @@ def predict(series: Series, up_to: int) -> int | RunTrace:
 
 
 def _search(series: Series, up_to: int, multiple: int, *, is_only: bool) -> SearchResult | Action:
+    if not series.ends_its_epoch:
+        return _bracket(series, [], up_to, multiple).result()
     action: Action | None
     if series.shares_its_signature and (action := _trace_at_rows(series, series.rows)):
         return action

@@ -60,7 +60,7 @@ class Series:
     @cached_property
     def curve(self) -> Curve:
         """As it was traced, with all that piles up until the epoch's end."""
-        return self._with_pile(self._pile_bytes(max(self.traces.by_size)))
+        return self._with_pile()
 
     @property
     def multiple(self) -> int:
@@ -108,10 +108,22 @@ class Series:
     def pile_copies(self) -> PileCopies:
         return self.traces.pile_copies(self._growth_bytes)
 
+    @cached_property
+    def epochs_end_bytes(self) -> int:
+        """What it takes to copy the pile after the last step, whatever the size; 0 if the loop does not."""
+        pile_bytes, copies = self._epochs_pile_bytes, self.pile_copies.at_the_end
+        resident_bytes = sum(self.traces.base.resident.values())
+        return resident_bytes + round(pile_bytes * (1 + copies)) if pile_bytes and copies else 0
+
+    @property
+    def ends_its_epoch(self) -> bool:
+        """No attempt holds that whole copy, so it may take the margin and the place of a worker's context."""
+        return self.epochs_end_bytes <= max(self.budget.training_bytes, self.budget.whole_bytes)
+
     @property
     def large_pile(self) -> str:
         """In words, if the traces show that an epoch of training keeps half of the budget or more."""
-        pile_bytes, count = self._pile_bytes(max(self.traces.by_size)), self.evidence.workload.sample_count
+        pile_bytes, count = self._epochs_pile_bytes, self.evidence.workload.sample_count
         copies = max(self.pile_copies)
         is_large = 2 * pile_bytes * (1 + copies) >= self.allowed_bytes
         return describe_growth("Training", pile_bytes / count, count, copies) if count and is_large else ""
@@ -160,7 +172,7 @@ class Series:
             need_bytes=0 if self.evidence.base_trace.error else self.curve.bytes_at(size),
             multiple=multiple,
             watches_training=self._may_grow,
-            pile_copies=self.pile_copies,
+            pile_copies=self.pile_copies.in_each_step,
             is_quick=self._is_quick(size),
         )
 
@@ -201,9 +213,14 @@ class Series:
     def _growth_bytes(trace: Trace) -> int:
         return trace.growth_bytes
 
-    def _with_pile(self, pile_bytes: int) -> Curve:
+    @property
+    def _epochs_pile_bytes(self) -> int:
+        return self._pile_bytes(max(self.traces.by_size))
+
+    def _with_pile(self) -> Curve:
+        pile_bytes = self._epochs_pile_bytes
         in_each_step, at_the_end = (round(pile_bytes * copies) for copies in self.pile_copies)
-        return self.traces.curve.holding(pile_bytes + in_each_step, at_the_end)
+        return self.traces.curve.holding(pile_bytes + in_each_step, 0 if self.ends_its_epoch else at_the_end)
 
     def _pile_bytes(self, size: int) -> int:
         """What an epoch of training keeps, by the trace at this size."""

@@ -52,8 +52,7 @@ class ValidationSeries(Series):
     @cached_property
     def curve_alone(self) -> Curve:
         """With no training beside it, and with all that piles up until its epoch's end."""
-        sample_count = self.evidence.workload.eval_sample_count or 0
-        return self._with_pile(round(self._growth_per_sample * sample_count))
+        return self._with_pile()
 
     @property
     def multiple(self) -> int:
@@ -177,7 +176,7 @@ class ValidationSeries(Series):
 
     def need_bytes(self, size: int) -> int:
         """Its own peak, or that of training beside the graph that it leaves."""
-        own_bytes = self.curve_alone.bytes_at(size)
+        own_bytes = max(self.curve_alone.bytes_at(size), self.epochs_end_bytes)
         if not self.leaves_a_graph:
             return own_bytes
         return max(own_bytes, self.model.training.live_bytes(self.training_size) + self.graph_bytes(size))
@@ -191,7 +190,7 @@ class ValidationSeries(Series):
             eval_key=self.key,
             watches_growth=self._may_grow,
             watches_training=False,
-            eval_pile_copies=self.pile_copies,
+            eval_pile_copies=self.pile_copies.in_each_step,
             leaves_a_graph=self.leaves_a_graph,
         )
         if not self.budget.has_cache:
@@ -227,6 +226,10 @@ class ValidationSeries(Series):
     @cached_property
     def _growth_per_sample(self) -> float:
         return self._growth_bytes(self.traces.base) / self.traces.base_size
+
+    @property
+    def _epochs_pile_bytes(self) -> int:
+        return round(self._growth_per_sample * (self.evidence.workload.eval_sample_count or 0))
 
     @property
     def _may_grow(self) -> bool:

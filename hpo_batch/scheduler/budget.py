@@ -19,6 +19,7 @@ class DeviceBudget:
         allowed_bytes: What that leaves for the workload, less the margin.
         idle_bytes: The same, were there no other people's processes.
         most_bytes: The largest budget that could be given, were the device idle.
+        training_bytes: The budget once no worker's context takes room. 0 if that is no more.
         others_bytes: What other people's processes hold.
         context_bytes: What a process holds here outside the budget.
         excess: What the study's training holds beyond a workload with `weight_bytes` of weights.
@@ -32,6 +33,7 @@ class DeviceBudget:
     allowed_bytes: int
     idle_bytes: int = 0
     most_bytes: int = 0
+    training_bytes: int = 0
     others_bytes: int = 0
     context_bytes: int = 0
     margin: float = 0.0

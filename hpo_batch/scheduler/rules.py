@@ -56,6 +56,7 @@ class BudgetRules:
             allowed_bytes=allowed_bytes,
             idle_bytes=idle_bytes,
             most_bytes=replace(self, given=None)._within(device, idle_room_bytes, held_bytes, 0)[0],
+            training_bytes=self._usable(device, room_bytes, held_bytes) if device.has_context() else 0,
             others_bytes=others_bytes,
             context_bytes=device.worker_bytes,
             margin=self.margin,

@@ -12,7 +12,6 @@ from hpo_batch.device.base import Device
 from hpo_batch.memory.growth import (
     LEAST_PILE_BYTES,
     REPEATS_OF_A_VALIDATION_BATCH,
-    PileCopies,
     describe_growth,
     growth_in,
 )
@@ -35,16 +34,16 @@ class EpochsEnd:
     """Gives the steps that take one epoch to its end.
 
     Attributes:
+        copies: How many of its pile the loop makes in each step.
         report: Is told how much piles up, if anything does.
         rest: Stands in for what the steps that were left out would keep, until the caller lets go of this.
     """
 
     batches: HostBatches
     device: Device
-    copies: PileCopies
+    copies: float
     report: Callable[[str], None]
     rest: torch.Tensor | None = None
-    _copy: torch.Tensor | None = None
     _held_bytes: list[int] = field(default_factory=list)
 
     def of_validation(self, steps: Iterable[Step]) -> Iterator[Step]:
@@ -101,10 +100,9 @@ class EpochsEnd:
             self.rest = self._empty(rest_bytes := (steps_left - 1) * growth_bytes)
             # A caching allocator must find a larger block for each step's copy, so that gets room of its own.
             copied_bytes = self._step_count * growth_bytes if self.device.caching else rest_bytes
-            self._copy = self._empty(copied_bytes * self.copies.in_each_step)
+            copy = self._empty(copied_bytes * self.copies)
             yield Step(self.batches.full[0])
-            self._copy = None
-            self._copy = self._empty(rest_bytes * self.copies.at_the_end)
+            del copy
 
     def _empty(self, size_bytes: float) -> torch.Tensor:
         return torch.empty(round(size_bytes), dtype=torch.uint8, device=self.device.name)

@@ -75,6 +75,13 @@ def test_a_pile_that_is_concatenated_counts_twice(epoch):
     assert peak_of_an_epoch(work_on(25_000, epoch), 32) > 16 * MIB
 
 
+def test_a_pass_under_a_larger_budget_does_not_vouch_for_the_copy():
+    work = work_on(25_000, joins_at_the_end)
+    assert hb.check(None, work, 32, prober=hb.Prober(budget="32MiB")).batch_size == 32
+    with pytest.raises(hb.DoesNotFit, match="a copy of that"):
+        hb.check(None, work, 32, prober=hb.Prober(budget="17MiB"))
+
+
 def test_what_a_loop_does_with_its_last_batch_is_no_copy_of_its_pile():
     def shows_the_last_batch(model, loader, optimizer):
         batches = deque(maxlen=1)
@@ -160,8 +167,10 @@ def test_a_workload_that_only_predicts_is_not_said_to_train():
 
 
 @pytest.mark.null_gpu(gpu="T4", mib=4096)
-def test_an_epoch_that_keeps_its_logits_trains_on_a_gpu():
-    work = work_on(4_000_000, keeping(list), width=8192)
+@pytest.mark.parametrize("epoch", [keeping(list), joins_at_the_end])
+def test_an_epoch_that_keeps_its_logits_trains_on_a_gpu(epoch):
+    work = work_on(4_000_000, epoch, width=8192)
+    work.model.cuda()  # so that a worker's context is a second one, whose room the training gets back
     plan = hb.check(None, work, 65536, too_big="shrink")
     model, inputs = work.model.cuda(), work.data.tensors[0]
     work.train(model, zip(inputs.split(plan.batch_size)), torch.optim.SGD(model.parameters()))
