@@ -12,7 +12,7 @@ from hpo_batch.data.thread_rng import private_generators
 from hpo_batch.errors import tolerating
 
 
-class Part(NamedTuple):
+class DatasetSplit(NamedTuple):
     """A data set as a part of a whole.
 
     Attributes:
@@ -26,15 +26,15 @@ class Part(NamedTuple):
     name: Callable[[Any], Hashable]
 
 
-def part_of(dataset: Any) -> Part:
+def part_of(dataset: Any) -> DatasetSplit:
     if type(dataset) is Subset:
         inner, chosen = part_of(dataset.dataset), dataset.indices
-        return Part(inner.whole, [chosen, *inner.indices], lambda key: inner.name(chosen[key]))
+        return DatasetSplit(inner.whole, [chosen, *inner.indices], lambda key: inner.name(chosen[key]))
     found = _concatenated(dataset) if type(dataset) is ConcatDataset else _wrapped(dataset)
-    return found or Part(dataset, [], name_of)
+    return found or DatasetSplit(dataset, [], name_of)
 
 
-def _concatenated(dataset: ConcatDataset[Any]) -> Part | None:
+def _concatenated(dataset: ConcatDataset[Any]) -> DatasetSplit | None:
     parts, starts = [part_of(each) for each in dataset.datasets], [0, *dataset.cumulative_sizes]
     if not any(part.indices for part in parts):
         return None
@@ -45,10 +45,10 @@ def _concatenated(dataset: ConcatDataset[Any]) -> Part | None:
         place = bisect_right(starts, key := int(key) % starts[-1]) - 1
         return numbers[place], parts[place].name(key - starts[place])
 
-    return Part(list(wholes.values()), [numbers, *(part.indices for part in parts)], name)
+    return DatasetSplit(list(wholes.values()), [numbers, *(part.indices for part in parts)], name)
 
 
-def _wrapped(dataset: Any) -> Part | None:
+def _wrapped(dataset: Any) -> DatasetSplit | None:
     """One whose every sample is made from the same sample of a split, which is one of its attributes."""
     if not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
         return None

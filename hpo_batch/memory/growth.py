@@ -19,9 +19,6 @@ class PileCopies(NamedTuple):
     at_the_end: float = 0.0
 
 
-NO_COPIES = PileCopies()
-
-
 def growth_in(held_bytes: Sequence[int]) -> int:
     """What each step adds, given the bytes that were alive after each of several steps.
 

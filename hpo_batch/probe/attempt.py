@@ -27,7 +27,7 @@ from hpo_batch.records import Failure, Reading, Survey
 from hpo_batch.rng import seed_generators
 from hpo_batch.step.accumulation import require_splittable, sample_count, split_batch
 from hpo_batch.step.checkpointing import checkpoint_blocks
-from hpo_batch.step.growth import EpochsEnd
+from hpo_batch.step.growth import RestOfEpoch
 from hpo_batch.step.tasks import HostBatches, start_training, validation_steps
 from hpo_batch.step.training_loop import TrainingLoop, build_model, placed
 from hpo_batch.step.user_loop import Step
@@ -126,7 +126,7 @@ class RealSteps:
                     self._validate_whole_epoch(result, end_step)
             return
         with self.measuring(result.reading) as end_step:
-            end = self._epochs_end(self.training, self.action.pile_copies, result)
+            end = self._rest_of_epoch(self.training, self.action.pile_copies, result)
             rest = end.of_training() if self.action.watches_training else ()
             self._start_training(end_step, TRAINING_FIRST[0].batches if self._runs_epochs else (), rest)
             del end, rest
@@ -222,7 +222,7 @@ class RealSteps:
                 elif phase.is_training:
                     steps = self._steps_of(phase.batches, self.training)
                     self.loop.train(self.training.loader(steps, end_step), micro_batch_size)
-                elif self._sums_graphs or (phases is VALIDATION_FIRST and index == len(phases) - 1):
+                elif self._may_sum_graphs or (phases is VALIDATION_FIRST and index == len(phases) - 1):
                     self._validate_whole_epoch(result, end_step)
                 else:
                     steps = self._steps_of(phase.batches, self.validation, is_optional=not self.is_started)
@@ -231,21 +231,21 @@ class RealSteps:
                 result.reading.tensor_bytes = tensor_bytes
 
     @property
-    def _sums_graphs(self) -> bool:
+    def _may_sum_graphs(self) -> bool:
         """Whether validation may end with the graphs of all its steps, which its next result replaces."""
         return self.action.watches_growth and self.action.leaves_a_graph
 
     def _validate_whole_epoch(self, result: Attempt, end_step: Callable[[], None]) -> None:
         """Other piles are followed only in the last validation, since we cannot clear what they leave."""
-        end = self._epochs_end(self.validation, self.action.eval_pile_copies, result)
+        end = self._rest_of_epoch(self.validation, self.action.eval_pile_copies, result)
         steps = validation_steps(self.validation)
         steps = end.of_validation(steps) if self.action.watches_growth else steps
         self.loop.validate(self.validation.loader(steps, end_step))
-        if self._sums_graphs and end.rest is not None:
+        if self._may_sum_graphs and end.rest is not None:
             self.loop.validation_graphs.add(end.rest)
 
-    def _epochs_end(self, batches: HostBatches, copies: float, result: Attempt) -> EpochsEnd:
-        return EpochsEnd(batches, self.device, copies, partial(setattr, result, "message"))
+    def _rest_of_epoch(self, batches: HostBatches, copies: float, result: Attempt) -> RestOfEpoch:
+        return RestOfEpoch(batches, self.device, copies, partial(setattr, result, "message"))
 
     def _steps_of(self, kinds: Sequence[bool], batches: HostBatches, is_optional: bool = False) -> list[Step]:
         short = batches.by_size[min(batches.by_size)][0]

@@ -266,11 +266,12 @@ def _passes_epochs(series: Series, size: int) -> bool:
         return True
     if validation.tries_given_size and not validation.fragments(validation.up_to):
         return True
-    largest = validation.curve.largest(validation.allowed_bytes, validation.ceiling)
     if validation.leaves_a_graph:
         alone = validation.curve.largest(validation.allowed_bytes, validation.up_to, checks_below=False)
         if (largest := math.ceil(alone * _EVAL_SHARE_BESIDE_ITS_GRAPH)) > validation.ceiling:
             return False
+    else:
+        largest = validation.curve.largest(validation.allowed_bytes, validation.ceiling)
     eval_sizes = dict.fromkeys(max(round(largest * share), 1) for share in _EVAL_SHARES_BEFORE_TRAINING)
     return not all(map(validation.fragments, eval_sizes))
 

@@ -14,7 +14,7 @@ from itertools import islice, pairwise
 from hpo_batch.memory.allocator import live_after, peak_live
 from hpo_batch.memory.curve import Curve
 from hpo_batch.memory.epochs import TracedSteps
-from hpo_batch.memory.growth import NO_COPIES, REPEATS_OF_A_VALIDATION_BATCH, PileCopies
+from hpo_batch.memory.growth import REPEATS_OF_A_VALIDATION_BATCH, PileCopies
 from hpo_batch.probe.actions import RecordedSteps
 from hpo_batch.records import Breakdown
 from hpo_batch.trace.result import Trace
@@ -126,7 +126,7 @@ class Traces:
         """Of what follows the steps, only the part that grows with their size is taken for a copy."""
         traces = [self[size] for size in sorted(self._whole)[:2]]
         if len(traces) < 2 or not (step_bytes := growth_bytes(self.base)):
-            return NO_COPIES
+            return PileCopies()
         steps = self.base.steps
         more_bytes = steps[-1].allocated_bytes - steps[-2].allocated_bytes
         in_each_step = more_bytes / step_bytes if 0 < more_bytes <= step_bytes else 0

@@ -30,7 +30,7 @@ _TRAINING_STEPS_COMPARED = 24
 
 
 @dataclass
-class EpochsEnd:
+class RestOfEpoch:
     """Gives the steps that take one epoch to its end.
 
     Attributes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hpo_batch.trace.repeated_steps import ByStep
+from hpo_batch.trace.repeated_steps import StepEntries
 
 # A change to what is digested must change this, so that old rows are missed and never misread.
 _DIGEST_VERSION = b"hpo-batch trace 1"
@@ -42,8 +42,8 @@ class Digest:
     def end_step(self) -> None:
         self.step_ends.append(len(self.notes))
 
-    def by_step(self) -> ByStep:
-        return ByStep(self.notes.copy(), tuple(self.step_ends))
+    def by_step(self) -> StepEntries:
+        return StepEntries(self.notes.copy(), tuple(self.step_ends))
 
     def repeats_a_step(self) -> bool:
         """Whether the last step ran the same operations on the same shapes as the one before."""

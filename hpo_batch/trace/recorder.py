@@ -40,7 +40,7 @@ from hpo_batch.trace.digest import Digest, outline_of
 from hpo_batch.trace.guesses import guess, guess_of_draw
 from hpo_batch.trace.known_values import KnownValues
 from hpo_batch.trace.op_cache import Shortcut, ShortcutFinder, Unusual, batch_norm_results, key_of, traits_of
-from hpo_batch.trace.repeated_steps import ByStep, completed
+from hpo_batch.trace.repeated_steps import StepEntries, completed
 from hpo_batch.trace.result import Trace, TraceTooLong
 from hpo_batch.trace.sequences import pack
 
@@ -196,7 +196,9 @@ class Recorder(UncompiledMode, KernelMemory):
 
     def complete_from(self, base: Trace) -> bool:
         """Take the last step from the base trace, if it repeats the one before. Then record no more."""
-        events = completed(ByStep(self.events, tuple(self.step_ends)), ByStep(base.events, base.step_ends))
+        events = completed(
+            StepEntries(self.events, tuple(self.step_ends)), StepEntries(base.events, base.step_ends)
+        )
         if not (events and base.notes and (notes := completed(self.digest.by_step(), base.notes))):
             return False
         self._live.clear()

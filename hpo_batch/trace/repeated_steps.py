@@ -8,7 +8,7 @@ it is the first beside gradients and optimizer state, and may differ from the fi
 from typing import Any, NamedTuple
 
 
-class ByStep(NamedTuple):
+class StepEntries(NamedTuple):
     """A trace's events, or the notes that it digests. In both, a negative integer is a free.
 
     Attributes:
@@ -19,10 +19,11 @@ class ByStep(NamedTuple):
     ends: tuple[int, ...]
 
 
-def completed(first_two: ByStep, base: ByStep) -> ByStep | None:
+def completed(first_two: StepEntries, base: StepEntries) -> StepEntries | None:
     """Two steps, with the third. None unless they and the base show that it repeats the second.
 
-    >>> completed(ByStep([50, ~0, 60, ~1], (2, 4)), ByStep([5, ~0, 6, ~1, 6, ~2], (2, 4, 6))).entries
+    >>> base = StepEntries([5, ~0, 6, ~1, 6, ~2], (2, 4, 6))
+    >>> completed(StepEntries([50, ~0, 60, ~1], (2, 4)), base).entries
     [50, -1, 60, -2, 60, -3]
     """
     if len(base.ends) != 3 or first_two.ends != base.ends[:2]:
@@ -33,7 +34,7 @@ def completed(first_two: ByStep, base: ByStep) -> ByStep | None:
     if not is_repeated or _frees(first_two.entries) != _frees(base.entries[:second_end]):
         return None
     second = iter(_without_frees(first_two.entries[first_end:]))
-    return ByStep(
+    return StepEntries(
         first_two.entries + [entry if _is_free(entry) else next(second) for entry in rest], base.ends
     )
 

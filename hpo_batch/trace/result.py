@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hpo_batch.memory.allocator import peak_live, without_optional
 from hpo_batch.memory.growth import growth_in
 from hpo_batch.records import NO_SURVEY, Breakdown, Description, Survey
-from hpo_batch.trace.repeated_steps import ByStep
+from hpo_batch.trace.repeated_steps import StepEntries
 
 if TYPE_CHECKING:  # the probe's decisions read traces without torch
     from hpo_batch.trace.op_cache import SharedShortcuts
@@ -94,7 +94,7 @@ class Trace:
     draws_in_torch: bool = False
     leaves_a_graph: bool = False
     repeats_a_step: bool = False
-    notes: ByStep | None = field(default=None, compare=False, repr=False)
+    notes: StepEntries | None = field(default=None, compare=False, repr=False)
     shortcuts: "SharedShortcuts" = field(default_factory=dict, compare=False, repr=False)
     labels: object = field(default=None, compare=False, repr=False)
 
