@@ -56,7 +56,8 @@ def one_warning(match):
 def wait_for_delivery(url, answers):
     def is_delivered():
         ProbeCache(url).lookup(SIGNATURE, A100)
-        return not list(cache_folder().rglob("*.json"))
+        # Not rglob, which raises if the sender removes a folder meanwhile.
+        return not any(name.endswith(".json") for _, _, names in os.walk(cache_folder()) for name in names)
 
     until(is_delivered)
     assert len(stored(url, schema.answers)) == answers
